@@ -69,10 +69,15 @@ def widen(values: Array, scale: Array) -> Array:
     return values.astype(scale.dtype) * scale
 
 
+def largest_of(x: Array) -> Array:
+    """By rows first: a norm's kernel can then find each row's, and need not write `x` out for another to read."""
+    return lax.optimization_barrier(jnp.abs(x).max(-1)).max()
+
+
 def round_tensor(x: Array, dtype: Any) -> Array:
     """`x` at the precision of `dtype`, under one scale."""
     # The barrier makes whatever computes `x` store it in its own type, and not in fp32, for the second pass over it.
-    x, largest = lax.optimization_barrier((x, jnp.abs(x).max()))
+    x, largest = lax.optimization_barrier((x, largest_of(x)))
     scale = scale_for(largest, dtype)
     return widen((x / scale).astype(dtype), scale)
 

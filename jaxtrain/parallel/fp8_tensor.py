@@ -25,18 +25,19 @@ class Fp8TensorParallel(tensor.TensorParallel):
     matmul_of_rounded: Matmul = fp8.matmul_of_rounded
 
     def gather_and_project(self, x_bsd: Array, *weights_df: Array) -> list[Array]:
-        whole_bsd = _rounded(True, x_bsd)
-        return keep([self.matmul_of_rounded(whole_bsd, weight) for weight in weights_df], "costly")
+        pieces = _rounded(True, x_bsd)
+        return [tensor.joined(keep(self.matmul_of_rounded(pieces, weight), "costly")) for weight in weights_df]
 
     def project_and_scatter(self, x_bsf: Array, weight_fd: Array) -> Array:
-        return tensor.reduce_scatter_sequence(self.matmul_of_rounded(_rounded(False, x_bsf), weight_fd))
+        pieces = _rounded(False, tensor.by_rank(x_bsf))
+        return tensor.reduce_scatter_pieces(self.matmul_of_rounded(pieces, weight_fd))
 
 
 def _round(gather: bool, x: Array) -> Array:
-    largest = collectives.all_max(jnp.abs(x).max().astype(jnp.float32), TENSOR if gather else ())
+    largest = collectives.all_max(fp8.largest_of(x).astype(jnp.float32), TENSOR if gather else ())
     scale = keep(fp8.scale_for(largest, fp8.E4M3).astype(x.dtype), "costly")
     values = keep((x / scale).astype(fp8.E4M3), "cheap")
-    return fp8.widen(tensor.gather_sequence(values) if gather else values, scale)
+    return fp8.widen(tensor.gather_pieces(values) if gather else values, scale)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -47,5 +48,5 @@ def _rounded(gather: bool, x: Array) -> Array:
 
 _rounded.defvjp(
     lambda gather, x: (_round(gather, x), None),
-    lambda gather, _, d_out: (tensor.reduce_scatter_sequence(d_out) if gather else d_out,),
+    lambda gather, _, d_out: (tensor.reduce_scatter_pieces(d_out) if gather else d_out,),
 )

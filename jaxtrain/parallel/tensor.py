@@ -7,7 +7,7 @@ of the MLP's width. In the names, b is batch, s sequence, d hidden and f the spl
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxtrain.kernels.matmul import Matmul, matmul
 from jaxtrain.parallel import collectives
@@ -26,6 +26,30 @@ def reduce_scatter_sequence(partial: Array) -> Array:
     return collectives.reduce_scatter(partial, TENSOR, SEQUENCE)
 
 
+def gather_pieces(piece: Array) -> Array:
+    """[ranks × batch, one piece, ...]: the order in which a collective delivers rows, which suits a matmul as well.
+
+    Putting them in sequence would take a copy of every activation, if a micro-batch has several rows.
+    """
+    return collectives.all_gather(piece, TENSOR, 0)
+
+
+def reduce_scatter_pieces(partial: Array) -> Array:
+    return collectives.reduce_scatter(partial, TENSOR, 0)
+
+
+def joined(pieces: Array) -> Array:
+    """From the order of `gather_pieces` to whole sequences. The element-wise kernel that reads them does the moving."""
+    if (ranks := collectives.ranks(TENSOR)) == 1:
+        return pieces
+    return lax.collapse(pieces.reshape(ranks, -1, *pieces.shape[1:]).swapaxes(0, SEQUENCE), SEQUENCE, SEQUENCE + 2)
+
+
+def by_rank(whole: Array) -> Array:
+    """The inverse of `joined`."""
+    return whole if collectives.ranks(TENSOR) == 1 else lax.collapse(_pieces(whole).swapaxes(0, SEQUENCE), 0, 2)
+
+
 def own_piece(whole_bs: Array) -> Array:
     """This rank's piece of an array that every rank holds whole."""
     return at(_pieces(whole_bs), collectives.rank(TENSOR), SEQUENCE)
@@ -42,12 +66,12 @@ class TensorParallel:
     matmul: Matmul = matmul
 
     def gather_and_project(self, x_bsd: Array, *weights_df: Array) -> list[Array]:
-        whole_bsd = gather_sequence(keep(x_bsd, "cheap"))
-        return keep([self.matmul(whole_bsd, weight) for weight in weights_df], "costly")
+        pieces = gather_pieces(keep(x_bsd, "cheap"))
+        return [joined(keep(self.matmul(pieces, weight), "costly")) for weight in weights_df]
 
     def project_and_scatter(self, x_bsf: Array, weight_fd: Array) -> Array:
-        partial_bsd = self.matmul(x_bsf, weight_fd)  # Each rank holds one term of the sum over f.
-        return reduce_scatter_sequence(partial_bsd)
+        partial = self.matmul(by_rank(x_bsf), weight_fd)  # Each rank holds one term of the sum over f.
+        return reduce_scatter_pieces(partial)
 
 
 @dataclasses.dataclass(frozen=True)
