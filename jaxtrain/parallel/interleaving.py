@@ -51,14 +51,14 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
     beside = [eqn for eqn in eqns if _is_beside(eqn)]
     own = [eqn for eqn in eqns if not _is_beside(eqn)]
     place = {id(eqn): index for index, eqn in enumerate(own)}
-    ends = [index for index, eqn in enumerate(own) if _ends_a_stretch(eqn)]
+    ends = list(_ends(own))
     stretches = [_Stretch(own[start:stop]) for start, stop in itertools.pairwise([0, *ends, len(own)])]
 
     def ready_at(transfer: JaxprEqn) -> int:
         return max((place.get(id(source), 0) for source in needed_equations(eqns, transfer.invars)), default=0)
 
     for eqn in sorted((eqn for eqn in beside if eqn.primitive.name == "reduce_scatter"), key=ready_at):
-        stretches[bisect.bisect(ends, ready_at(eqn))].reductions.append(eqn)
+        stretches[bisect.bisect(ends, ready := ready_at(eqn))].add_reduction(eqn, own[ready])
     for eqn in sorted((eqn for eqn in beside if eqn.primitive.name == "all_gather"), key=_bytes, reverse=True):
         max(stretches, key=lambda stretch: stretch.work_a_byte(eqn)).gathers.append(eqn)
 
@@ -74,14 +74,31 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
         gathered = stretch.gathers or gathered
 
 
+def _ends(eqns: Equations) -> Iterator[int]:
+    """A gather that needs none of a stretch's kernels does not end it: XLA joins it to the gather before."""
+    start = 0
+    for index, eqn in enumerate(eqns):
+        if _is_an_exchange(eqn):
+            stretch = eqns[start:index]
+            overtakes = any(map(_is_a_kernel, stretch)) and not any(
+                map(_is_a_kernel, needed_equations(stretch, eqn.invars))
+            )
+            if not (overtakes and eqn.primitive.name == "all_gather"):
+                yield index
+                start = index + 1
+
+
 class _Stretch:
     def __init__(self, eqns: Equations) -> None:
-        # Whatever kernel multiplies, its work goes with the sizes of what it reads and writes.
-        kernels = (eqn for eqn in eqns if _is_a_kernel(eqn) and not _ends_a_stretch(eqn))
-        self._work = sum(var.aval.size for eqn in kernels for var in variables([eqn.invars, eqn.outvars]))
-        self._eqns = eqns
+        self._eqns = self._over_gathers = eqns
         self.gathers: Equations = []
         self.reductions: Equations = []
+
+    def add_reduction(self, reduction: JaxprEqn, last_needed: JaxprEqn) -> None:
+        """Only the work that comes before the first gradient is left to hide the gathers."""
+        if not self.reductions:
+            self._over_gathers = [*itertools.takewhile(lambda eqn: eqn is not last_needed, self._eqns), last_needed]
+        self.reductions.append(reduction)
 
     def counting_for(self, exchange: JaxprEqn) -> Equations:
         """If it exchanges counts, such as each expert's tokens: the work that follows the last matmul before them.
@@ -95,7 +112,10 @@ class _Stretch:
         return [eqn for eqn in needed if results & set(variables(eqn.invars))]
 
     def work_a_byte(self, further: JaxprEqn) -> float:
-        return self._work / sum(map(_bytes, [*self.gathers, *self.reductions, further]))
+        """Whatever kernel multiplies, its work goes with the sizes of what it reads and writes."""
+        kernels = (eqn for eqn in self._over_gathers if _is_a_kernel(eqn) and not _is_an_exchange(eqn))
+        work = sum(var.aval.size for eqn in kernels for var in variables([eqn.invars, eqn.outvars]))
+        return work / sum(map(_bytes, [*self.gathers, further]))
 
 
 def _is_beside(eqn: JaxprEqn) -> bool:
@@ -107,7 +127,7 @@ def _is_a_kernel(eqn: JaxprEqn) -> bool:
     return multiplies(eqn) or (eqn.primitive.name != "jit" and any(jaxprs_in_params(eqn.params)))
 
 
-def _ends_a_stretch(eqn: JaxprEqn) -> bool:
+def _is_an_exchange(eqn: JaxprEqn) -> bool:
     """A ring's hops are meant to overlap the work between them, so they cut nothing."""
     return collectives.communicates(eqn) and eqn.primitive.name != "ppermute"
 

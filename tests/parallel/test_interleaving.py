@@ -42,6 +42,14 @@ def test_zeros_transfers_form_a_queue_that_each_block_waits_for(mesh, before_eac
     assert gathers == sorted(set(gathers))
 
 
+def test_no_gather_lies_between_two_that_xla_would_join():
+    """With full recomputation, the MLP's input and its output's gradient are gathered with only matmuls between."""
+    eqns = backward_layer(small_config("dp=2,tp=2", "parallel.zero=3 train.recompute=full model.mlp=128"))
+    over_tp = collectives(eqns, "all_gather", "tp")
+    waits = [len(collectives(needed_equations(eqns, eqn.invars), "all_gather", "dp")) for eqn in over_tp]
+    assert len(waits) == 4 and waits[2] <= waits[1] < waits[3]
+
+
 def test_the_gathers_before_the_experts_end_before_their_tokens_are_counted():
     config = small_config("dp=2,ep=2", "parallel.zero=3 train.micro_batch=1 model.experts=4 train.recompute=none")
     eqns = next(
