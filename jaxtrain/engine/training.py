@@ -1,5 +1,6 @@
 """`train`: one call from a config to a finished run folder."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterable
@@ -57,12 +58,11 @@ def train(
 
     # Imported here so that a bad setting is reported before JAX has loaded.
     from jaxtrain.checkpoints.run import open_run
-    from jaxtrain.engine.kernel_choice import choose_kernel
+    from jaxtrain.engine.kernel_choice import choose_kernels
     from jaxtrain.engine.step_loop import StepLoop
     from jaxtrain.job import coordination
     from jaxtrain.job.faults import StopRequests, Watchdog
     from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
-    from jaxtrain.step.expert_choice import experts_for
     from jaxtrain.step.program import StepProgram
 
     with coordination.failing_together():
@@ -70,9 +70,8 @@ def train(
         _check_settings_have_an_effect(config, data.total_steps(), bool(held_out))
     mesh_devices = devices.ordered(config)
     with coordination.failing_together():
-        experts = experts_for(config, mesh_devices)
-        build = functools.partial(StepProgram, config, mesh_devices, optimizer=optimizer, loss=loss, experts=experts)
-        program = build(BlockwiseAttention())  # For now: the program names the folder, which remembers the kernel.
+        build = functools.partial(StepProgram, config, mesh_devices, optimizer=optimizer, loss=loss)
+        program = build(BlockwiseAttention())  # For now: the program names the folder, which remembers the kernels.
     beyond_config = [data.fingerprint, program.own_code] if program.own_code else data.fingerprint
     folder = expand_home(out or coordination.gather(str(summary.elastic_folder(given, config, beyond_config)))[0])
     shared_folder = {} if config.checkpoint.store else {"--out": str(folder.absolute())}
@@ -80,9 +79,11 @@ def train(
     listeners = Callbacks(callbacks, coordination.all_processes())
     if ".." in folder.parts:
         folder = real_path(folder)  # `new/../run` leads nowhere while there is no `new`.
-    choice = choose_kernel(config, mesh_devices, data, folder, coordination.all_processes())
-    if choice.kernel != program.attention_kernel:
-        program = build(choice.kernel)
+    usual = program.experts
+    choice = choose_kernels(config, mesh_devices, data, usual.grouped_matmul, folder, coordination.all_processes())
+    experts = dataclasses.replace(usual, grouped_matmul=choice.grouped_matmul)
+    if (choice.attention, experts) != (program.attention_kernel, usual):
+        program = build(choice.attention, experts=(experts, program.notices))
     for notice in [*choice.notices, *program.notices]:
         display.say(notice)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,13 +43,13 @@ def seconds(kernel: AttentionKernel, use: Use, document_ids: np.ndarray) -> floa
     ids = jnp.asarray(np.pad(rows, ((0, 0), (use.halo, 0)), "edge")[:, -use.halo - use.length :])
     inputs, total = _inputs(use), 0.0
     for size in set(use.windows):
-        times = []
-        for _ in range(1 + TIMED_CALLS):  # The first compiles.
-            began = time.perf_counter()
-            jax.block_until_ready(_causal(kernel, use, *inputs, ids, np.int32(size)))
-            times.append(time.perf_counter() - began)
-        total += min(times) * use.windows.count(size)
+        total += least_seconds(_causal, kernel, use, *inputs, ids, np.int32(size)) * use.windows.count(size)
     return total
+
+
+def least_seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """Of several calls, since the first compiles."""
+    return min(timeit.repeat(lambda: jax.block_until_ready(function(*arguments)), number=1, repeat=1 + TIMED_CALLS))
 
 
 def reduced(use: Use) -> Use:

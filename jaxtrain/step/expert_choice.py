@@ -1,5 +1,6 @@
 """Chooses how the experts' rows are exchanged and multiplied on the run's devices."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,28 +18,26 @@ from jaxtrain.parallel.expert_sizes import (
     PLAIN_MATMULS_FROM_ROWS,
     WIDTH_MULTIPLE,
 )
-from jaxtrain.parallel.layout import Layout
+from jaxtrain.parallel.layout import Layout, zero_dimension
 from jaxtrain.parallel.placement import DTYPES, Placement
-from jaxtrain.step.expert_trials import exchange_disagreement, grouped_disagreement
+from jaxtrain.step.expert_trials import Product, exchange_disagreement, grouped_disagreement
 
 GPU_PLATFORMS = "gpu", "cuda"
 
 
 def experts_for(config: Config, devices: Sequence[Any]) -> tuple[ExpertMethods, list[str]]:
-    """The methods, and notices for the user. Devices that are only described, for compiling, run no trial."""
-    layout = Layout(config)
-    matrices = [split.working_shape[-2:] for split in layout.splits.values() if split.weight.role == "expert"]
-    if not matrices or devices[0].platform not in GPU_PLATFORMS:
+    """The methods that are usually the fastest, and notices for the user. A run times the kernel's rivals too.
+
+    Devices that are only described, for compiling, run no trial.
+    """
+    if devices[0].platform not in GPU_PLATFORMS or not products_of(config):
         return ExpertMethods(), []
     check, notices = devices[0] in jax.devices(), []
 
     kernel: GroupedMatmul = BlockLoop()
-    widths = {width for shape in matrices for width in shape}
     if rows_an_expert(config) >= PLAIN_MATMULS_FROM_ROWS:
         kernel = BlockLoop(PLAIN_BLOCKS)
-    elif cause := _kernel_limit(config, devices[0], widths) or _failure(
-        lambda: _try_kernel(config, widths, devices, check)
-    ):
+    elif cause := _why_not_mosaic(config, devices):
         notices.append(f"The experts' grouped matmul kernel {cause}. Using a slower loop of plain matmuls.")
     else:
         kernel = mosaic_kernel(config.mesh.ep)
@@ -50,10 +49,33 @@ def experts_for(config: Config, devices: Sequence[Any]) -> tuple[ExpertMethods, 
     if config.mesh.ep > MOST_RAGGED_RANKS:
         cause = f"takes up to ep={MOST_RAGGED_RANKS}"
     else:
-        cause = _failure(lambda: exchange_disagreement(ragged, Placement(layout, devices).mesh)) if check else None
+        cause = (
+            _failure(lambda: exchange_disagreement(ragged, Placement(Layout(config), devices).mesh)) if check else None
+        )
     if cause:
         notices.append(f"The ragged all-to-all {cause}. Using all-to-alls of a fixed size.")
     return ExpertMethods(kernel, in_blocks if cause else ragged, HALVES_FROM_BYTES), notices
+
+
+def rivals_of(usual: GroupedMatmul, config: Config, devices: Sequence[Any]) -> list[GroupedMatmul]:
+    """The other kernels that work here. FP8 has none, since only the loop multiplies in it."""
+    if config.train.precision == "fp8":
+        return []
+    if not isinstance(usual, BlockLoop):
+        return [BlockLoop()]
+    was_tried = rows_an_expert(config) < PLAIN_MATMULS_FROM_ROWS
+    return [] if was_tried or _why_not_mosaic(config, devices) else [mosaic_kernel(config.mesh.ep)]
+
+
+def products_of(config: Config) -> collections.Counter[Product]:
+    """How often one micro-batch runs each, over all layers."""
+    products: collections.Counter[Product] = collections.Counter()
+    for split in Layout(config).splits.values():
+        if split.weight.role == "expert":
+            shape, dtype = split.working_shape[-3:], DTYPES[config.train.precision]
+            rows, hidden_axis = round(rows_an_expert(config) * shape[0]), (zero_dimension(split.weight) or 2) - 1
+            products[Product(rows, shape, hidden_axis, dtype)] += split.weight.shape[0]
+    return products
 
 
 def rows_an_expert(config: Config) -> float:
@@ -75,6 +97,11 @@ def is_hopper(device: Any) -> bool:
     return float(getattr(device, "compute_capability", 0)) == HOPPER
 
 
+def _why_not_mosaic(config: Config, devices: Sequence[Any]) -> str | None:
+    widths = {width for product in products_of(config) for width in product.shape[1:]}
+    return _kernel_limit(config, devices[0], widths) or _failure(lambda: _try_kernel(config, widths, devices))
+
+
 def _kernel_limit(config: Config, device: Any, widths: set[int]) -> str | None:
     if not is_hopper(device):
         return "needs a Hopper GPU"
@@ -85,8 +112,8 @@ def _kernel_limit(config: Config, device: Any, widths: set[int]) -> str | None:
     return None
 
 
-def _try_kernel(config: Config, widths: set[int], devices: Sequence[Any], check: bool) -> str | None:
-    kernel = mosaic_kernel(config.mesh.ep)
+def _try_kernel(config: Config, widths: set[int], devices: Sequence[Any]) -> str | None:
+    kernel, check = mosaic_kernel(config.mesh.ep), devices[0] in jax.devices()
     # Small widths that are tiled as the model's are, and long enough for the kernel's pipeline to wrap around.
     small = sorted(384 + width % (2 * WIDTH_MULTIPLE) for width in widths)
     return grouped_disagreement(kernel, DTYPES[config.train.precision], small[0], small[-1], devices) if check else None

@@ -1,7 +1,7 @@
-"""Compares the experts' GPU methods with their portable twins. All devices run a trial and share the worst result."""
+"""Times the experts' GPU methods, and compares them with their portable twins on all devices, for the worst result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxtrain.kernels.attention_trials import TOLERANCE
-from jaxtrain.kernels.blocks import sort_into_blocks
+from jaxtrain.kernels.attention_trials import TOLERANCE, least_seconds
+from jaxtrain.kernels.blocks import Blocks, sort_into_blocks
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.matmul import matmul
 from jaxtrain.parallel import collectives
@@ -18,6 +18,32 @@ from jaxtrain.parallel.exchange import EP, Exchange, Load, Route, in_blocks
 
 # In blocks: a group of several, an empty one, one that is exactly full and a tiny one; and rows of no group.
 GROUP_SIZES = 2.5, 0, 1, 0.02, 1.5
+
+
+class Product(NamedTuple):
+    """One grouped matmul of a rank, under even routing."""
+
+    rows: int
+    shape: tuple[int, ...]
+    """[experts, k, n]"""
+    hidden_axis: int
+    dtype: Any
+
+
+def seconds(kernel: GroupedMatmul, product: Product) -> float:
+    """Forward and backward, on this process's first device."""
+    rows, (groups, k, n) = product.rows, product.shape
+    sizes = groups, kernel.block_size(rows, groups), rows, rows
+    shuffle, blocks = jax.jit(lambda: sort_into_blocks(jnp.arange(rows)[:, None] % groups, *sizes))()
+    # A GPU multiplies zeros faster than real numbers, since they draw less power.
+    shapes = (len(shuffle.choice_s), k), product.shape, (len(shuffle.choice_s), n)
+    inputs = [jax.random.normal(jax.random.key(0), shape, product.dtype) for shape in shapes]
+
+    def both_passes(blocks: Blocks, x: Array, stack: Array, d_out: Array) -> Any:
+        out, pull_back = jax.vjp(lambda x, stack: kernel(matmul, x, [stack], blocks, product.hidden_axis)[0], x, stack)
+        return out, pull_back(d_out)
+
+    return least_seconds(jax.jit(both_passes), blocks, *inputs)
 
 
 def grouped_disagreement(kernel: GroupedMatmul, dtype: Any, k: int, n: int, devices: Sequence[Any]) -> str | None:
