@@ -13,11 +13,14 @@ from benchmarks.peers import contenders, harness
 
 ROOT = Path(__file__).parents[2]
 COMMON = ["model.preset=small", "train.precision=fp32", "train.global_batch=8", "data.seq_len=256"]
+# The mesh, the number of processes, and settings.
 CASES = {
-    "one device": ("dp=1", []),
-    "ZeRO-3": ("dp=4", ["parallel.zero=3"]),
-    "tensors and a pipeline": ("tp=2,pp=2", ["train.micro_batch=2"]),
-    "experts": ("dp=2,ep=2", ["model.layers=2", "model.experts=4", "model.top_k=2"]),
+    "one device": ("dp=1", 1, []),
+    "one long row": ("dp=1", 1, ["train.global_batch=1", "data.seq_len=2048", "train.recompute=selective"]),
+    "two processes": ("dp=2", 2, ["parallel.zero=0", "train.recompute=selective"]),
+    "ZeRO-3": ("dp=4", 1, ["parallel.zero=3"]),
+    "tensors and a pipeline": ("tp=2,pp=2", 1, ["train.micro_batch=2"]),
+    "experts": ("dp=2,ep=2", 1, ["model.layers=2", "model.experts=4", "model.top_k=2"]),
 }
 
 
@@ -25,13 +28,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as tree:
         archive = subprocess.check_output(["git", "archive", args.commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-        for name, (mesh, own) in CASES.items():
+        for name in args.cases:
+            mesh, processes, own = CASES[name]
             settings = COMMON + own
-            today = dataclasses.replace(contenders.ours(settings, mesh), environment={"PYTHONPATH": str(ROOT)})
+            today = contenders.ours(settings, mesh, processes=processes)
+            today.environment["PYTHONPATH"] = str(ROOT)
             earlier = dataclasses.replace(
                 today, name=args.commit, environment={"PYTHONPATH": tree}, folder=Path(tree, "benchmarks", "peers")
             )

@@ -18,6 +18,7 @@ PACKAGES = {
 }
 # MaxText lists its requirements only under extras. Its `cuda12` extra, less these, runs on CPU.
 NEEDS_A_GPU = re.compile(r"nvidia|cuda|transformer-engine|pynvml|apache-tvm")
+NEWEST_JAX = "jax<=0.12.1"  # Flax does not import beside 0.12.2.
 LIST_REQUIREMENTS = "import importlib.metadata as m; print(*m.requires('maxtext'), sep='\\n')"
 
 
@@ -37,7 +38,7 @@ def install(peer: str, base_python: str) -> Path:
     if peer == "maxtext":
         listed = subprocess.check_output([python, "-c", LIST_REQUIREMENTS], text=True).splitlines()
         wanted = [line.partition(";")[0] for line in listed if re.search(r"extra == .cuda12.", line)]
-        subprocess.run([*pip, *(name for name in wanted if not NEEDS_A_GPU.search(name))], check=True)
+        subprocess.run([*pip, NEWEST_JAX, *(name for name in wanted if not NEEDS_A_GPU.search(name))], check=True)
     (folder / "installed").touch()
     return python
 
