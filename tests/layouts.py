@@ -110,6 +110,13 @@ def assert_matches(config, batch=None, weights=None):
     assert verification.ok, str(verification)
 
 
+def bodies(jaxpr):
+    yield jaxpr.eqns
+    for eqn in jaxpr.eqns:
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from bodies(inner)
+
+
 def counts_of(config):
     return count(StepProgram(config).trace_step().jaxpr)
 

@@ -19,11 +19,12 @@ SEQUENCE = 1
 
 
 def gather_sequence(piece: Array) -> Array:
-    return collectives.all_gather(piece, TENSOR, SEQUENCE)
+    """Gathering along the sequence itself would make XLA store it outermost, and transpose whole stacks to suit."""
+    return joined(gather_pieces(piece))
 
 
 def reduce_scatter_sequence(partial: Array) -> Array:
-    return collectives.reduce_scatter(partial, TENSOR, SEQUENCE)
+    return reduce_scatter_pieces(by_rank(partial))
 
 
 def gather_pieces(piece: Array) -> Array:

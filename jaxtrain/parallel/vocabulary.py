@@ -22,13 +22,13 @@ def _own_rows(table_vd: Array, ids_bs: Array) -> Array:
 
 def embed(table_vd: Array, ids_bs: Array) -> Array:
     """This stage's share of the embeddings, for this rank's piece of the sequence."""
-    partial_bsd = table_vd.at[_own_rows(table_vd, ids_bs)].get(mode="fill", fill_value=0)
-    return tensor.reduce_scatter_sequence(partial_bsd)
+    partial = table_vd.at[_own_rows(table_vd, tensor.by_rank(ids_bs))].get(mode="fill", fill_value=0)
+    return tensor.reduce_scatter_pieces(partial)
 
 
 def add_embed_gradient(d_table_vd: Array, ids_bs: Array, d_x_bsd: Array) -> Array:
-    whole_bsd = tensor.gather_sequence(d_x_bsd).astype(d_table_vd.dtype)
-    return d_table_vd.at[_own_rows(d_table_vd, ids_bs)].add(whole_bsd, mode="drop")
+    pieces = tensor.gather_pieces(d_x_bsd).astype(d_table_vd.dtype)
+    return d_table_vd.at[_own_rows(d_table_vd, tensor.by_rank(ids_bs))].add(pieces, mode="drop")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.step.program import StepProgram
-from tests.layouts import assert_matches, counts_of, small_config, temp_bytes
+from tests.layouts import assert_matches, bodies, counts_of, small_config, temp_bytes
 
 LONG = "model.layers=8 model.hidden=64 model.heads=8 model.kv_heads=8 model.mlp=256 train.global_batch=1"
 
@@ -27,6 +27,20 @@ def test_overlap_moves_the_same_bytes_by_ppermute():
     replaced = sum(plain.bytes(kind, "tp") - overlapped.bytes(kind, "tp") for kind in ("all_gather", "reduce_scatter"))
     assert overlapped.bytes("ppermute", "tp") == replaced * 3 / 4 > 0
     assert overlapped.flops == plain.flops
+
+
+@pytest.mark.parametrize("settings", ["train.precision=bf16", "train.precision=fp8", "lora.rank=2", "model.experts=4"])
+def test_activations_travel_along_their_first_dimension(settings):
+    """Along any other, XLA's GPU compiler transposes every stack of them, such as a pipeline's inbox."""
+    traced = StepProgram(small_config("tp=2,pp=2", f"train.micro_batch=2 {settings}")).trace_step().jaxpr.jaxpr
+    dimensions = {
+        eqn.params[name]
+        for body in bodies(traced)
+        for eqn in body
+        for name in ("all_gather_dimension", "scatter_dimension")
+        if name in eqn.params and eqn.params["axis_name"] == ("tp",)
+    }
+    assert dimensions == {0}
 
 
 @pytest.mark.slow
