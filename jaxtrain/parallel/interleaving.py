@@ -63,7 +63,12 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
         max(stretches, key=lambda stretch: stretch.work_a_byte(eqn)).gathers.append(eqn)
 
     gathered: Equations = []
+    sums: Equations = []
     for stretch, end in itertools.zip_longest(stretches, ends):
+        # Nothing else waits for a statistic's sum. Started during a gather, it would hold up the work that hides that.
+        if sums and stretch.gathers:
+            yield sums, stretch.gathers
+            sums = []
         # XLA would join the gathers of all stretches into one, if none waited for another.
         if gathered and stretch.gathers:
             yield gathered, stretch.gathers
@@ -72,6 +77,8 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
         queue = [stretch.gathers, *([eqn] for eqn in stretch.reductions), [] if end is None else [own[end]]]
         yield from itertools.pairwise(filter(None, queue))
         gathered = stretch.gathers or gathered
+        if end is not None and own[end].primitive.name == "psum":
+            sums.append(own[end])
 
 
 def _ends(eqns: Equations) -> Iterator[int]:

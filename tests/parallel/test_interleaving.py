@@ -1,24 +1,21 @@
 """What each of a layer's collectives waits for, read from the traced step."""
 
-import jax
 import pytest
 
 from jaxtrain.step.program import StepProgram
 from jaxtrain.tracing.equations import needed_equations
-from tests.layouts import small_config
-
-
-def bodies(jaxpr):
-    yield jaxpr.eqns
-    for eqn in jaxpr.eqns:
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-            yield from bodies(inner)
+from tests.layouts import bodies, small_config
 
 
 def backward_layer(config):
     """The equations of the first loop body that reduces a layer's seven matrices."""
     traced = StepProgram(config).trace_step().jaxpr.jaxpr
     return next(eqns for eqns in bodies(traced) if len(collectives(eqns, "reduce_scatter", "dp")) == 7)
+
+
+def routing_layer(config):
+    traced = StepProgram(config).trace_step().jaxpr.jaxpr
+    return next(eqns for eqns in bodies(traced) if any(eqn.primitive.name == "top_k" for eqn in eqns))
 
 
 def collectives(eqns, kind, axis):
@@ -50,12 +47,15 @@ def test_no_gather_lies_between_two_that_xla_would_join():
     assert len(waits) == 4 and waits[2] <= waits[1] < waits[3]
 
 
+def test_the_routers_statistics_are_summed_before_the_experts_gathers_start():
+    config = small_config("dp=2,tp=2", "parallel.zero=3 model.experts=4 model.balance_loss=0.1 train.recompute=none")
+    eqns = routing_layer(config)
+    last_gather = collectives(eqns, "all_gather", "dp")[-1]
+    assert any(eqn.primitive.name == "psum" for eqn in needed_equations(eqns, last_gather.invars))
+
+
 def test_the_gathers_before_the_experts_end_before_their_tokens_are_counted():
     config = small_config("dp=2,ep=2", "parallel.zero=3 train.micro_batch=1 model.experts=4 train.recompute=none")
-    eqns = next(
-        eqns
-        for eqns in bodies(StepProgram(config).trace_step().jaxpr.jaxpr)
-        if any(eqn.primitive.name == "top_k" for eqn in eqns)
-    )
+    eqns = routing_layer(config)
     (choice,) = (eqn for eqn in eqns if eqn.primitive.name == "top_k")
     assert any(eqn.primitive.name == "all_gather" for eqn in needed_equations(eqns, choice.invars))
