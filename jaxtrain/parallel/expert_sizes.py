@@ -14,8 +14,6 @@ LATER_SHARE = 0.5
 # On a GPU, an expert with this many rows multiplies them in this many plain matmuls, each large enough for cuBLAS's
 # full speed. One with fewer takes the grouped kernel.
 PLAIN_MATMULS_FROM_ROWS, PLAIN_BLOCKS = 16384, 8
-# Above this, XLA's kernel is reported to fault, which no trial would survive: github.com/openxla/xla/issues/47283
-MOST_RAGGED_RANKS = 32
 # Halves double the small kernels and add a pass over the weights' gradients. A shorter exchange costs less than that.
 HALVES_FROM_BYTES = 48 * 2**20
 # What the grouped matmul kernel asks of the experts' widths on a GPU, and the rows in each of its blocks.

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from jaxtrain.config import Config
+from jaxtrain.job.devices import node_of
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.selection import HOPPER, does_not_run
 from jaxtrain.parallel.exchange import in_blocks, ragged
 from jaxtrain.parallel.expert_operations import ExpertMethods
 from jaxtrain.parallel.expert_sizes import (
     HALVES_FROM_BYTES,
-    MOST_RAGGED_RANKS,
     PLAIN_BLOCKS,
     PLAIN_MATMULS_FROM_ROWS,
     WIDTH_MULTIPLE,
@@ -32,8 +32,7 @@ def experts_for(config: Config, devices: Sequence[Any]) -> tuple[ExpertMethods, 
     """
     if devices[0].platform not in GPU_PLATFORMS or not products_of(config):
         return ExpertMethods(), []
-    check, notices = devices[0] in jax.devices(), []
-
+    notices = []
     kernel: GroupedMatmul = BlockLoop()
     if rows_an_expert(config) >= PLAIN_MATMULS_FROM_ROWS:
         kernel = BlockLoop(PLAIN_BLOCKS)
@@ -46,12 +45,9 @@ def experts_for(config: Config, devices: Sequence[Any]) -> tuple[ExpertMethods, 
 
     if config.mesh.ep == 1:
         return ExpertMethods(kernel), notices
-    if config.mesh.ep > MOST_RAGGED_RANKS:
-        cause = f"takes up to ep={MOST_RAGGED_RANKS}"
-    else:
-        cause = (
-            _failure(lambda: exchange_disagreement(ragged, Placement(Layout(config), devices).mesh)) if check else None
-        )
+    if not _exchanges_inside_nodes(config, devices):
+        return ExpertMethods(kernel, in_blocks, HALVES_FROM_BYTES), notices
+    cause = _failure(lambda: _try_ragged(config, devices))
     if cause:
         notices.append(f"The ragged all-to-all {cause}. Using all-to-alls of a fixed size.")
     return ExpertMethods(kernel, in_blocks if cause else ragged, HALVES_FROM_BYTES), notices
@@ -97,6 +93,21 @@ def is_hopper(device: Any) -> bool:
     return float(getattr(device, "compute_capability", 0)) == HOPPER
 
 
+def _exchanges_inside_nodes(config: Config, devices: Sequence[Any]) -> bool:
+    """For a ragged exchange across nodes, XLA first sends each of the others a rank's whole buffer, used or not."""
+    nodes = list(map(node_of, devices)) if _are_present(devices) else [device.process_index for device in devices]
+    span = config.mesh.ep * config.mesh.cp * config.mesh.tp
+    return all(len(set(nodes[first : first + span])) == 1 for first in range(0, len(nodes), span))
+
+
+def _are_present(devices: Sequence[Any]) -> bool:
+    return devices[0] in jax.devices()
+
+
+def _try_ragged(config: Config, devices: Sequence[Any]) -> str | None:
+    return exchange_disagreement(ragged, Placement(Layout(config), devices).mesh) if _are_present(devices) else None
+
+
 def _why_not_mosaic(config: Config, devices: Sequence[Any]) -> str | None:
     widths = {width for product in products_of(config) for width in product.shape[1:]}
     return _kernel_limit(config, devices[0], widths) or _failure(lambda: _try_kernel(config, widths, devices))
@@ -113,7 +124,7 @@ def _kernel_limit(config: Config, device: Any, widths: set[int]) -> str | None:
 
 
 def _try_kernel(config: Config, widths: set[int], devices: Sequence[Any]) -> str | None:
-    kernel, check = mosaic_kernel(config.mesh.ep), devices[0] in jax.devices()
+    kernel, check = mosaic_kernel(config.mesh.ep), _are_present(devices)
     # Small widths that are tiled as the model's are, and long enough for the kernel's pipeline to wrap around.
     small = sorted(384 + width % (2 * WIDTH_MULTIPLE) for width in widths)
     return grouped_disagreement(kernel, DTYPES[config.train.precision], small[0], small[-1], devices) if check else None

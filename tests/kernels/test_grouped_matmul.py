@@ -71,12 +71,16 @@ def test_the_trial_fails_a_kernel_that_reads_unused_blocks():
         ("9.0", "ep=8", "train.precision=fp32", "block loop", exchange.ragged, "needs train.precision=bf16"),
         ("9.0", "ep=8", "train.precision=fp8", "mosaic", exchange.ragged, "run in bf16"),
         ("9.0", "ep=2,tp=2", "", "block loop", exchange.ragged, "multiples of 64 on each GPU, not 32"),
-        ("9.0", "ep=64", "", "mosaic", exchange.in_blocks, "takes up to ep=32"),
+        ("9.0", "ep=64", "", "mosaic", exchange.in_blocks, None),
+        ("9.0", "dp=2,ep=4,cp=2", "", "mosaic", exchange.ragged, None),
+        ("9.0", "ep=8,cp=2", "", "mosaic", exchange.in_blocks, None),
+        ("9.0", "dp=4,ep=2,cp=3", "data.seq_len=24", "mosaic", exchange.in_blocks, None),
     ],
 )
 def test_a_gpu_gets_the_fastest_methods_that_apply(capability, mesh, settings, kernel, method, notice):
-    gpu = types.SimpleNamespace(platform="gpu", compute_capability=capability)
-    methods, notices = expert_choice.experts_for(small_config(mesh, f"{WIDE} {settings}"), [gpu])
+    config, kind = small_config(mesh, f"{WIDE} {settings}"), {"platform": "gpu", "compute_capability": capability}
+    gpus = [types.SimpleNamespace(process_index=index // 8, **kind) for index in range(config.mesh.devices)]
+    methods, notices = expert_choice.experts_for(config, gpus)
     assert (methods.grouped_matmul.name, methods.exchange) == (kernel, method)
     assert [notice in each for each in notices] == [True] * bool(notice)
 

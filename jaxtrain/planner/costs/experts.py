@@ -11,7 +11,6 @@ from jaxtrain.model.blueprint import Group
 from jaxtrain.parallel.expert_sizes import (
     HALVES_FROM_BYTES,
     KERNEL_BLOCK,
-    MOST_RAGGED_RANKS,
     PLAIN_BLOCKS,
     PLAIN_MATMULS_FROM_ROWS,
     WIDTH_MULTIPLE,
@@ -48,11 +47,6 @@ class Rows(NamedTuple):
     """2 where the tokens go in halves. The sizes above are of both together."""
     fused: Values
     """Whether one kernel multiplies all blocks, and not a loop."""
-
-    @property
-    def crossing(self) -> Values:
-        """The buffer that XLA carries between nodes: the smaller of the two."""
-        return np.minimum(self.sent, self.received)
 
 
 def rows_of(layouts: "Layouts", group: Group, choices_per_token: float) -> Rows:
@@ -96,27 +90,22 @@ def saved_entries(layouts: "Layouts", group: "Layers") -> Values:
     rows = group.rows
     spare = (rows.slots - rows.multiplied) * group.costs.saved.per_row / layouts.itemsize
     # Backward needs the tokens only for the gradient of the experts' weights.
-    trains = any(it.like.trains and "expert" in it.like.axes for it in group.shards)
-    return rows.received * (layouts.choices.ep > 1) * trains * layouts.model.hidden + spare
+    return rows.received * (layouts.choices.ep > 1) * group.experts_train * layouts.model.hidden + spare
 
 
-def across_nodes(layouts: "Layouts", group: "Layers") -> tuple[Values, Values]:
-    """The entries of one part's buffer for other nodes, and the parts in which the tokens still travel.
-
-    Where a ragged exchange crosses nodes, XLA makes room for the whole buffer of a rank from each of them. If a node
-    holds several ranks, it also joins the two halves of a layer that is recomputed.
-    """
-    choices, rows = layouts.choices, group.rows
+def crosses_nodes(layouts: "Layouts") -> Values:
+    """Then the exchange sends whole buffers, and not only the tokens."""
+    choices = layouts.choices
     local = rates.ranks_in_node(layouts.cluster, choices.ep, choices.tp * choices.cp)
-    crosses = (choices.ep > local) & (layouts.gpus > layouts.cluster.gpus_per_node) & (choices.ep <= MOST_RAGGED_RANKS)
-    parts = np.where(crosses & (local > 1) & (group.recomputed_share > 0), 1, rows.parts)
-    return crosses * choices.ep / local * rows.crossing / parts * layouts.model.hidden, parts
+    return (choices.ep > local) & (layouts.gpus > layouts.cluster.gpus_per_node)
 
 
 def entries_per_move(layouts: "Layouts", group: "Layers") -> Values:
     """Read and written in memory when tokens go to their experts or come back."""
     rows = group.rows
-    return (rows.slots + rows.received * layouts.choices.tp + 2 * rows.sent) * layouts.model.hidden
+    # Across nodes, the tokens are copied into blocks and out of them.
+    buffers = layouts.choices.tp + 4 * crosses_nodes(layouts)
+    return (rows.slots + buffers * rows.received + 2 * rows.sent) * layouts.model.hidden
 
 
 def expert_transfers(layouts: "Layouts", group: "Layers") -> Iterator[Transfer]:
@@ -138,12 +127,6 @@ def expert_transfers(layouts: "Layouts", group: "Layers") -> Iterator[Transfer]:
 
 
 def exchange_seconds(layouts: "Layouts", rows: Rows, cluster: Cluster, transfer: Transfer, local: Values) -> Values:
-    """Of one `exchange` on GPUs, whose ragged all-to-all sends only the tokens themselves."""
-    ranks, per_token = transfer.ranks, transfer.size / rows.received
-    ragged = rows.travelling * busiest_share(layouts) * per_token
-    inside = rates.collective_seconds(cluster, "all_to_all", ragged, local, local) * (local > 1)
-    # XLA keeps the ragged part inside a node, and first gives each other node the whole buffer, used or not.
-    nodes = ranks / local
-    across = rates.collective_seconds(cluster, "gather", nodes * rows.crossing * per_token, nodes, 1) * (nodes > 1)
-    whole = rates.collective_seconds(cluster, "all_to_all", transfer.size, ranks, local)
-    return np.where(ranks > MOST_RAGGED_RANKS, whole, inside + across)
+    """Of one `exchange` on GPUs."""
+    used = np.where(crosses_nodes(layouts), 1, rows.travelling * busiest_share(layouts) / rows.received)
+    return rates.collective_seconds(cluster, "all_to_all", used * transfer.size, transfer.ranks, local)

@@ -187,6 +187,10 @@ class Layers:
     def shards(self) -> list[Shards]:
         return shards_of(self.layouts, map(self.layouts.blueprint.weights.__getitem__, self.group.layer.names))
 
+    @property
+    def experts_train(self) -> bool:
+        return any(it.like.trains and "expert" in it.like.axes for it in self.shards)
+
     @functools.cached_property
     def matrix_entries(self) -> Values:
         return sum(it.working for it in self.shards if it.large)

@@ -118,7 +118,10 @@ def _expert_seconds(product: Product, kernels: KernelRates, rows: experts.Rows, 
     waits = KERNELS_PER_BLOCK * kernels.kernel_us * 1e-6
     waits += in_fp8 * (FP8_ROUNDING_KERNELS * kernels.kernel_us * 1e-6 + FP8_ROUNDING_BYTES * (m + n) * k / bandwidth)
     written = product.result_itemsize * (1 + is_gradient)
-    one_block = _seconds(kernels, kernels.matmul_tflops * _speed_up(size), (m, k, n), size, written)
+    tflops = kernels.matmul_tflops * (kernels.fp8_speed_up if in_fp8 else _speed_up(size))
+    one_block = _seconds(kernels, tflops, (m, k, n), size, written)
+    # In FP8, a kernel of its own adds each block's gradient to the sum.
+    waits += in_fp8 * is_gradient * (size + 2 * FP32) * matrix / bandwidth
     return np.where(rows.fused, fused, blocks * (one_block + waits) + copies)
 
 

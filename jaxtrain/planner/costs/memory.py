@@ -16,8 +16,8 @@ STATE = ("master_weights", "optimizer")
 PACKING_SLACK = 0.04
 # The experts' backward holds their rows; and for one half at a time, the gradients of their outputs and of their rows.
 ROW_GRADIENTS = 2
-# Of an exchange across nodes, the buffers held at once: the tokens', their gradients', and one half's return.
-CROSSING_BUFFERS = 2.5
+# An exchange across nodes holds the blocks that leave and those that arrive, of the tokens and of their gradients.
+CROSSING_BUFFERS = 4
 # The grouped kernel is done with the last of an expert's three matrices before it makes the other two's gradients.
 MATRICES_AT_ONCE = 2 / 3
 # Of a layer's values, those whose gradients or fp32 copies are held beside them at one time.
@@ -135,19 +135,24 @@ def _layer_bytes(layouts: Layouts, group: Layers, prefetched: Values) -> Values:
     # Unless they were just gathered, the experts' weights are copied out of their stack.
     copied = (prefetched == 0) * layouts.itemsize * sum(it.working for it in group.shards if it.like.role == "expert")
     gradients, sums = row * (1 + ROW_GRADIENTS), FP32 * widest + row
+    # A gradient that ZeRO's ranks do not divide is copied, to be padded.
+    uneven: list[Values] = [np.where(it.shard * it.zero_ranks > it.working + 1, it.largest, 0) for it in trained]
+    padded = FP32 * functools.reduce(np.maximum, uneven, 0)
     other_half: Values = 0
     if (rows := group.rows).choices:
-        entries, parts = experts.across_nodes(layouts, group)
-        crossing = CROSSING_BUFFERS * layouts.itemsize * entries
+        parts, buffer = rows.parts, rows.received * layouts.model.hidden * layouts.itemsize
+        crossing = CROSSING_BUFFERS * experts.crosses_nodes(layouts) * buffer / parts
         other_half = group.saved_under("none").per_row * rows.slots * (1 - 1 / parts)
-        gradients = row * (1 + ROW_GRADIENTS / parts)
+        # Only the weights' gradients need the rows again, and the outputs' gradients for that long.
+        needs_rows = group.experts_train | (group.recomputed_share > 0)
+        gradients = row * np.where(needs_rows, 1 + ROW_GRADIENTS / parts, 1 / parts)
         # A loop of plain matmuls holds all its buffers from the start, and makes all gradients together.
         gradients = np.where(rows.fused, np.maximum(gradients, crossing), gradients + crossing)
-        copied = copied + ~rows.fused * FP32 * widest
+        copied, padded = copied + ~rows.fused * FP32 * widest, rows.fused * padded
         # With `ep`, the rounds of the exchange add to the gradients of all three.
         by_turns = rows.fused & (layouts.choices.ep == 1)
         copied = copied * np.where(by_turns, MATRICES_AT_ONCE, 1)
         sums = np.where(by_turns, MATRICES_AT_ONCE * FP32 * widest + row + prefetched, sums)
     gradients = gradients + GRADIENT_SHARE * np.maximum(values - other_half, 0)
     # What is offloaded of the next layer is on its way back.
-    return values + copied + group.offloaded_bytes + np.maximum(gradients + prefetched, sums)
+    return values + copied + group.offloaded_bytes + np.maximum(gradients + prefetched, sums + padded)

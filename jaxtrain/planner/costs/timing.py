@@ -26,6 +26,8 @@ SYNCS_PER_TICK = 9
 BESIDE_A_RING, BETWEEN_EXCHANGES = 1 / 3, 3 / 4
 # Of the time that a layer's values take to come back from the host, the share that compiled steps leave exposed.
 EXPOSED_RETURN = 0.15
+# Stages wait for their neighbours only at transfers, so a stage makes up for this share of its spare layer slots.
+SPARE_SLOTS_REGAINED = 0.4
 
 
 class Pass(NamedTuple):
@@ -44,6 +46,9 @@ def time_parts(layouts: Layouts, cluster: Cluster) -> dict[str, Values]:
     parts["pp"] = (choices.pp > 1) * outline.ticks * SYNCS_PER_TICK * kernels.host_sync_us * 1e-6
     fewer, places = layouts.by_layer
     chunk_backward: Values = 0
+    # A tick lasts about as long as its fullest chunk, so spare layer slots are idle time too.
+    spare = layouts.chunk_layers - np.ceil(layouts.model.layers / choices.pp) / choices.chunks
+    tick_layers = layouts.chunk_layers - SPARE_SLOTS_REGAINED * spare
     for group, alike in zip(layouts.groups, fewer.groups, strict=True):
         passes = layer_passes(fewer, alike, cluster)
         busy = {kind: layouts.runs_of(kind) * np.sum(seconds, 0)[places] for kind, seconds in passes.items()}
@@ -55,8 +60,7 @@ def time_parts(layouts: Layouts, cluster: Cluster) -> dict[str, Values]:
         for (axis, when), seconds in _exposed_in_layer(fewer, alike, cluster, passes).items():
             exposed = layouts.runs_of(when) * seconds[places]
             parts[axis], turn[when] = parts[axis] + exposed * group.useful_passes, turn[when] + exposed
-        # Every tick lasts as long as its fullest chunk, so spare layer slots are idle time too.
-        per_chunk = np.where(layouts.aligned, group.depth, layouts.chunk_layers * group.count / layouts.model.layers)
+        per_chunk = np.where(layouts.aligned, group.depth, tick_layers * group.count / layouts.model.layers)
         for turns, seconds in zip(outline[:3], turn.values(), strict=True):
             parts["idle"] = parts["idle"] + (turns * per_chunk - group.useful_passes) * seconds
         chunk_backward = chunk_backward + (busy["backward"] + busy["weight"]) * per_chunk

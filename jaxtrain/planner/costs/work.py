@@ -55,8 +55,7 @@ def layer_traffic(layouts: Layouts, group: Layers, copy_share: float) -> dict[st
         own = part.traffic.per_token * layouts.tokens + part.traffic.per_row * group.rows.slots
         own += merged * (part.attention_forward + 1.5 * part.attention_backward)
         own += part.row_moves * size * experts.entries_per_move(layouts, group)
-        # XLA gathers along the outermost dimension, so several rows need a transposed copy.
-        moved[kind] = moved[kind] + own + 2 * group.total(part.gathered) * (choices.micro_batch > 1)
+        moved[kind] = moved[kind] + own
     return moved
 
 
