@@ -34,6 +34,8 @@ SHORTLIST_PER_MESH, SHORTLIST = 8, 600
 BLOCK = 32768
 # Another batch size is pointed out if it is this much faster.
 MUCH_FASTER = 1.1
+# The compiler can need this much more memory than is predicted.
+MEMORY_DOUBT = 0.1
 # Offloading asks something of the host, so it must gain this much. It may take what XLA pins unless it is told more.
 WORTH_OFFLOADING, MOST_HOST_BYTES = 1.03, 64 * GIB
 
@@ -103,6 +105,11 @@ class Plan(display.Displayed):
         header = ("#", "mesh", *settings, "GiB", "step s", "tokens/s/GPU", "MFU")
         rows = [(str(rank), *_cells(row, settings)) for rank, row in enumerate(self.rows, 1)]
         blocks += [display.Grid(header, rows, left=("mesh", *settings)), "", *basis(self.config, self.cluster)]
+        if self.best.peak_bytes * (1 + MEMORY_DOUBT) > self.cluster.usable_bytes:
+            blocks.append(
+                f"The first layout is within {MEMORY_DOUBT:.0%} of the memory limit, and a prediction can be that far "
+                "off. `plan --compile N` checks the best N."
+            )
         if faster := self.faster_batch:
             gain = faster.tokens_per_s_per_gpu / self.best.tokens_per_s_per_gpu - 1
             blocks.append(

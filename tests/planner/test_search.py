@@ -181,6 +181,14 @@ def test_a_plan_shows_every_setting_and_what_it_rests_on():
     assert "MFU is of the fp8 peak, 1,979 TFLOP/s" in text
 
 
+def test_a_pick_near_the_memory_limit_says_how_to_check_it():
+    config = config_of("model.preset=llama3-1b")
+    roomy = planner.plan(config, 1, "h200", top=1)
+    assert roomy.best.peak_gib < 0.8 * 139.7 and "--compile" not in str(roomy)
+    tight = roomy.cluster.replace(gpu={"memory_gib": 1.05 * roomy.best.peak_gib, "usable_memory": 1})
+    assert "within 10% of the memory limit" in str(planner.plan(config, 1, tight, top=1))
+
+
 def test_a_much_faster_batch_nearby_is_pointed_out():
     model = "model.preset=llama3-1b data.seq_len=4095"
     awkward = planner.plan(config_of(f"{model} train.global_batch=17"), 8, top=1)
