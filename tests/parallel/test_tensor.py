@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxtrain.parallel import cpu_collectives
 from jaxtrain.step.program import StepProgram
 from tests.layouts import assert_matches, bodies, counts_of, small_config, temp_bytes
 
@@ -30,8 +31,9 @@ def test_overlap_moves_the_same_bytes_by_ppermute():
 
 
 @pytest.mark.parametrize("settings", ["train.precision=bf16", "train.precision=fp8", "lora.rank=2", "model.experts=4"])
-def test_activations_travel_along_their_first_dimension(settings):
+def test_activations_travel_along_their_first_dimension(settings, monkeypatch):
     """Along any other, XLA's GPU compiler transposes every stack of them, such as a pipeline's inbox."""
+    monkeypatch.setattr(cpu_collectives, "faster_form", lambda eqn: None)  # It would hide what a GPU is given.
     traced = StepProgram(small_config("tp=2,pp=2", f"train.micro_batch=2 {settings}")).trace_step().jaxpr.jaxpr
     dimensions = {
         eqn.params[name]
