@@ -14,7 +14,7 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 FASTEST_FIRST = ("cudnn", "pallas")
 PORTABLE = BlockwiseAttention.name
 HOPPER = 9.0  # The compute capability of an H100.
-PORTABLE_COSTS = "It is several times slower: by estimate, llama3-1b on an H100 falls from 46% MFU to 18%."
+PORTABLE_COSTS = "It is several times slower: by estimate, llama3-1b on an H100 falls from 55% MFU to 23%."
 
 
 def choose_attention(

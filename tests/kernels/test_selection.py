@@ -154,7 +154,7 @@ def test_one_kernel_must_take_every_call_of_the_model(use, capability, name):
 def test_an_option_that_no_fused_kernel_takes_is_named_with_its_cost(monkeypatch):
     monkeypatch.setattr(selection, "has_triton", lambda: False)
     kernel, (notice,) = selection.choose_attention("auto", "gpu", [Use("bfloat16", 64, 64, options=Options(None, 50))])
-    assert kernel.name == "blockwise" and "cudnn takes no soft cap" in notice and "18%" in notice
+    assert kernel.name == "blockwise" and "cudnn takes no soft cap" in notice and "23%" in notice
 
 
 @pytest.mark.slow

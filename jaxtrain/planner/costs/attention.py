@@ -17,8 +17,8 @@ from jaxtrain.planner.hardware.profiles import Cluster
 from jaxtrain.planner.hardware.rates import Values
 
 # The portable kernel moves its scores through memory, so its rate follows the bandwidth and the heads' width. This is
-# for heads of 64, and fitted to the estimate that it takes llama3-1b on an H100 to 18% MFU.
-PORTABLE_FLOPS_PER_BYTE = 9.5
+# for heads of 64, and fitted to the estimate that it takes llama3-1b on an H100 to 23% MFU.
+PORTABLE_FLOPS_PER_BYTE = 13.3
 # A fused kernel works on whole blocks of this many keys, so a window costs a block more than its size.
 FUSED_BLOCK = 128
 

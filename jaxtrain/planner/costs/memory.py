@@ -119,7 +119,9 @@ def _buffer_bytes(layouts: Layouts) -> Values:
         prefetched = sharded * (zero == 3) * sum(layouts.held_itemsize(it) * it.working for it in large)
         layer, all_prefetched = np.maximum(layer, _layer_bytes(layouts, group, prefetched)), all_prefetched + prefetched
     # With one micro-batch no loop parts the two, and the compiler keeps the whole table and its gradient to the end.
-    most = np.maximum(head, layer + layouts.single_pass * tables)
+    # Of one chunk, it keeps the logits' gradient instead, and makes the table's last.
+    kept = np.where(layouts.loss_chunks > 1, tables, gathered + np.minimum(logits / 2, gradient))
+    most = np.maximum(head, layer + layouts.single_pass * kept)
     return most + all_prefetched + layouts.activation_bytes * (2 + 4 / layouts.choices.tp)
 
 
