@@ -68,6 +68,11 @@ def test_a_menu_draws_again_and_shows_what_is_wrong():
     assert view.value == first
 
 
+def test_a_plans_picture_names_the_offloading_that_its_memory_rests_on():
+    ranked = planner.plan(load_config("model.preset=llama3-1b", "train.offload=optimizer"), 1, top=1)
+    assert any(label["text"].endswith("offload optimizer") for label in viz.plan(ranked).tables["labels"])
+
+
 @pytest.mark.parametrize(
     ("draw", "message"),
     [

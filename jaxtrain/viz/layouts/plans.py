@@ -47,17 +47,17 @@ def memory(
     if not (zero and recompute and set(zero) <= {0, 1, 2, 3} and set(recompute) <= set(RECOMPUTE)):
         raise InputError(f"zero takes a list of stages from 0 to 3, and recompute a list from {', '.join(RECOMPUTE)}.")
     layout_of(config)
-    canvas, bars, y = Canvas(), [], TOP - 20.0
+    canvas, bars, y = Canvas(), [], float(TOP)
     for level in recompute:
         canvas.label(0, y + 8 + LANE * len(zero) / 2 - LANE / 2, RECOMPUTE[level], 12, bold=True)
         for stage in zero:
             parallel = {"zero": stage} | ({} if stage else {"zero_group": None})
             prediction = planner.predict(config.replace(parallel=parallel, train={"recompute": level}), cluster)
-            canvas.label(205, y + BAR / 2, f"ZeRO-{stage}", colour=MUTED, align="right")
+            canvas.label(225, y + BAR / 2, f"ZeRO-{stage}", colour=MUTED, align="right")
             bars.append(_memory_bar(y, prediction))
             y += LANE - 3
         y += 16
-    _panel(canvas, 215, 600, bars, MEMORY_COLOURS, "GiB per GPU", cluster.usable_bytes / GIB, key_columns=6)
+    _panel(canvas, 235, 580, bars, MEMORY_COLOURS, "GiB per GPU", cluster.usable_bytes / GIB)
     batch = f"micro-batches of {prediction.config.micro_batch} × {config.data.seq_len:,} tokens"
     line = f"Predicted for jaxtrain on {cluster.name}: {config.train.precision}, {batch}."
     return canvas.picture(heading(f"Memory of {model_name(config)} on {config.mesh}", line))
@@ -123,7 +123,8 @@ def _options(config: Config) -> str:
     words = [f"ZeRO-{config.parallel.zero}", f"mb {config.micro_batch}"]
     words += [f"groups of {config.parallel.zero_group}"] * bool(config.parallel.zero_group)
     words += [config.parallel.schedule] * (config.mesh.pp > 1) + [config.parallel.context] * (config.mesh.cp > 1)
-    return " · ".join(words + [f"{config.train.recomputation} recompute"] * (config.train.recomputation != "none"))
+    words += [f"{config.train.recomputation} recompute"] * (config.train.recomputation != "none")
+    return " · ".join(words + [f"offload {config.train.offload}"] * (config.train.offload != "none"))
 
 
 def _memory_bar(y: float, prediction: planner.Prediction) -> Bar:
