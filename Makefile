@@ -6,7 +6,7 @@ ARGS ?=
 # The extra that the GPU targets install: cuda or cuda13.
 CUDA ?= cuda
 
-.PHONY: train test test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
+.PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile planner-accuracy test-clusters test-stores test-tokenizers test-families
 .PHONY: test-browser test-doctor soak
 
@@ -15,6 +15,10 @@ train: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# `make test` takes a sample of the cases of some slow tests.
+test-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --all-cases $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
@@ -73,8 +77,8 @@ planner-accuracy: $(VENV)/.installed-$(CUDA)
 
 # Every published model type against transformers on six layouts, against PEFT, and in bf16 and FP8. CI takes fewer.
 test-families: $(VENV)/.installed-dev
-	JAXTRAIN_ALL_MESHES=1 $(BIN)/python -m pytest -n 2 tests/families/test_published.py tests/families/test_adapters.py \
-	  tests/families/test_precision.py $(ARGS)
+	JAXTRAIN_ALL_MESHES=1 $(BIN)/python -m pytest -n 2 --all-cases tests/families/test_published.py \
+	  tests/families/test_adapters.py tests/families/test_precision.py $(ARGS)
 
 # Drives the notebooks in a JupyterLab on loopback, and the reports, in Chromium: see docs/notebooks.md.
 test-browser: $(VENV)/.installed-dev $(VENV)/.installed-browser

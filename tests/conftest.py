@@ -1,5 +1,7 @@
 """Every test process simulates 32 CPU devices and shares one compile cache with the commands it starts."""
 
+import collections
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -21,3 +23,22 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 import jax
 
 jax.config.update("jax_num_cpu_devices", 32)
+# Tracing makes millions of small objects, and collecting them at Python's own pace takes a tenth of the suite's time.
+gc.set_threshold(100_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of the tests marked `sampled`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all-cases"):
+        return
+    seen, left_out = collections.Counter(), set()
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            if seen[item.function] % mark.kwargs["every"]:
+                left_out.add(item)
+            seen[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

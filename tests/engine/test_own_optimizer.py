@@ -81,6 +81,7 @@ def test_only_an_elementwise_optimizer_runs_on_the_padded_arrays(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["nested", "bf16_moments", "schedule_free", "adafactor", "muon", "noise"])
+@pytest.mark.sampled(every=3)
 def test_updates_match_plain_optax_across_a_resume_on_another_mesh(name, tmp_path):
     make, draw = OPTIMIZERS[name][0], np.random.default_rng(0)
     first, second = bench(make, layout=AWKWARD), bench(make, layout=OTHER)

@@ -26,6 +26,7 @@ EVERY_OPTION = "model.family=every-option"
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", NAMES)
+@pytest.mark.sampled(every=6)
 def test_the_example_matches_on_five_axes_under_every_schedule(schedule):
     index = NAMES.index(schedule)
     layout = f"parallel.context={['ring', 'all_gather', 'ulysses'][index % 3]} parallel.zero={index % 4}"
@@ -42,6 +43,7 @@ def test_the_example_matches_on_five_axes_under_every_schedule(schedule):
         ("cp=4,pp=2", "parallel.schedule=zero_bubble"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_every_option_matches(mesh, settings):
     assert_matches(small_config(mesh, f"{EVERY_OPTION} {settings}"))
 
@@ -58,6 +60,7 @@ def test_every_option_matches(mesh, settings):
         ("dp=2,tp=2,cp=2,pp=2,ep=2", 1, "parallel.zero=3 parallel.schedule=interleaved model.layers=5"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_dense_layers_before_expert_layers_match(mesh, dense, settings):
     assert_matches(small_config(mesh, f"{DENSE_FIRST} model.layers=4 model.dense_layers={dense} {settings}"))
 
@@ -141,6 +144,7 @@ def test_decoding_a_token_at_a_time_gives_the_logits_of_the_whole_row(family):
 @pytest.mark.parametrize(
     "family", [{"family": "heron", "local_window": 100}, {"family": "dense-first", "experts": 4}], ids=str
 )
+@pytest.mark.sampled(every=3)
 def test_the_planner_agrees_with_the_traced_step_as_closely_as_on_llama(family, seed):
     config = random_layout(seed, family)
     counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config)

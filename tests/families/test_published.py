@@ -64,6 +64,7 @@ def test_loss_and_gradients_match(saved, kind, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(DRAWS // 2))
+@pytest.mark.sampled(every=3)
 def test_layouts_drawn_at_random(saved, seed):
     kinds = ["gpt_oss", "gemma2", "olmo2", "glm4_moe", "qwen2_moe", "deepseek_v3"]  # First, one of each family.
     folder, reference = saved(list(dict.fromkeys([*kinds, *NEWER]))[seed % len(NEWER)])
@@ -73,6 +74,7 @@ def test_layouts_drawn_at_random(saved, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NEWER)
+@pytest.mark.sampled(every=3)
 def test_an_export_computes_and_generates_what_the_run_does(saved, tmp_path, kind):
     (source, _), run, exported = saved(kind), tmp_path / "run", tmp_path / "exported"
     if EVERYTHING or kind in ("deepseek_v3", "gpt_oss"):

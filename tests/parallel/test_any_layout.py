@@ -85,6 +85,7 @@ def test_all_axes_and_schedules(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(DRAWS // 4))
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(every=3)
 def test_other_families(family, seed):
     assert_matches(draw(100 + seed, all_axes=True, family={"model.family": family} | FAMILIES[family]))
 

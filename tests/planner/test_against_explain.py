@@ -26,6 +26,7 @@ def test_master_weights_are_exactly_the_layouts_shards():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", TRACED)
+@pytest.mark.sampled(every=2)
 def test_flops_and_collective_bytes_match_the_traced_step(seed):
     config = random_layout(seed)
     counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config)
