@@ -21,19 +21,23 @@ def _sized(family: str, sizes: tuple[int, ...], **more: int) -> str:
 
 
 # The families with no large preset get about the sizes of OLMo 2 13B, Qwen1.5-MoE, GLM-4.5-Air and DeepSeek-V2-Lite.
+GLM_AIR = _sized("glm", (46, 4096, 96, 8, 1408, 151552), head_dim=128, experts=128, top_k=8, dense_mlp=10944)
+DEEPSEEK_LITE = (
+    _sized("deepseek", (27, 2048, 16, 16, 1408, 102400), head_dim=192, rope_dim=64, value_dim=128, q_latent=1536)
+    + " model.kv_latent=512 model.experts=64 model.top_k=6 model.dense_mlp=10944"
+)
 MODELS = (
     "model.preset=llama3-8b",
     "model.preset=qwen3-30b-a3b",
     "model.preset=gemma3-27b",
     "model.preset=gpt-oss-20b",
     "model.preset=llama3-70b",
-    _sized("glm", (46, 4096, 96, 8, 1408, 151552), head_dim=128, experts=128, top_k=8, dense_mlp=10944),
+    GLM_AIR,
     _sized("olmo", (40, 5120, 40, 40, 13824, 100352)),
     "model.preset=mixtral-8x7b",
     "model.preset=llama3-1b",
     _sized("qwen2-moe", (24, 2048, 16, 16, 1408, 151936), experts=64, top_k=4, gated_mlp=5632),
-    _sized("deepseek", (27, 2048, 16, 16, 1408, 102400), head_dim=192, rope_dim=64, value_dim=128, q_latent=1536)
-    + " model.kv_latent=512 model.experts=64 model.top_k=6 model.dense_mlp=10944",
+    DEEPSEEK_LITE,
     "model.preset=llama3-405b",
     "model.preset=gpt-oss-120b",
 )

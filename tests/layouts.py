@@ -117,6 +117,12 @@ def bodies(jaxpr):
             yield from bodies(inner)
 
 
+def stacks_of(program):
+    """The abstract values of the buffers that a step's loops write slices of."""
+    eqns = (eqn for body in bodies(program.trace_step().jaxpr.jaxpr) for eqn in body)
+    return [eqn.outvars[0].aval for eqn in eqns if eqn.primitive.name == "dynamic_update_slice"]
+
+
 def counts_of(config):
     return count(StepProgram(config).trace_step().jaxpr)
 

@@ -15,9 +15,18 @@ from jaxtrain.kernels.mosaic_grouped_matmul import MosaicGroupedMatmul
 from jaxtrain.parallel import exchange
 from jaxtrain.step import expert_choice
 from jaxtrain.step.expert_trials import grouped_disagreement
-from tests.layouts import small_config
+from jaxtrain.step.program import StepProgram
+from tests.layouts import small_config, stacks_of
 
 WIDE = "model.experts=64 model.hidden=128 model.mlp=64 train.precision=bf16 train.global_batch=64"
+
+
+@pytest.mark.parametrize(("tuning", "stacks"), [("", 1), ("lora.rank=2", 0)])
+def test_the_kernel_saves_the_tokens_that_arrive_only_if_the_experts_train(tuning, stacks):
+    sizes = "model.layers=3 model.experts=4 model.hidden=64 model.mlp=128"
+    config = small_config("ep=2", f"{sizes} train.precision=bf16 train.recompute=none {tuning}")
+    program = StepProgram(config, experts=(expert_choice.ExpertMethods(expert_choice.mosaic_kernel(2)), []))
+    assert [stack.shape for stack in stacks_of(program)].count((3, 8 * 16, 64)) == stacks
 
 
 def test_rows_are_sorted_into_blocks_of_one_group():

@@ -77,14 +77,17 @@ def plainly(inputs, chosen):
     return jnp.einsum("tc,tcn->tn", inputs.gates_tc, jnp.tanh(jnp.einsum("tk,tckn->tcn", inputs.x_td, matrices)))
 
 
+def on_every_rank(differentiate, experts):
+    on_device = in_order(functools.partial(differentiate, functools.partial(expert.apply_experts, experts)))
+    split = PartitionSpec("ep")
+    return jax.jit(jax.shard_map(on_device, mesh=mesh(), in_specs=split, out_specs=split, check_vma=False))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "halves_from_bytes"), [(exchange.in_blocks, np.inf), (exchange.ragged, 0)])
 def test_every_token_reaches_its_experts_whatever_the_routing(method, halves_from_bytes):
     experts = expert.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, method, halves_from_bytes)
-    on_device = in_order(functools.partial(with_gradients, functools.partial(expert.apply_experts, experts)))
-    split = PartitionSpec("ep")
-    run = jax.jit(jax.shard_map(on_device, mesh=mesh(), in_specs=split, out_specs=split, check_vma=False))
-    random = np.random.default_rng(1)
+    run, random = on_every_rank(with_gradients, experts), np.random.default_rng(1)
     shapes = (EXPERTS, WIDTH, WIDTH), (SHAPE[0], WIDTH), SHAPE, (SHAPE[0], WIDTH)
     *inputs, d_out = (random.standard_normal(shape, np.float32) for shape in shapes)
     for name, chosen in routings().items():
@@ -99,9 +102,7 @@ def test_frozen_experts_pass_on_the_tokens_gradient_in_later_rounds_too():
         return jax.grad(lambda *rest: function(expert.Inputs(inputs.weights, *rest), chosen).sum(), (0, 1))(*inputs[1:])
 
     experts = expert.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, exchange.in_blocks, np.inf)
-    on_device = in_order(functools.partial(gradients, functools.partial(expert.apply_experts, experts)))
-    split, random = PartitionSpec("ep"), np.random.default_rng(1)
-    run = jax.jit(jax.shard_map(on_device, mesh=mesh(), in_specs=split, out_specs=split, check_vma=False))
+    run, random = on_every_rank(gradients, experts), np.random.default_rng(1)
     shapes = (EXPERTS, WIDTH, WIDTH), (SHAPE[0], WIDTH), SHAPE
     inputs = expert.Inputs(*(random.standard_normal(shape, np.float32) for shape in shapes))
     chosen = routings()["all to one rank"].astype(np.int32)

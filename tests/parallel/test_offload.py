@@ -5,7 +5,7 @@ import pytest
 from jaxtrain.config import load_config
 from jaxtrain.engine.training import train
 from jaxtrain.step.program import StepProgram
-from tests.layouts import assert_matches, bodies, small_config
+from tests.layouts import assert_matches, small_config, stacks_of
 from tests.training import SMALL, column
 
 
@@ -24,8 +24,7 @@ def test_activations_on_the_host_give_the_same_gradients(mesh, settings):
 
 def on_host(config):
     """The last dimensions of the buffers that a step keeps on the host."""
-    eqns = (eqn for body in bodies(StepProgram(config).trace_step().jaxpr.jaxpr) for eqn in body)
-    avals = (eqn.outvars[0].aval for eqn in eqns if eqn.primitive.name == "dynamic_update_slice")
+    avals = stacks_of(StepProgram(config))
     return sorted(aval.size // aval.shape[0] for aval in avals if aval.memory_space == jax.memory.Space.Host)
 
 

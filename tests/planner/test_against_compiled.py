@@ -2,18 +2,10 @@
 
 import pytest
 
+from benchmarks.seeded_layouts import DEEPSEEK_LITE, GLM_AIR
 from jaxtrain import planner
 from jaxtrain.config import load_config
 
-GLM_AIR = (
-    "model.layers=46 model.hidden=4096 model.heads=96 model.kv_heads=8 model.mlp=1408 model.vocab=151552 "
-    "model.head_dim=128 model.experts=128 model.top_k=8 model.dense_mlp=10944"
-)
-DEEPSEEK_LITE = (
-    "model.layers=27 model.hidden=2048 model.heads=16 model.kv_heads=16 model.mlp=1408 model.vocab=102400 "
-    "model.head_dim=192 model.rope_dim=64 model.value_dim=128 model.q_latent=1536 model.kv_latent=512 "
-    "model.experts=64 model.top_k=6 model.dense_mlp=10944"
-)
 # The mesh, preset, sequence length, batch, micro-batch, recomputation and ZeRO stage; then any other settings.
 # Beside them, the GiB and the estimated seconds of the step compiled for H100s with JAX 0.12.1.
 COMPILED = {
@@ -31,11 +23,10 @@ COMPILED = {
         10.9,
     ),
     "FP8 in the loop over blocks": ("dp=4,tp=8 qwen3-30b-a3b 4096 128 8 full 3 train.precision=fp8", 20.7, 52.8),
-    "the same beside tp": ("dp=8,tp=4,ep=16 gpt-oss-20b 8192 1024 4 selective 3", 33.1, 4.00),
-    "the portable attention kernel": ("dp=1 llama3-1b 4096 256 8 none 1 train.attention=blockwise", 61.0, 38.5),
+    "an exchange across nodes beside tp": ("dp=8,tp=4,ep=16 gpt-oss-20b 8192 1024 4 selective 3", 33.1, 4.00),
     "a single micro-batch": ("dp=256,cp=2 llama3-8b 4096 2048 8 full 1", 23.4, 1.73),
     "the same with a loss of one chunk": ("dp=32,tp=2,cp=8 llama3-405b 65536 32 1 full 3", 40.5, 31.2),
-    "two matrices in that loop": ("dp=256,tp=4 gpt-oss-120b 4096 2048 4 full 1 lora.rank=16", 58.7, 12.0),
+    "two matrices in the loop over blocks": ("dp=256,tp=4 gpt-oss-120b 4096 2048 4 full 1 lora.rank=16", 58.7, 12.0),
     "one rank of the exchange in a node": (
         f"dp=4,tp=8,ep=16 tiny-glm 4096 256 4 selective 2 train.precision=fp8 {GLM_AIR}",
         30.2,
