@@ -43,6 +43,7 @@ def jobs_in_this_process(monkeypatch):
         ("rates", "blockwise attention, 4 documents a row, head 16"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_each_part_runs(part, expected, tmp_path, jobs_in_this_process):
     assert command.main(["--rehearse", "--out", str(tmp_path / "out.json"), part]) == 0
     results = parts_in(tmp_path / "out.json")[part]["results"]

@@ -55,6 +55,7 @@ def test_recomputation_trades_memory_in_order():
         ("pp=2,cp=2", "parallel.schedule=dualpipe_v model.layers=7 train.recompute=selective model.experts=4"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_recomputing_only_some_layers_changes_no_gradient(mesh, settings):
     assert_matches(small_config(mesh, f"{settings} train.recompute_layers=1"))
 

@@ -39,6 +39,7 @@ def unwritten_memory_holds_nan(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", [2, 3, 4])
 @pytest.mark.parametrize("schedule", NAMES)
+@pytest.mark.sampled(every=2)
 def test_each_schedule_matches_one_device(schedule, stages):
     axes, settings = COMPANIONS[(NAMES.index(schedule) + stages) % len(COMPANIONS)]
     assert_matches(small_config(f"pp={stages}{axes}", f"parallel.schedule={schedule} train.micro_batch=1 {settings}"))

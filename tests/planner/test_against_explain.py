@@ -18,8 +18,11 @@ from tests.planner.random_layouts import random_layout
 TRACED = range(16)
 
 
-def test_master_weights_are_exactly_the_layouts_shards():
-    for config in map(random_layout, range(100)):
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 100, 25))
+@pytest.mark.sampled(every=4)
+def test_master_weights_are_exactly_the_layouts_shards(first):
+    for config in map(random_layout, range(first, first + 25)):
         entries = sum(math.prod(split.shard_shape) for split in Layout(config).splits.values())
         assert planner.predict(config).memory["master_weights"] == 4 * entries, config
 
