@@ -1,6 +1,7 @@
 """A run's kernels for attention and experts: the fastest that work on every rank, which its folder then remembers."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Sequence
@@ -69,10 +70,10 @@ def choose_kernels(
 def _attention_race(config: Config, device: Any, data: TrainingData, team: Team) -> Race:
     uses = uses_of(config)
     names, failures = _usable_everywhere(config.train.attention, uses, float(device.compute_capability), team)
+    ids = functools.cache(lambda: _document_ids(config, data))  # Most starts time nothing, and need not read a batch.
 
     def seconds(name: str) -> float:
-        ids = _document_ids(config, data)
-        return math.fsum(attention_trials.seconds(selection.build(name), use, ids) for use in uses)
+        return math.fsum(attention_trials.seconds(selection.build(name), use, ids()) for use in uses)
 
     fused = [name for name in names if name != selection.PORTABLE]
     return Race(ATTENTION, names, fused, seconds, (device.device_kind, uses), f"train.attention={names[0]}", failures)

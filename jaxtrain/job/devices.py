@@ -121,9 +121,13 @@ def node_of(device: Any) -> int:
     return coordination.hosts().index(coordination.hosts()[device.process_index])
 
 
+def groups_stay_inside_nodes(size: int, nodes: Sequence[int]) -> bool:
+    """Of groups of `size` neighbours. `nodes` holds the node of each device, in the mesh's order."""
+    return all(len(set(nodes[first : first + size])) == 1 for first in range(0, len(nodes), size))
+
+
 def crossing_warning(tp: int, nodes: Sequence[int]) -> str | None:
-    """`nodes` holds the node of each device, in the mesh's order."""
-    if all(len(set(nodes[first : first + tp])) == 1 for first in range(0, len(nodes), tp)):
+    if groups_stay_inside_nodes(tp, nodes):
         return None
     fits = math.gcd(tp, *(nodes.count(node) for node in set(nodes)))
     return f"warning: tp={tp} crosses nodes, so every layer waits for the network. tp={fits} would stay inside one."

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxtrain.config import Config
-from jaxtrain.job.devices import node_of
+from jaxtrain.job.devices import groups_stay_inside_nodes, node_of
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.selection import HOPPER, does_not_run
 from jaxtrain.parallel.exchange import in_blocks, ragged
@@ -96,8 +96,7 @@ def is_hopper(device: Any) -> bool:
 def _exchanges_inside_nodes(config: Config, devices: Sequence[Any]) -> bool:
     """For a ragged exchange across nodes, XLA first sends each of the others a rank's whole buffer, used or not."""
     nodes = list(map(node_of, devices)) if _are_present(devices) else [device.process_index for device in devices]
-    span = config.mesh.ep * config.mesh.cp * config.mesh.tp
-    return all(len(set(nodes[first : first + span])) == 1 for first in range(0, len(nodes), span))
+    return groups_stay_inside_nodes(config.mesh.ep * config.mesh.cp * config.mesh.tp, nodes)
 
 
 def _are_present(devices: Sequence[Any]) -> bool:
