@@ -56,13 +56,17 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_backend_optimization_level": 1,
     },
 }
+# By default, a norm's 1 / √x starts from a guess that differs between makes of CPU, and can be off by twice as much.
+# 16-bit runs do without this: their own rounding is far coarser, and it could bar a CPU's bf16 instructions.
+CPU_FP32_OPTIONS = {"xla_cpu_enable_platform_dependent_math": False}
 # For a program whose memory is read but which never runs: its buffers are assigned before the code is optimised.
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
+def compiler_options(platform: str, precision: str) -> dict[str, Any]:
     """What the step is compiled with."""
-    return not_set_by_user(COMPILER_OPTIONS.get(platform, {}))
+    exact = CPU_FP32_OPTIONS if (platform, precision) == ("cpu", "fp32") else {}
+    return not_set_by_user(COMPILER_OPTIONS.get(platform, {}) | exact)
 
 
 def gpu_flags(deterministic: bool) -> dict[str, str]:

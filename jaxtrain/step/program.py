@@ -73,7 +73,7 @@ class StepProgram:
         self.attention_kernel = attention_kernel
         self.experts, notices = experts or experts_for(config, devices)
         self.notices += notices
-        self.compiler_options = xla.compiler_options(devices[0].platform)
+        self.compiler_options = xla.compiler_options(devices[0].platform, config.train.precision)
         self._on_cpus = devices[0].platform == "cpu" and len(devices) > 1
         self._has_pairs = config.train.objective == "dpo"
         if loss and self._has_pairs:

@@ -147,3 +147,9 @@ def test_the_users_xla_flags_win_over_our_compiler_options(monkeypatch):
     options = StepProgram(small_config("dp=1", "")).compiler_options
     assert "xla_cpu_prefer_vector_width" not in options
     assert options["xla_backend_optimization_level"] == 1
+
+
+def test_fp32_takes_no_reciprocal_root_from_the_cpus_own_approximation():
+    options = StepProgram(small_config("dp=1", "train.precision=fp32")).compiler_options
+    x = np.random.default_rng(0).uniform(0.1, 100, 4096).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(jax.lax.rsqrt, compiler_options=options)(x), 1 / np.sqrt(x))
