@@ -62,11 +62,22 @@ def share_rotary_tables(theirs, model):
 
     def replace(_, arguments, their_tables):
         _, positions, kind = arguments
-        ours = [torch.tensor(np.tile(it[:, :, 0], 2)) for it in rotaries[kind].table(positions.int().numpy())]
+        ours = [torch.tensor(np.tile(it[:, :, 0], 2)).double() for it in rotaries[kind].table(positions.int().numpy())]
         torch.testing.assert_close(ours, list(their_tables), rtol=0, atol=2e-6)
         return ours
 
     theirs.model.model.rotary_emb.register_forward_hook(replace)
+
+
+class InFp64(torch.overrides.TorchFunctionMode):
+    """`transformers` casts to fp32 for norms and softmax, whatever the type of its weights."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(argument):
+            return torch.float64 if argument is torch.float32 else argument
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
 
 
 def assert_gradients_are_pefts(config, folder):
@@ -77,7 +88,9 @@ def assert_gradients_are_pefts(config, folder):
     theirs = peft.PeftModel.from_pretrained(load_model(config.model.init_from), exported, is_trainable=True)
     if theirs.config.model_type == "gemma3_text":
         share_rotary_tables(theirs, config.model)
-    assert found.loss == pytest.approx(their_loss(theirs, batch), abs=1e-5)
+    # In fp32, PEFT's own rounding can exceed what is allowed here: it is 1.5e-4 for Gemma 3 on some CPUs.
+    with InFp64():
+        assert found.loss == pytest.approx(their_loss(theirs.double(), batch), abs=1e-5)
     values = safetensors.numpy.load_file(exported / WEIGHTS_FILE)
     ours = safetensors.numpy.load_file(export(config, found.gradients, folder / "gradients") / WEIGHTS_FILE)
     assert len(ours) == sum(weight.requires_grad for weight in theirs.parameters())
