@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.model.blueprint import Group
+from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.expert_sizes import (
     HALVES_FROM_BYTES,
     KERNEL_BLOCK,
@@ -66,10 +67,15 @@ def rows_of(layouts: "Layouts", group: Group, choices_per_token: float) -> Rows:
     return Rows(choices, spread * buffers.sent, buffers.received, slots, multiplied, travelling, block, parts, fused)
 
 
-def _has_kernel(layouts: "Layouts", group: Group) -> Values:
+def matrices_of(layouts: "Layouts", group: Group) -> list[Weight]:
+    """The experts' matrices in one of the group's layers."""
     weights = (layouts.blueprint.weights[name] for name in group.layer.names)
+    return [weight for weight in weights if weight.role == "expert"]
+
+
+def _has_kernel(layouts: "Layouts", group: Group) -> Values:
     fits = layouts.cluster.kernels.has_grouped_matmul and layouts.config.train.precision != "fp32"
-    for weight in (weight for weight in weights if weight.role == "expert"):
+    for weight in matrices_of(layouts, group):
         for axis, size in zip(weight.axes[-2:], weight.shape[-2:], strict=True):
             fits = fits & (size / (layouts.choices.tp if axis in RULES else 1) % WIDTH_MULTIPLE == 0)
     return fits

@@ -127,7 +127,7 @@ def _expert_seconds(product: Product, kernels: KernelRates, rows: experts.Rows, 
 
 def _sync_seconds(group: Layers, product: Product, kernels: KernelRates, rows: experts.Rows, here: Values) -> Values:
     """The host reads a loop's condition before each block, and after each expert's last. Its matmuls share the wait."""
-    matrices = sum(group.layouts.blueprint.weights[name].role == "expert" for name in group.group.layer.names)
+    matrices = len(experts.matrices_of(group.layouts, group.group))
     reads = rows.multiplied / rows.block + rows.parts * here
     # A weight's gradient is made in the loop that makes the input's.
     return ~rows.fused * (product.k.per_row == 0) * LOOPS_A_PASS / matrices * reads * kernels.host_sync_us * 1e-6

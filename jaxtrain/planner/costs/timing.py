@@ -152,7 +152,7 @@ def _priced(
     if rows and transfer.kind == "exchange":
         seconds = experts.exchange_seconds(layouts, rows, cluster, transfer, local)
         # Across nodes, XLA joins the two halves' exchanges into one.
-        transfer = transfer._replace(overlaps=transfer.overlaps * (local == transfer.ranks))
+        transfer = transfer._replace(overlaps=transfer.overlaps * ~experts.crosses_nodes(layouts))
     else:
         seconds = rates.collective_seconds(cluster, transfer.kind, transfer.size, transfer.ranks, local)
     if cluster.network.stall_us:
