@@ -1,11 +1,13 @@
 """Every form of row, in every container."""
 
 import csv
+import io
 import itertools
 import json
 
 import pyarrow
 import pyarrow.feather
+import pyarrow.json
 import pyarrow.parquet
 import pytest
 
@@ -99,15 +101,20 @@ def write_csv(path, rows, spell=json.dumps, encoding="utf-8", **dialect):
     return path
 
 
+def table_of(rows):
+    """By way of JSON, since `Table.from_pylist` sorts nested keys before pyarrow 24."""
+    return pyarrow.json.read_json(io.BytesIO("\n".join(map(json.dumps, rows)).encode()))
+
+
 def write_parquet(path, rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    pyarrow.parquet.write_table(table_of(rows), path)
     return path
 
 
 def write_saved_data_set(folder, rows):
     """As `save_to_disk` does, with what a later `map` leaves there."""
     folder.mkdir(parents=True)
-    table = pyarrow.Table.from_pylist(rows)
+    table = table_of(rows)
     for name in ("data-00000-of-00001.arrow", "cache-1f.arrow"):
         with pyarrow.ipc.new_stream(folder / name, table.schema) as writer:
             writer.write_table(table)
