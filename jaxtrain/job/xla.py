@@ -57,7 +57,7 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 # By default, a norm's 1 / √x starts from a guess that differs between makes of CPU, and can be off by twice as much.
-# 16-bit runs do without this: their own rounding is far coarser, and it could bar a CPU's bf16 instructions.
+# 16-bit runs keep the default: their rounding is far coarser, and the option could bar a CPU's bf16 instructions.
 CPU_FP32_OPTIONS = {"xla_cpu_enable_platform_dependent_math": False}
 # For a program whose memory is read but which never runs: its buffers are assigned before the code is optimised.
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
