@@ -80,7 +80,7 @@ def check_is_ours(home: Place, key: str = "--out") -> None:
     file = home / CONFIG
     if file.exists() and not (home / RECORD).exists() and not (home / CHECKPOINTS).exists():
         with contextlib.suppress(IsADirectoryError, PermissionError):
-            if re.match(rb"version: [12]\nmesh:", next(file.blocks(), b"")):
+            if re.match(rb"version: [123]\nmesh:", next(file.blocks(), b"")):
                 return
         raise InputError(f"{file} was not written by a run, and would be overwritten. Give {key} a new folder.")
 

@@ -1,4 +1,4 @@
-"""The versions of the config format. Version 2 only adds keys, so a version 1 file opens with those at default."""
+"""The versions of the config format. Later ones only add keys, so an older file opens with those at default."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from jaxtrain.errors import InputError
 
-VERSION = 2
+VERSION = 3
 # The keys of each section in version 1. This is history: a new key needs no entry.
 _FIRST_KEYS = {
     "": "version mesh model data train optimizer parallel checkpoint cluster",

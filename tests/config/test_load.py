@@ -95,7 +95,7 @@ def test_a_device_count_that_does_not_match():
         (b"train:\n  steps: 3\ntrain:\n  seed: 1", "line 3: train is given twice"),
         (b"- steps", "found a list"),
         (b"train:\n  steps: true", "expected a number"),
-        (b"version: 3", "Upgrade jaxtrain"),
+        (b"version: 4", "Upgrade jaxtrain"),
         (b"a: !!python/object/apply:os.getcwd []", "line 1"),
         (b"# caf\xe9", "Save it as UTF-8"),
         (b"a: " + b"[" * 5000, "nested deeper"),

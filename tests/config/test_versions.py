@@ -34,9 +34,9 @@ def test_a_later_key_names_a_run_only_when_it_is_set():
 
 
 def test_older_versions_open_and_others_are_refused_by_name():
-    assert load_config({"version": 1}) == load_config("version=2") == load_config()
-    with pytest.raises(InputError, match=r"version=3: .*up to 2\. Upgrade"):
-        load_config({"version": 3})
+    assert load_config({"version": 1}) == load_config("version=2") == load_config("version=3") == load_config()
+    with pytest.raises(InputError, match=r"version=4: .*up to 3\. Upgrade"):
+        load_config({"version": 4})
     for version in (0, -1, True, "new", None):
-        with pytest.raises(InputError, match="version=2 would work"):
+        with pytest.raises(InputError, match="version=3 would work"):
             load_config({"version": version})
