@@ -144,6 +144,12 @@ class Run:
             guard = load_tree(source, program, "spike_guard")
         return State(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self._bookmark
 
+    def use(self, program: StepProgram) -> None:
+        """From now on, saves and restores states of `program`: the same model in another layout."""
+        self._writer.use(program)
+        self._program, self._config = program, program.config
+        self._team.on_first(lambda: run_folder.write_config(self.folder, self._config))
+
     def due(self, step: int, last: bool) -> bool:
         """Whether to save after this step."""
         return self._config.checkpoint.due(step, last)

@@ -25,6 +25,7 @@ COPIED = (
     "timeline.json",
     "branch.json",
     "kernels.json",
+    "layouts.json",
     "reference-v1.npz",
     "wandb/run_id",
 )

@@ -81,6 +81,11 @@ class CheckpointWriter:
         self._linkable: tuple[Place, Checksums] | None = None
         self._error: str | None = None
 
+    def use(self, program: "StepProgram") -> None:
+        """Frozen weights stay linkable, since a checkpoint does not depend on the layout."""
+        self.wait()
+        self.program, self._snapshots = program, Snapshots(program)
+
     def rehearse(self) -> None:
         """Saves one number from each process as a checkpoint is saved, and deletes it. Raises if that fails."""
         place, rank = self.store.checkpoints, self.team.rank

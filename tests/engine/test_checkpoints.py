@@ -58,6 +58,18 @@ def test_a_checkpoint_loads_on_another_mesh_and_holds_no_padding(tmp_path, monke
     assert_same(writer.restore(tmp_path)[0], writer.state(1))
 
 
+def test_a_run_can_change_its_layout_between_saves(tmp_path):
+    first, second = Bench(), Bench("parallel.zero=3", mesh="dp=2")
+    with first.open(tmp_path) as run:
+        run.save(first.state(1), first.progress(1))
+        run.use(second.program)
+        assert run.saved_step == 1 and read_saved_config(tmp_path / "config.yaml") == second.config
+        run.save(second.state(2), second.progress(2))
+    configs = [find_checkpoint(tmp_path, step, notify=pytest.fail).config for step in (1, 2)]
+    assert configs == [first.config, second.config]
+    assert_same(first.restore(tmp_path)[0], first.state(2))
+
+
 def test_orbax_alone_can_read_a_checkpoint(original):
     import orbax.checkpoint as ocp
 
