@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints import folders, resuming, run_folder
+from jaxtrain.checkpoints import folders, ownership, resuming, run_folder
 from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights
 from jaxtrain.checkpoints.folders import Checkpoint, Notify, to_stderr
-from jaxtrain.checkpoints.store import RECORD, Store, read_record, write_record
+from jaxtrain.checkpoints.store import Store, read_record, write_record
 from jaxtrain.checkpoints.writer import CheckpointWriter, Destination
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.data import DataPosition, TrainingData, describe_difference, tokenizer_spec
@@ -23,6 +23,7 @@ from jaxtrain.settings.data import BYTES
 from jaxtrain.step.program import State, StepProgram
 from jaxtrain.storage import place_of
 from jaxtrain.storage.place import FAILURES, Displaced, Holder
+from jaxtrain.storage.run_files import CONFIG, METRICS, RECORD
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,6 @@ class Run:
         self._last_save_at = time.monotonic()
 
         settings = self._config.checkpoint
-        team.on_first(lambda: run_folder.check_is_ours(place_of(folder)))
         if settings.saves:
             run_folder.check_shared(store, team)
         if source := team.on_first(self._find_saved):
@@ -95,6 +95,7 @@ class Run:
                 self._plan_branch()
             elif self._config.model.init_from:
                 self._plan_import()
+            team.on_first(self._start_afresh)
         if settings.saves and not self._bookmark.step:
             self._say_if_not_exportable()
         if settings.keep_every and not settings.saves:
@@ -196,9 +197,21 @@ class Run:
                 f"{self.folder} saved step {max(records.values())}, but {store.checkpoints} holds no checkpoint now. "
                 f"Copy it back, or {store.elsewhere}. To start again from step 1 here, delete {' and '.join(records)}."
             )
-        if (self.folder / run_folder.CONFIG).exists():
-            self._notify(f"{self.folder} holds an earlier run with no checkpoint, so this one starts from step 1.")
         return None
+
+    def _start_afresh(self) -> None:
+        """The first changes that a run with no checkpoint makes to the folder and the store."""
+        self._set_damaged_records_aside()
+        if (self.folder / CONFIG).exists():
+            kept = run_folder.keep_earlier_run(self.folder, self._config)
+            self._notify(
+                f"{self.folder} holds an earlier run with no checkpoint, so this one starts from step 1."
+                + (f" That run's records are kept in {kept}." if kept else "")
+            )
+
+    def _set_damaged_records_aside(self) -> None:
+        for home in dict.fromkeys([place_of(self.folder), self.store.home]):
+            ownership.set_damaged_aside(home, self._notify)
 
     def _records(self, store: Store) -> dict[str, int]:
         """The last step saved, according to each `run.json`."""
@@ -261,11 +274,10 @@ class Run:
         newest = folders.step_of(folders.list_checkpoints(store)[0])
         if (recorded := max(self._records(store).values(), default=0)) > newest:
             self._notify(f"warning: the checkpoint of step {recorded} is missing. Falling back to an earlier one.")
+        self._set_damaged_records_aside()
         run_folder.bring_back(self.folder, store)
-        if not store.is_run_folder and not (self.folder / run_folder.METRICS).exists():
-            self._notify(
-                f"warning: {store.home} has no {run_folder.METRICS}, so earlier steps will be missing from it."
-            )
+        if not store.is_run_folder and not (self.folder / METRICS).exists():
+            self._notify(f"warning: {store.home} has no {METRICS}, so earlier steps will be missing from it.")
         if store == self.store:  # An earlier one is not held, so it is only read.
             folders.note_damage(checkpoint)
             folders.remove_unfinished(store)

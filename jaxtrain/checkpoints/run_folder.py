@@ -6,33 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from jaxtrain.checkpoints import ownership
 from jaxtrain.checkpoints.folders import list_checkpoints
-from jaxtrain.checkpoints.store import CHECKPOINTS, RECORD, STEP, Store, find_store, read_record
+from jaxtrain.checkpoints.store import CHECKPOINTS, STEP, Store, find_store, read_record
 from jaxtrain.config import Config, to_yaml
 from jaxtrain.errors import InputError
 from jaxtrain.job.team import PATIENCE_S, Team
 from jaxtrain.locks import Busy
+from jaxtrain.storage import run_files
 from jaxtrain.storage.folder import Folder
 from jaxtrain.storage.place import Confirm, Holder, Place
+from jaxtrain.storage.run_files import BRANCH, CONFIG, COPIED, METRICS, RECORD, SUMMARY, TIMELINE
+from jaxtrain.storage.writing import sample_of, unused_name
 
-CONFIG = "config.yaml"
-METRICS = "metrics.jsonl"
-# With the checkpoints, these are all that a run needs in order to go on in an empty folder.
-COPIED = (
-    CONFIG,
-    METRICS,
-    "summary.json",
-    "timeline.json",
-    "branch.json",
-    "kernels.json",
-    "layouts.json",
-    "reference-v1.npz",
-    "wandb/run_id",
-)
+EARLIER_RUN = "earlier-run"
 
 
 def claim(folder: Path, team: Team) -> AbstractContextManager[Confirm]:
     """Holds the run's folder for this job."""
+    team.on_first(lambda: ownership.check_is_free(Folder(folder), "--out"))
     return _claim(folder, "--out", Folder(folder).hold, team)
 
 
@@ -41,7 +33,7 @@ def claim_store(store: Store, holder: Holder, team: Team) -> AbstractContextMana
         return contextlib.nullcontext(lambda: None)
     if store.home == holder.folder:
         raise InputError(f"checkpoint.store={store.home} is the run's own folder. checkpoint.store=null saves there.")
-    team.on_first(lambda: check_is_ours(store.home, "checkpoint.store"))
+    team.on_first(lambda: ownership.check_is_free(store.home, "checkpoint.store"))
     team.on_first(lambda: _check_is_no_run_folder(store.home))
     return _claim(store.home, "checkpoint.store", lambda: store.home.hold(holder), team)
 
@@ -76,16 +68,6 @@ def check_shared(store: Store, team: Team) -> None:
         )
 
 
-def check_is_ours(home: Place, key: str = "--out") -> None:
-    """A `config.yaml` that the user wrote must not be overwritten by the resolved one."""
-    file = home / CONFIG
-    if file.exists() and not (home / RECORD).exists() and not (home / CHECKPOINTS).exists():
-        with contextlib.suppress(IsADirectoryError, PermissionError):
-            if re.match(rb"version: [123]\nmesh:", next(file.blocks(), b"")):
-                return
-        raise InputError(f"{file} was not written by a run, and would be overwritten. Give {key} a new folder.")
-
-
 def _check_is_no_run_folder(home: Place) -> None:
     if (home / CHECKPOINTS).entries(STEP) or ((record := read_record(home)) and record.store):
         raise InputError(
@@ -111,15 +93,43 @@ def store_to_resume_from(folder: Path, store: Store) -> Store:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    _write(folder / CONFIG, to_yaml(config).encode())
+    """A comment shows that the user has edited the one that is there, so that is kept beside the new one."""
+    with _changing(folder):
+        if re.search(rb"(^|\s)#", before := sample_of(folder / CONFIG) or b"") and before != _as_yaml(config):
+            ownership.keep_copy(Folder(folder), f"{CONFIG}.edited", before)
+        run_files.write(folder, CONFIG, _as_yaml(config))
+
+
+def _as_yaml(config: Config) -> bytes:
+    return to_yaml(config).encode()
+
+
+def keep_earlier_run(folder: Path, config: Config) -> Path | None:
+    """Moves the records of a run that has no checkpoint out of a new run's way, unless that only repeats it."""
+    is_repeated = not (folder / SUMMARY).exists() and sample_of(folder / CONFIG) == _as_yaml(config)
+    return None if is_repeated else _move_records_aside(folder)
+
+
+def _move_records_aside(folder: Path) -> Path | None:
+    if not (sample_of(folder / METRICS) or sample_of(folder / SUMMARY)):
+        return None
+    with _changing(folder):
+        (kept := folder / unused_name(folder, EARLIER_RUN)).mkdir()
+        for name in (CONFIG, TIMELINE, BRANCH):  # The next run reads these before it replaces them.
+            if (folder / name).exists():
+                run_files.write(kept, name, (folder / name).read_bytes())
+        for name in (METRICS, SUMMARY):
+            with contextlib.suppress(FileNotFoundError):
+                (folder / name).rename(kept / name)
+    return kept
 
 
 def copy_to_store(folder: Path, store: Store) -> None:
-    for name in () if store.is_run_folder else COPIED:
-        if (folder / name).exists():
-            (store.home / name).put((folder / name).read_bytes())
+    for name, mark in () if store.is_run_folder else COPIED.items():
+        if (sample := sample_of(folder / name)) is not None and mark(sample):
+            run_files.write(store.home, name, (folder / name).read_bytes())
         else:
-            (store.home / name).remove()
+            run_files.remove(store.home, name)
 
 
 def bring_back(folder: Path, store: Store) -> None:
@@ -128,15 +138,19 @@ def bring_back(folder: Path, store: Store) -> None:
     for name in () if store.is_run_folder else COPIED:
         with contextlib.suppress(FileNotFoundError):
             copies[name] = b"".join((store.home / name).blocks())
-    metrics = folder / METRICS
-    is_current = METRICS not in copies or (metrics.exists() and metrics.read_bytes().startswith(copies[METRICS]))
-    for name, copy in copies.items():
-        if not (is_current and (folder / name).exists()):
-            _write(folder / name, copy)
+    own = (folder / METRICS).read_bytes() if METRICS in copies and (folder / METRICS).exists() else b""
+    is_current = METRICS not in copies or own.startswith(copies[METRICS])
+    if not is_current and not copies[METRICS].startswith(own):
+        _move_records_aside(folder)
+    with _changing(folder):
+        for name, copy in copies.items():
+            if not (is_current and (folder / name).exists()) and COPIED[name](copy):
+                run_files.write(folder, name, copy)
 
 
-def _write(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def _changing(folder: Path) -> Iterator[None]:
     try:
-        Folder(path).put(content)
+        yield
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Make room, or give another --out.") from None
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Make room, or give another --out.") from None

@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from jaxtrain.storage import place_of
+from jaxtrain.storage import place_of, run_files
 from jaxtrain.storage.place import Place, read
+from jaxtrain.storage.run_files import RECORD
 
 CHECKPOINTS = "checkpoints"
 STEP = "step_"
-# Outside `checkpoints/`, so that a copy which lacks them is not mistaken for a run that never saved.
-RECORD = "run.json"
 MAX_RECORD_BYTES = 1 << 16
 
 
@@ -61,8 +60,8 @@ def write_record(folder: Path, store: Store, step: int) -> None:
     """In the run's folder, and in its store. Format 2 adds `store`."""
     record = {"format": 1, "last_checkpoint": step}
     if not store.is_run_folder:
-        (place_of(folder) / RECORD).put(json.dumps(record | {"format": 2, "store": str(store.home)}).encode() + b"\n")
-    (store.home / RECORD).put(json.dumps(record).encode() + b"\n")
+        run_files.write(folder, RECORD, json.dumps(record | {"format": 2, "store": str(store.home)}).encode() + b"\n")
+    run_files.write(store.home, RECORD, json.dumps(record).encode() + b"\n")
 
 
 def read_record(home: Place) -> Record | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from jaxtrain.errors import InputError
 from jaxtrain.paths import expand_home
+from jaxtrain.storage import profile_file
 
 if TYPE_CHECKING:
     from jaxtrain.diagnostics.diagnosis import Diagnosis
@@ -18,8 +19,7 @@ def profile_path(given: Path | None) -> Path:
     path = expand_home(given or DEFAULT_PROFILE)
     if path.is_dir():
         raise InputError(f"--out {path} is a folder. --out {path / DEFAULT_PROFILE} would work.")
-    if not given and path.exists() and b"source: Measured by jaxtrain doctor" not in path.read_bytes():
-        raise InputError(f"{path} was not written by doctor, and would be overwritten. Name a file with --out.")
+    profile_file.check_is_free(path)
     return path
 
 

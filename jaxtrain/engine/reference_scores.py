@@ -17,7 +17,7 @@ from jaxtrain.parallel.placement import ReadRows
 from jaxtrain.step.evaluation import rows_per_batch
 from jaxtrain.step.preferences import pair_of
 from jaxtrain.step.program import StepProgram
-from jaxtrain.storage.folder import write_atomically
+from jaxtrain.storage import run_files
 from jaxtrain.storage.place import Place
 
 FILE_NAME = "reference-v1.npz"
@@ -57,7 +57,7 @@ def score(
     scores = ReferenceScores(np.concatenate(margins), sizes.cumsum() - sizes)
     content = io.BytesIO()
     np.savez(content, margins=scores.margins, starts=scores.starts)
-    coordination.all_processes().on_first(lambda: write_atomically(folder / FILE_NAME, content.getvalue()))
+    coordination.all_processes().on_first(lambda: run_files.write(folder, FILE_NAME, content.getvalue()))
     return scores
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,12 @@ from jaxtrain.experiments.sweep_file import Trial
 from jaxtrain.files.yaml_file import dump_yaml
 from jaxtrain.locks import locked
 from jaxtrain.planner import write_csv
+from jaxtrain.storage import writing
+from jaxtrain.storage.run_files import versioned
 
 Row = dict[str, Any]
 VERSION = 1
+LOG = "log.txt"
 FIRST_COLUMNS = (
     *("name", "model", "nodes", "gpus", "dp", "tp", "cp", "pp", "ep", "zero", "micro_batch", "micro_batches"),
     *("seq_len", "recompute", "schedule", "precision"),
@@ -28,6 +30,14 @@ KEYS_WITH_A_COLUMN = frozenset(
     {"gpus", "mesh", "model.preset", "data.seq_len", "parallel.zero", "parallel.schedule"}
     | {"train.micro_batch", "train.recompute", "train.precision"}
 )
+_MARKS = {
+    "results.csv": writing.starting(",".join(FIRST_COLUMNS).encode()),
+    "sweep.json": versioned("gpus_per_node"),
+    "result.json": versioned("result"),
+    "job.json": versioned("job"),
+    "settings.yaml": writing.starting(rb"(version: \d+\n)?mesh:.*^model:"),
+    ".sh": writing.starting(rb"#!/bin/bash\ntrials=\(.* -m jaxtrain\.experiments\.slurm "),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +56,8 @@ class SweepFolder:
         return self.path / "trials" / key
 
     def create(self) -> None:
-        if self.results.exists() and not self.index.exists():
-            raise InputError(f"{self.results} was not written by a sweep and would be lost. Give another --out.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"--out {self.path}: {error.strerror}. Give a folder that you can write to.") from None
+        writing.check_is_free(self.results, _MARKS[self.results.name])
+        make_folder(self.path)
         if self.index.exists():
             read_record(self.index)
 
@@ -61,18 +67,21 @@ class SweepFolder:
 
     def prepare(self, trial: Trial) -> None:
         """Writes the config that the trial's process will read."""
-        self.trial(trial.key).mkdir(parents=True, exist_ok=True)
+        folder = self.trial(trial.key)
+        if (folder / LOG).exists() and not (folder / "settings.yaml").exists():
+            raise writing.NotOurs(folder / LOG)
+        make_folder(folder)
         document = trial.document
         if store := document.get("checkpoint", {}).get("store"):  # Or each trial would resume the one before.
             document["checkpoint"]["store"] = f"{store}/{trial.key}"
-        replace_file(self.trial(trial.key) / "settings.yaml", dump_yaml(document))
+        replace_file(folder / "settings.yaml", dump_yaml(document))
 
     def result(self, key: str) -> Row | None:
         path = self.trial(key) / "result.json"
         return read_record(path)["result"] if path.exists() else None
 
     def forget(self, key: str) -> None:
-        (self.trial(key) / "result.json").unlink(missing_ok=True)
+        writing.remove_file(self.trial(key) / "result.json", _MARKS["result.json"])
 
     def record(self, key: str, result: Row, ran: Config | None) -> None:
         """`ran` is the config as the run resolved it, which settles a mesh of -1 or `auto`."""
@@ -142,14 +151,15 @@ def _unusual_settings(config: Config) -> Row:
     }
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give --out a folder that you can write to.") from None
+
+
 def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never half of one."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    writing.write_file(path, text.encode(), _MARKS[".sh" if path.suffix == ".sh" else path.name])
 
 
 def write_record(path: Path, content: Row) -> None:
@@ -160,8 +170,11 @@ def read_record(path: Path) -> Row:
     try:
         record = json.loads(path.read_bytes())
         version = record["version"]
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is damaged. Delete it, and the sweep will make it again.") from None
+    except (IsADirectoryError, ValueError, TypeError, KeyError):
+        raise InputError(
+            f"{path} is damaged, or is not a sweep's. Move it away, and the sweep will make it again."
+        ) from None
     if version != VERSION:
         raise InputError(f"{path} has format version {version}, and this release reads {VERSION}. Upgrade jaxtrain.")
+    writing.check_is_free(path, _MARKS[path.name])
     return record

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.folder import Row, SweepFolder
+from jaxtrain.experiments.folder import LOG, Row, SweepFolder
 from jaxtrain.experiments.metrics import read_metrics, summarise
 from jaxtrain.job import user_code
 
@@ -40,7 +40,7 @@ def run_trial(
     command += ["--platform", platform] if platform else []
     command += user_code.flags(imports)
     started = time.monotonic()
-    with (trial / "log.txt").open("ab+") as log:
+    with (trial / LOG).open("ab+") as log:
         earlier_attempts = log.tell()
         exit_status = _wait(command, log.fileno(), timeout_s, {**os.environ, **(environment or {})})
         log.seek(max(earlier_attempts, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jaxtrain.cli import command
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.folder import SweepFolder, read_record, replace_file, write_record
+from jaxtrain.experiments.folder import SweepFolder, make_folder, read_record, replace_file, write_record
 from jaxtrain.experiments.process import GRACE_S, run_trial
 from jaxtrain.experiments.sweep_file import SweepFile, Trial
 from jaxtrain.job import user_code
@@ -54,7 +54,7 @@ def submit(
     notify: Callable[[str], None],
 ) -> None:
     scripts = folder.path / "slurm"
-    scripts.mkdir(exist_ok=True)
+    make_folder(scripts)
     for gpus, group in itertools.groupby(sorted(trials, key=_gpus), key=_gpus):
         keys = [trial.key for trial in group]
         for start in range(0, len(keys), LONGEST_ARRAY):

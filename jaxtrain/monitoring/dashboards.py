@@ -15,6 +15,7 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.metrics import Row
+from jaxtrain.storage import run_files
 
 TENSORBOARD_FOLDER = "tensorboard"
 FLOAT32_MAX = 3.4e38
@@ -66,11 +67,10 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, config: Config) -> None:
         wandb = _import_wandb()
         # One run in the project, however often the job is restarted.
-        id_file = folder / "wandb" / "run_id"
+        id_file = folder / run_files.WANDB_ID
         if not id_file.exists():
             with disk.writing(id_file):
-                id_file.parent.mkdir(exist_ok=True)
-            disk.replace(id_file, uuid.uuid4().hex[:12])
+                run_files.write(folder, run_files.WANDB_ID, uuid.uuid4().hex[:12].encode())
         try:
             self._run = wandb.init(
                 project=config.train.wandb_project,

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxtrain.storage import run_files
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -17,8 +19,6 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, whole."""
-    partial = path.with_name(f".{path.name}")
+    """For a file at the top of a run's folder. A reader finds the old text or the new, whole."""
     with writing(path):
-        partial.write_text(text)
-        partial.replace(path)
+        run_files.write(path.parent, path.name, text.encode())

@@ -8,6 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from jaxtrain.monitoring import disk
 from jaxtrain.paths import real_path
+from jaxtrain.storage import run_files
 
 FILE_NAME = "branch.json"
 
@@ -29,7 +30,7 @@ def named_by(load: str) -> tuple[str, int | None]:
 def record_branch(folder: Path, load: str | Path | None, step: int | None) -> None:
     """For a run that starts at its step 0. One that is no branch drops what an earlier run in the folder left."""
     if load is None or step is None:
-        (folder / FILE_NAME).unlink(missing_ok=True)
+        run_files.remove(folder, FILE_NAME)
         return
     run = named_by(str(load))[0]
     parent = run if "://" in run else os.path.relpath(real_path(run), real_path(folder))

@@ -11,8 +11,10 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from jaxtrain.errors import InputError
 from jaxtrain.monitoring import disk
+from jaxtrain.storage.run_files import TIMELINE
+from jaxtrain.storage.writing import NotOurs
 
-FILE_NAME = "timeline.json"
+FILE_NAME = TIMELINE
 FORMAT_VERSION = 1
 SECONDS_BETWEEN_WRITES = 10
 Activity = Literal["steps", "starting", "compiling", "evaluating", "saving", "other"]
@@ -122,7 +124,7 @@ class Timeline:
         seconds["other"] = 0
         seconds["other"] = max(self._written_at - self._began - sum(seconds.values()), 0)
         if self._folder:
-            with contextlib.suppress(OSError):  # No reason to end the run: the next write makes up for it.
+            with contextlib.suppress(OSError, NotOurs):  # No reason to end the run, which only keeps an account.
                 disk.replace(self._folder / FILE_NAME, _Stored(starts=self.starts).model_dump_json(indent=1) + "\n")
 
     def _add(self, activity: Activity, seconds: float) -> None:

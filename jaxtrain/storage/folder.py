@@ -11,8 +11,9 @@ from typing import Any, Self
 from jaxtrain.errors import InputError
 from jaxtrain.locks import locked
 from jaxtrain.storage.place import BLOCK_BYTES, MANIFEST, Confirm, Holder
+from jaxtrain.storage.writing import flush, in_own_folder, remove_drafts, write_file
 
-# A file or folder has this suffix while it is written or deleted, so one without it was once whole.
+# A folder has this suffix while it is written or deleted, so one without it was once whole.
 UNFINISHED = ".unfinished"
 LOCK = ".lock"
 
@@ -25,7 +26,7 @@ class Folder(PosixPath):
 
     def put(self, content: bytes) -> None:
         self.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self, content)
+        write_file(self, content, in_own_folder)
 
     def files(self) -> list[str]:
         return sorted(path.relative_to(self).as_posix() for path in self.glob("**/*") if path.is_file())
@@ -74,10 +75,10 @@ class Folder(PosixPath):
     def finish(self, manifest: bytes) -> Self:
         for path in self.glob("*/**"):  # TensorStore and `put` have flushed the files themselves.
             if path.is_dir():
-                _flush(path)
-        write_atomically(self / MANIFEST, manifest)
+                flush(path)
+        (self / MANIFEST).put(manifest)
         self.rename(finished := self.with_suffix(""))
-        _flush(self.parent)
+        flush(self.parent)
         return finished
 
     def withdraw(self) -> None:
@@ -89,6 +90,7 @@ class Folder(PosixPath):
         made = [path for path in (self, *self.parents) if not path.exists()]
         self.mkdir(parents=True, exist_ok=True)
         with locked(self / LOCK):
+            remove_drafts(self)
             try:
                 yield lambda: None
             finally:
@@ -110,20 +112,4 @@ def _context() -> Any:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    unfinished = path.with_name(path.name + UNFINISHED)
-    unfinished.write_bytes(content)
-    _flush(unfinished)
-    unfinished.replace(path)
-    _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    """Makes a file, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)
+    write_file(path, content, in_own_folder)

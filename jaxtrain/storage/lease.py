@@ -15,11 +15,11 @@ from typing import NamedTuple, Protocol
 
 from jaxtrain.errors import Unreachable
 from jaxtrain.locks import Busy
+from jaxtrain.storage import run_files
 from jaxtrain.storage.place import FAILURES, Confirm, Displaced, Holder
+from jaxtrain.storage.run_files import LEASE_TOKEN
 
 FILE_NAME = "lease.json"
-# In the holder's own folder. Whoever has locked that folder knows that the holder named there has ended.
-TOKEN_FILE = ".lease"
 FORMAT = 1
 MAX_BYTES = 4096
 LONGEST_S = 1800
@@ -70,20 +70,21 @@ class Lease:
             self._terms = self._terms._replace(seconds=0)
             with contextlib.suppress(*FAILURES, Displaced):  # Then it runs out.
                 self._renew()
-                (self._holder.folder / TOKEN_FILE).unlink()
+                run_files.remove(self._holder.folder, LEASE_TOKEN)
 
     def _take(self) -> None:
         content, version = self._file.read_version()
-        token_file, before = self._holder.folder / TOKEN_FILE, parse(content)
+        before = parse(content)
         if content is not None and not (before and before.token.encode() == self._earlier_token()):
             version = self._outlast(before or self._terms._replace(host="an unknown host"), version)
         if not self._file.replace_version(version, self._content()) and not self._is_own():
             raise Busy
-        with contextlib.suppress(OSError):  # It only spares a restart the wait.
-            token_file.write_text(self._terms.token)
+        with contextlib.suppress(*FAILURES):  # It only spares a restart the wait.
+            run_files.write(self._holder.folder, LEASE_TOKEN, self._terms.token.encode())
 
     def _earlier_token(self) -> bytes | None:
-        with contextlib.suppress(OSError), (self._holder.folder / TOKEN_FILE).open("rb") as file:
+        """Whoever has locked the holder's folder knows that the holder named there has ended."""
+        with contextlib.suppress(OSError), (self._holder.folder / LEASE_TOKEN).open("rb") as file:
             return file.read(MAX_BYTES)
         return None
 

@@ -51,7 +51,7 @@ class Place(Protocol):
         """The content, in parts if the storage can give those; or FileNotFoundError."""
 
     def put(self, content: bytes) -> None:
-        """Replaces the content, whole or not at all, and lastingly."""
+        """Replaces any content, whole or not at all, and lastingly. Only for names that nobody else uses."""
 
     # As the files under it.
 

@@ -2,16 +2,13 @@
 
 import functools
 import html
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import vl_convert
 
 from jaxtrain import __version__
-from jaxtrain.errors import InputError
 
 
 def render_html(title: str, pictures: Sequence[Any], rows: Sequence[Any] = (), **fields: Any) -> str:
@@ -35,17 +32,6 @@ def frame(page: str, title: str, style: str) -> str:
     """A page inside a notebook, with no access to it. Saving a chart as an image is a download."""
     attributes = f'sandbox="allow-scripts allow-downloads" title="{html.escape(title)}"'
     return f'<iframe {attributes} style="display: block; border: 0; {style}" srcdoc="{html.escape(page)}"></iframe>'
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """A browser that reloads meanwhile gets the old file or the new one, whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give a file that you can write.") from None
 
 
 @functools.cache

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from jaxtrain.errors import InputError
 from jaxtrain.paths import expand_home
-from jaxtrain.viz.document import frame, render_html, write_file
+from jaxtrain.storage import picture_file
+from jaxtrain.viz.document import frame, render_html
 from jaxtrain.viz.picture import Picture, Rows
 
 
@@ -56,7 +57,7 @@ class Page:
         path = expand_home(path)
         if path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{path}: a report is an HTML file. {path.stem or 'report'}.html would work.")
-        write_file(path, self.html().encode())
+        picture_file.write(path, self.html().encode())
 
     def _repr_html_(self) -> str:
         return frame(self.html(), self.title, "width: 100%; height: 75vh; min-height: 480px")

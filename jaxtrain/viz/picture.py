@@ -12,7 +12,8 @@ import vl_convert
 
 from jaxtrain.errors import InputError
 from jaxtrain.paths import expand_home
-from jaxtrain.viz.document import frame, render_html, write_file
+from jaxtrain.storage import picture_file
+from jaxtrain.viz.document import frame, render_html
 
 Rows = list[dict[str, Any]]
 
@@ -80,7 +81,7 @@ class Picture:
         }
         if path.suffix.lower() not in writers:
             raise InputError(f"{path}: a picture is saved as one of {', '.join(writers)}. {path.stem}.png would work.")
-        write_file(path, writers[path.suffix.lower()]())
+        picture_file.write(path, writers[path.suffix.lower()]())
 
     def _repr_svg_(self) -> str:
         # Altair's own notebook view fetches its scripts from the internet.

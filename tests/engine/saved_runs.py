@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,6 +20,14 @@ SMALL = (
     *("model.layers=3", "model.hidden=16", "model.heads=4", "model.kv_heads=2", "model.mlp=24"),
     *("data.seq_len=16", "train.global_batch=4", "optimizer.lr=0.01"),
 )
+RELEASED = Path(__file__).parents[1] / "released/stored"
+SUMMARY = (RELEASED / "dense/summary.json").read_bytes()
+
+
+def rows(*steps):
+    """Lines of `metrics.jsonl`, with 64 tokens a step."""
+    figures = {"loss": 2.5, "data_wait_s": 0.0, "peak_memory_gib": None}
+    return "".join(json.dumps({"step": step, "tokens": 64 * step} | figures) + "\n" for step in steps)
 
 
 def write_documents(path, count=24, seed=0, vocab=256):

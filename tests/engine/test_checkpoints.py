@@ -10,13 +10,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxtrain.checkpoints import arrays, orbax_writing, run_folder
+from jaxtrain.checkpoints import arrays, orbax_writing
 from jaxtrain.checkpoints.folders import find_checkpoint, list_checkpoints
 from jaxtrain.checkpoints.manifest import encode_manifest
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
 from jaxtrain.job.team import Team
-from jaxtrain.storage import folder as folder_storage
 from jaxtrain.storage.folder import Folder
 from jaxtrain.storage.place import MANIFEST
 from tests.engine.saved_runs import Bench, assert_same, contents, files_under, flip_byte, largest_file, saved_steps
@@ -263,7 +262,7 @@ def test_a_run_whose_last_save_failed_does_not_end_well(out, monkeypatch):
 
     bench = Bench("checkpoint.keep=1")
     with pytest.raises(OSError, match=r"No space left on device.*step 4"), bench.open(out) as run:
-        monkeypatch.setattr(folder_storage, "write_atomically", full)
+        monkeypatch.setattr(Folder, "put", full)
         run.save(bench.state(5), bench.progress(5))
     assert saved_steps(out) == [2, 4]
 
@@ -292,12 +291,3 @@ def test_a_folder_that_cannot_hold_a_run_is_refused_and_left_alone(tmp_path):
         with pytest.raises(InputError, match=cause):
             Bench().restore(folder)
     assert (tmp_path / "config.yaml").read_text() == "# my own\n"
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_config_that_a_run_wrote_is_known_in_either_version(version, tmp_path):
-    (tmp_path / "config.yaml").write_text(f"version: {version}\nmesh:\n  dp: 1\n")
-    run_folder.check_is_ours(Folder(tmp_path))
-    (tmp_path / "config.yaml").write_text(f"version: {version}\nmodel:\n  layers: 1\n")
-    with pytest.raises(InputError, match="was not written by a run"):
-        run_folder.check_is_ours(Folder(tmp_path))

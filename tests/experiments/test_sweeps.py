@@ -189,3 +189,12 @@ def test_every_trial_imports_the_users_code(sweep, scripted, capsys):
 def test_an_unknown_model_key_is_judged_with_the_trials_family(sweep, capsys):
     assert sweep("grid: {model.layer: [1, 2]}") == 2
     assert "The first, layer=1: unknown key model.layer. Did you mean model.layers?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("swept_before", [False, True])
+@pytest.mark.parametrize(("name", "text"), [("results.csv", "name,score\na,1\n"), ("sweep.json", '{"version": 1}')])
+def test_anothers_file_is_not_replaced(sweep, name, text, swept_before):
+    grid = "grid: {optimizer.lr: [0.1]}"
+    sweep(grid, "--dry-run") if swept_before else sweep.out.mkdir()
+    (sweep.out / name).write_text(text)
+    assert sweep(grid, "--dry-run") == 2 and (sweep.out / name).read_text() == text

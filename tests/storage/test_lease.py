@@ -30,7 +30,7 @@ def test_a_lease_that_is_not_renewed_runs_out(tmp_path):
 
 def test_there_is_no_wait_after_a_clean_end_or_in_the_killed_runs_own_folder(tmp_path):
     left_by_a_killed_run(600)
-    (tmp_path / lease.TOKEN_FILE).write_text("dead")
+    (tmp_path / ".lease").write_text("dead")
     for _ in range(2):
         with STORE.hold(Holder(tmp_path, 600, pytest.fail)):
             pass

@@ -19,7 +19,7 @@ from jaxtrain.storage import place_of
 from jaxtrain.storage.bucket import Bucket
 from jaxtrain.storage.place import MANIFEST, read
 from tests.data.helpers import write_tokenizer
-from tests.engine.saved_runs import SMALL, Bench, assert_same, logged, run_train, saved_steps
+from tests.engine.saved_runs import SMALL, SUMMARY, Bench, assert_same, logged, rows, run_train, saved_steps
 from tests.training import write_text
 
 URL = "s3://bucket/runs/first"
@@ -40,18 +40,18 @@ def test_a_run_goes_on_in_an_empty_folder_and_old_checkpoints_are_deleted(store,
     bench = bench_on(store, "checkpoint.keep_every=2")
     with bench.open(tmp_path / "one") as run:
         for step in (1, 2, 3, 5):
-            (run.folder / "metrics.jsonl").write_text(f"up to {step}\n")
+            (run.folder / "metrics.jsonl").write_text(rows(step))
             run.save(bench.state(step), bench.progress(step))
             run.wait()
-            assert content_of(store / "metrics.jsonl") == f"up to {step}\n".encode()
-        (run.folder / "summary.json").write_text("{}")
+            assert content_of(store / "metrics.jsonl") == rows(step).encode()
+        (run.folder / "summary.json").write_bytes(SUMMARY)
     assert not (tmp_path / "one/checkpoints").exists()
     assert {name[:13] for name in store.entries("step_")} == {f"step_{step:08d}" for step in (2, 3, 5)}
 
     state, progress = bench.restore(tmp_path / "two")
     assert_same(state, bench.state(5))
     assert progress == bench.progress(5)
-    assert (tmp_path / "two/metrics.jsonl").read_text() == "up to 5\n" and (tmp_path / "two/summary.json").exists()
+    assert (tmp_path / "two/metrics.jsonl").read_text() == rows(5) and (tmp_path / "two/summary.json").exists()
     assert read_saved_config(str(store / "config.yaml")) == bench.config
     for name in (tmp_path / "one", tmp_path / "two", str(store), f"{store}/"):
         assert find_checkpoint(name, notify=pytest.fail).folder == store / "step_00000005"
@@ -61,12 +61,13 @@ def test_a_run_goes_on_in_an_empty_folder_and_old_checkpoints_are_deleted(store,
 def test_a_folder_keeps_its_files_only_if_its_metrics_go_on_from_the_stores(store, tmp_path):
     bench, metrics = bench_on(store), tmp_path / "run/metrics.jsonl"
     with bench.open(metrics.parent) as run:
-        metrics.write_text("1\n")
+        metrics.write_text(rows(1))
         run.save(bench.state(1), bench.progress(1))
-    for local, expected in (("1\n2\n", "1\n2\n"), ("1\n3\n4\n", "1\n2\n")):
+    for local, expected in ((rows(1, 2), rows(1, 2)), (rows(1, 3, 4), rows(1, 2))):
         metrics.write_text(local)
         with bench.open(metrics.parent):
             assert metrics.read_text() == expected
+    assert (tmp_path / "run/earlier-run/metrics.jsonl").read_text() == rows(1, 3, 4)
 
 
 @pytest.mark.parametrize("damage", ["flip", "lose data", "lose manifest"])
@@ -223,3 +224,11 @@ def test_every_command_gives_the_same_from_a_bucket_as_from_a_folder(local_bucke
         return evaluate.evaluate(run, f"data.eval={text}", mesh="dp=1"), weights, texts
 
     np.testing.assert_equal(results(URL, tmp_path / "a"), results(tmp_path / "plain", tmp_path / "b"))
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "summary.json", "run.json", "lease.json"])
+def test_a_bucket_that_holds_anothers_file_is_refused(name, local_buckets, tmp_path):
+    (place_of(URL) / name).put(b'{"step": 1}')
+    with pytest.raises(InputError, match=f"{name} was not written by jaxtrain.* another checkpoint.store"):
+        bench_on(URL).restore(tmp_path)
+    assert place_of(URL).files() == [name]

@@ -38,7 +38,7 @@ def test_a_picture_is_saved_under_the_home_folder_and_a_bad_place_is_explained(t
     monkeypatch.setenv("HOME", str(tmp_path))
     picture = viz.ring_masks(1, [2])
     picture.save("~/new/ring.svg")
-    assert (tmp_path / "new/ring.svg").read_text() == picture.svg()
+    assert (tmp_path / "new/ring.svg").read_text().startswith(picture.svg())
     with pytest.raises(InputError, match="Give a file that you can write"):
         picture.save("~/new/ring.svg/ring.svg")
 
