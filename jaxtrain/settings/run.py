@@ -1,5 +1,7 @@
 """The whole of a run's settings, and the quantities that follow from them."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
@@ -22,6 +24,13 @@ TOKENS_PER_PASS = 4096
 MICRO_BATCHES_PER_STAGE = 4
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unset:
+    """Configs with the same values are equal, whoever chose the values."""
+
+    keys: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
 class Config(Section):
     """Everything that defines a run. The derived properties need a mesh with no -1 in it: see `resolve`."""
 
@@ -37,6 +46,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
+    _unset: _Unset = _Unset()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -57,7 +67,19 @@ class Config(Section):
         for name, keys in sections.items():
             section = getattr(self, name)
             changes[name] = type(section).model_validate({**section.model_dump(), **keys})
-        return self.model_copy(update=changes)
+        named = {f"{name}.{key}" for name, keys in sections.items() for key in keys}
+        copy = self.model_copy(update=changes)
+        return copy.with_unset(self.unset - named) if named & self.unset else copy
+
+    @property
+    def unset(self) -> frozenset[str]:
+        """The keys, such as `data.seq_len`, that the user left to a default or a preset."""
+        return self._unset.keys
+
+    def with_unset(self, keys: Iterable[str]) -> Self:
+        copy = self.model_copy()
+        copy._unset = _Unset(frozenset(keys))
+        return copy
 
     @property
     def tuning(self) -> Tuning:
