@@ -1,5 +1,6 @@
 """What a path that the user gave means, and where jaxtrain keeps compiled programs and tokenised text."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -36,6 +37,21 @@ def cache_folder() -> Path:
     if folder := os.environ.get("JAXTRAIN_CACHE"):
         return real_path(folder)
     return real_path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxtrain"))
+
+
+def private_cache(name: str) -> Path:
+    """A folder in the cache that only this user can enter, since what it holds may come from private files."""
+    root = cache_folder()
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Users who share one JAXTRAIN_CACHE each get a folder of their own.
+    for folder in (root / name, root / f"{name}-{os.geteuid()}"):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid == os.geteuid():
+            break
+    if folder.stat().st_mode & 0o077:  # An earlier release made it.
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            folder.chmod(0o700)
+    return folder
 
 
 def exists(path: str | Path) -> bool:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jaxtrain.errors import InputError, Unreachable
-from jaxtrain.paths import cache_folder
+from jaxtrain.paths import cache_folder, private_cache
 from jaxtrain.storage.folder import Folder
 from jaxtrain.storage.lease import FILE_NAME, Lease
 from jaxtrain.storage.place import MANIFEST, Confirm, Holder, cause_of
@@ -105,9 +105,8 @@ class Bucket:
         """A copy in the cache, named by its content."""
         files = {name: b"".join((self / name).blocks()) for name in self.files() if ".." not in name.split("/")}
         digests = [(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
-        copy = cache_folder() / "copies" / hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
         try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy = private_cache("copies") / hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
             with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
                 (own := Folder(scratch, "own")).mkdir()
                 for name, content in files.items():
@@ -115,7 +114,7 @@ class Bucket:
                 with contextlib.suppress(OSError):  # It is there already.
                     own.rename(copy)
         except OSError as error:
-            raise InputError(f"{copy}: {error.strerror}. Set JAXTRAIN_CACHE to a folder with room.") from None
+            raise InputError(f"{cache_folder()}: {error.strerror}. Set JAXTRAIN_CACHE to a folder with room.") from None
         return copy
 
     def link(self, target: Self) -> bool:
