@@ -1,8 +1,11 @@
 import errno
 import fcntl
+import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,9 +13,11 @@ from jaxtrain.checkpoints import run_folder
 from jaxtrain.config import load_config
 from jaxtrain.data import open_training_data, prepare
 from jaxtrain.diagnostics import storage_check
+from jaxtrain.errors import InputError
 from jaxtrain.experiments import sweep
 from jaxtrain.job.team import ALONE
 from jaxtrain.locks import Busy, locked
+from jaxtrain.storage import exclusion
 from tests.training import write_text
 
 
@@ -57,11 +62,37 @@ def remove_flock(patch, code):
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 @pytest.mark.parametrize("use", [claim, tokenise, list_trials])
-def test_without_locks_work_goes_on_with_a_warning_and_nothing_goes_stale(use, code, tmp_path, monkeypatch, capsys):
+def test_without_locks_work_goes_on_and_nothing_goes_stale(use, code, tmp_path, monkeypatch, capsys):
     remove_flock(monkeypatch, code)
     use(tmp_path / "out")
-    assert "cannot be locked" in capsys.readouterr().err
     use(tmp_path / "out")
+    assert "Waiting" not in capsys.readouterr().err
+
+
+def test_without_locks_a_lease_keeps_a_second_run_out_until_the_first_is_killed(tmp_path, monkeypatch):
+    remove_flock(monkeypatch, errno.ENOSYS)
+    monkeypatch.setattr(exclusion, "LEASE_S", 2)
+    with run_folder.claim(tmp_path, ALONE), pytest.raises(InputError, match="in use by another run"):
+        claim(tmp_path)
+    killed = {"token": "killed", "host": "node3", "seconds": 0.1}
+    (tmp_path / ".lock.jaxtrain-lease").write_text(json.dumps(killed))
+    claim(tmp_path)
+
+
+def test_without_locks_writers_that_wait_take_turns(tmp_path, monkeypatch):
+    remove_flock(monkeypatch, errno.ENOSYS)
+    monkeypatch.setattr(exclusion, "LEASE_S", 2)
+    (count := tmp_path / "count").write_text("0")
+
+    def add(_):
+        with exclusion.alone(tmp_path / "lock", wait=True):
+            before = int(count.read_text())
+            time.sleep(0.01)
+            count.write_text(str(before + 1))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(add, range(3)))
+    assert count.read_text() == "3"
 
 
 def test_without_locks_the_token_cache_holds_the_same_rows(tmp_path, monkeypatch):

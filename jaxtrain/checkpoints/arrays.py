@@ -57,7 +57,7 @@ def open_array(checkpoint: Checkpoint, key: str) -> Callable[[Any], np.ndarray]:
 
     check_folder_name(checkpoint.folder)
     part = FROZEN if key in checkpoint.manifest.get("frozen", ()) else ARRAYS
-    array = result(*open_stored(checkpoint.folder / part, [key]))
+    array = result(*open_stored(checkpoint.part(part), [key]))
     return lambda region: result(array[region].read())
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import safetensors
 
 from jaxtrain.errors import InputError
-from jaxtrain.locks import Busy, locked
+from jaxtrain.locks import Busy
+from jaxtrain.storage.exclusion import alone
 from jaxtrain.storage.folder import Folder
 
 # Earlier releases ended the name at random.
@@ -38,7 +39,7 @@ def filling(out: Path, last: str) -> Iterator[Path]:
     staging, marks = scratch / "files", scratch / _MOVING
     try:
         scratch.mkdir(parents=True, exist_ok=True)
-        with locked(scratch / "lock"):
+        with alone(scratch / "lock"):
             try:
                 check_is_free(out)
                 _remove([*sorted(_leftovers(out) - {scratch}, key=lambda path: path.name != last), staging, marks])

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
+import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,20 @@ from jaxtrain.settings.checkpoint import CheckpointConfig
 from jaxtrain.settings.data import BYTES
 from jaxtrain.storage import place_of
 from jaxtrain.storage.folder import UNFINISHED
-from jaxtrain.storage.place import Place
+from jaxtrain.storage.place import MANIFEST, RETIRED, Place, read
+from jaxtrain.storage.writing import DRAFT
 
 ARRAYS = "state"
 FROZEN = "frozen"
 TOKENIZER = "tokenizer"
+PARTS = (ARRAYS, FROZEN, TOKENIZER)
 # Left in a checkpoint that failed its check, so that it neither counts towards `keep` nor is deleted.
 DAMAGE_NOTE = "damaged.txt"
 
 _NAME = re.compile(rf"{STEP}([0-9]+)(?:\.([0-9]+))?")
+_OWN_NAME = re.compile(rf"{STEP}[0-9]{{8,}}(\.[0-9]+)?({re.escape(UNFINISHED)})?")
+_OWN_FILE = re.compile(rf"({'|'.join(PARTS)})/.+|({MANIFEST}|receipt_[0-9]+)({UNFINISHED})?|{DRAFT}\w+")
+_DAMAGE_TEXT = b"This checkpoint failed its check. jaxtrain will never delete it.\n"
 _BYTE_VOCAB = 257
 
 Notify = Callable[[str], None]
@@ -37,6 +44,14 @@ def to_stderr(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+class OnlyOlder(InputError):
+    """The newest checkpoint is damaged, and an earlier step is whole."""
+
+    def __init__(self, damage: str, step: int) -> None:
+        super().__init__(f"{damage} That of step {step} is whole: --step {step} would work.")
+        self.damage, self.step = damage, step
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint folder and its manifest."""
@@ -44,6 +59,19 @@ class Checkpoint:
     store: Store
     folder: Place
     manifest: dict[str, Any]
+    unchecked: set[str] = dataclasses.field(default_factory=set)
+    """The parts whose files have not been compared with their checksums."""
+
+    def part(self, name: str) -> Place:
+        """One of `PARTS`, checked now if it has not been."""
+        if name in self.unchecked:
+            files = {file: it for file, it in self.manifest["files"].items() if _part_of(file) == name}
+            try:
+                verify_files(self.folder, files)
+            except Damaged as damage:
+                raise InputError(f"the checkpoint {self.folder} is damaged: {damage}. Use another step.") from None
+            self.unchecked.discard(name)
+        return self.folder / name
 
     @property
     def step(self) -> int:
@@ -60,7 +88,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer_spec(self) -> str:
-        return str((self.folder / TOKENIZER).on_disk()) if self.manifest["tokenizer"]["stored"] else BYTES
+        return str(self.part(TOKENIZER).on_disk()) if self.manifest["tokenizer"]["stored"] else BYTES
 
     def choose_tokenizer(self, given: str | None, notify: Notify) -> str:
         """A run on ready-made ids may never have been told which tokenizer made them."""
@@ -93,15 +121,40 @@ def list_checkpoints(run: Store | str | Path) -> list[Place]:
 def free_name(store: Store, step: int) -> str:
     """A damaged checkpoint keeps its name, so a second one of the same step gets a suffix."""
     name = f"{STEP}{step:08d}"
-    others = [store.checkpoints / other for other in store.checkpoints.entries(name) if _NAME.fullmatch(other)]
-    taken = [_order(other)[1] for other in others if step_of(other) == step]
+    names = (other.removesuffix(UNFINISHED) for other in store.checkpoints.entries(name))
+    orders = [_order(store.checkpoints / other) for other in names if _NAME.fullmatch(other)]
+    taken = [suffix for its_step, suffix in orders if its_step == step]
     return name + (f".{max(taken) + 1}" if taken else "")
 
 
+def open_checkpoint(store: Store, folder: Place, team: Team = ALONE, unchecked: Collection[str] = ()) -> Checkpoint:
+    """Checks every file but those in the parts called `unchecked`. Raises `Damaged` on all processes, or on none."""
+    problem = None
+    try:
+        checkpoint = Checkpoint(store, folder, read_manifest(folder), set(unchecked))
+        files = {name: it for name, it in checkpoint.manifest["files"].items() if _part_of(name) not in unchecked}
+        verify_files(folder, share_of(files, team))
+    except Damaged as damage:
+        problem = str(damage)
+    if problem := next(filter(None, team.gather(problem)), None):
+        raise Damaged(problem)
+    return checkpoint
+
+
 def find_checkpoint(
-    run: Store | Place | str | Path, step: int | None = None, *, notify: Notify, team: Team = ALONE, verify: bool = True
+    run: Store | Place | str | Path,
+    step: int | None = None,
+    *,
+    notify: Notify,
+    team: Team = ALONE,
+    verify: bool = True,
+    unchecked: Collection[str] = (),
+    fall_back: bool = False,
 ) -> Checkpoint:
-    """The newest whole checkpoint of a run, or that of `step`. Without `verify`, only its manifest is checked."""
+    """The newest checkpoint of a run, or that of `step`. Without `verify`, only its manifest is checked.
+
+    An older step stands in for a damaged one only with `fall_back`, or where the run itself has gone back to it.
+    """
 
     def look() -> list[Any]:
         store, wanted = (run, step) if isinstance(run, Store) else _locate(run, step)
@@ -109,27 +162,36 @@ def find_checkpoint(
 
     home, is_run_folder, step, names = team.on_first(look)
     store = Store(place_of(home), is_run_folder)
-    problems: list[str] = []
-    for name in names:
-        folder = store.checkpoints / name
-        checkpoint, problem = None, None
+    problems: dict[Place, str] = {}
+    for folder in (store.checkpoints / name for name in names):
         try:
-            checkpoint = Checkpoint(store, folder, read_manifest(folder))
-            if verify:
-                verify_files(folder, _share(checkpoint.manifest["files"], team))
+            checkpoint = open_checkpoint(store, folder, team, unchecked if verify else PARTS)
         except Damaged as damage:
-            problem = str(damage)
-        problem = next(filter(None, team.gather(problem)), None)
-        if checkpoint and not problem:
-            for line in problems:
-                notify(f"warning: {line} Falling back to step {checkpoint.step}; nothing was deleted.")
-            return checkpoint
-        problems.append(f"the checkpoint {folder} is damaged: {problem}.")
-    lines = "".join(f"\n  {line}" for line in problems)
+            problems[folder] = f"the checkpoint {folder} is damaged: {damage}."
+            continue
+        for passed, line in problems.items():
+            if not (fall_back or step_of(passed) == checkpoint.step or team.on_first((passed / DAMAGE_NOTE).exists)):
+                raise OnlyOlder(line + _adapter_advice(store, line), checkpoint.step)
+        for line in problems.values():
+            notify(f"warning: {line} Falling back to step {checkpoint.step}; nothing was deleted.")
+        return checkpoint if verify else dataclasses.replace(checkpoint, unchecked=set())
+    lines = "".join(f"\n  {line}" for line in problems.values())
     raise InputError(
         f"{home} has no whole checkpoint{'' if step is None else f' of step {step}'}. Nothing was deleted.{lines}\n"
         f"Copy the folder again if it is a copy, or {'start afresh elsewhere' if step is None else 'use another step'}."
+        + _adapter_advice(store, lines)
     )
+
+
+def _adapter_advice(store: Store, damage: str) -> str:
+    return (
+        f" LoRA's adapters do not need the frozen weights: `jaxtrain convert {shlex.quote(str(store.home))} --adapter "
+        "--out DIR` exports them, and lora.init_from=DIR trains them further."
+    ) * (f"is damaged: {FROZEN}/" in damage)
+
+
+def _part_of(file: str) -> str:
+    return file.partition("/")[0]
 
 
 def _locate(run: Place | str | Path, step: int | None) -> tuple[Store, int | None]:
@@ -165,7 +227,7 @@ def _candidates(store: Store, step: int | None) -> list[str]:
     return [folder.name for folder in folders if step in (None, step_of(folder))]
 
 
-def _share(files: Checksums, team: Team) -> Checksums:
+def share_of(files: Checksums, team: Team) -> Checksums:
     """The files that this process checks."""
     by_size = sorted(files, key=lambda name: (-files[name][0], name))
     return {name: files[name] for name in by_size[team.rank :: team.size]}
@@ -174,29 +236,48 @@ def _share(files: Checksums, team: Team) -> Checksums:
 def note_damage(whole: Checkpoint) -> None:
     """Marks the checkpoints that a resume passed over on its way to `whole`."""
     with contextlib.suppress(OSError):
-        (whole.folder / DAMAGE_NOTE).remove()  # It has been mended since.
+        if read(whole.folder / DAMAGE_NOTE, len(_DAMAGE_TEXT)) == _DAMAGE_TEXT:
+            (whole.folder / DAMAGE_NOTE).remove()  # It has been mended since.
     for folder in list_checkpoints(whole.store):
-        if _order(folder) > _order(whole.folder):
+        if _order(folder) > _order(whole.folder) and not (folder / DAMAGE_NOTE).exists():
             with contextlib.suppress(OSError):
-                (folder / DAMAGE_NOTE).put(b"This checkpoint failed its check. jaxtrain will never delete it.\n")
+                if any(map(_OWN_FILE.fullmatch, folder.files())):
+                    (folder / DAMAGE_NOTE).put(_DAMAGE_TEXT)
+
+
+def sound_checkpoints(store: Store) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Those that count towards `keep`, newest first, with their manifests. One that is a link was put by the user."""
+    for folder in list_checkpoints(store):
+        try:
+            manifest = read_manifest(folder)
+        except (Damaged, InputError):
+            continue
+        if not (folder / DAMAGE_NOTE).exists() and not (isinstance(folder, Path) and folder.is_symlink()):
+            yield folder, manifest
 
 
 def prune(store: Store, newest: Place, settings: CheckpointConfig) -> None:
-    """Deletes what is older than the last `keep`, except milestones and whatever may be damaged."""
-    kept = 0
-    for folder in list_checkpoints(store):
-        if _order(folder) > _order(newest) or (kept >= settings.keep and settings.is_milestone(step_of(folder))):
-            continue
-        try:
-            was_milestone = read_manifest(folder)["milestone"]
-        except (Damaged, InputError):
-            continue
-        if (folder / DAMAGE_NOTE).exists():
-            continue
-        kept += 1
-        if kept > settings.keep and not was_milestone:
-            folder.withdraw()
+    """Deletes what is older than the last `keep`, except milestones, whatever may be damaged, and others' files."""
+    older = (each for each in sound_checkpoints(store) if _order(each[0]) <= _order(newest))
+    for folder, manifest in itertools.islice(older, settings.keep, None):
+        if not (manifest["milestone"] or settings.is_milestone(step_of(folder))):
+            _retire(folder, {*manifest["files"], MANIFEST})
     remove_unfinished(store)
+
+
+def _retire(folder: Place, own_files: set[str]) -> None:
+    """Makes it unfinished. If others have put files in it, such as scores, those stay where they are."""
+    if is_shared := bool(set(folder.files()) - own_files):
+        (folder / RETIRED).put(b"checkpoint.keep has deleted this checkpoint, but not the files of other programs.\n")
+    folder.withdraw()
+    for name in own_files if is_shared else ():
+        (folder / name).remove()
+
+
+def holds_only_ours(entry: Place) -> bool:
+    """For one that has no manifest to say so."""
+    is_folder = not isinstance(entry, Path) or (entry.is_dir() and not entry.is_symlink())
+    return is_folder and all(map(_OWN_FILE.fullmatch, entry.files()))
 
 
 def remove_unfinished(store: Store) -> None:
@@ -209,5 +290,6 @@ def remove_unfinished(store: Store) -> None:
     orders = {name: _order(place / name) for name in entries if _NAME.fullmatch(name)}
     newest = max((order for name, order in orders.items() if entries[name]), default=(0, 0))
     for name, finished in entries.items():
-        if not finished and (orders[name] < newest if name in orders else name.endswith(UNFINISHED)):
-            (place / name).remove()
+        is_over = not finished and _OWN_NAME.fullmatch(name) and (name not in orders or orders[name] < newest)
+        if is_over and holds_only_ours(entry := place / name) and (isinstance(entry, Path) or not entry.exists()):
+            entry.remove()

@@ -14,7 +14,7 @@ from jaxtrain.storage.place import MANIFEST, Place, read
 FORMAT = 2
 # Enough for the checksums of half a million files.
 MAX_BYTES = 64 << 20
-_THREADS = 8
+THREADS = 8
 _PARTS = {
     **dict.fromkeys(("progress", "config", "data", "tokenizer", "small_leaves", "files"), dict),
     **{"milestone": bool, "arrays": list, "origin": dict | None},
@@ -88,7 +88,7 @@ def checksums(folder: Place, names: Iterable[str]) -> Checksums:
             raise Damaged(f"{name} cannot be read ({error.strerror})") from None
         return name, [size, crc]
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         return dict(pool.map(of_file, names))
 
 

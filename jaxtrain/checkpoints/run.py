@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.checkpoints import folders, ownership, resuming, run_folder
 from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights
+from jaxtrain.checkpoints.branching import Branch
+from jaxtrain.checkpoints.destination import Destination
 from jaxtrain.checkpoints.folders import Checkpoint, Notify, to_stderr
+from jaxtrain.checkpoints.saver import Saver
 from jaxtrain.checkpoints.store import Store, read_record, write_record
-from jaxtrain.checkpoints.writer import CheckpointWriter, Destination
+from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.data import DataPosition, TrainingData, describe_difference, tokenizer_spec
 from jaxtrain.errors import InputError
@@ -22,7 +24,7 @@ from jaxtrain.paths import local_folder
 from jaxtrain.settings.data import BYTES
 from jaxtrain.step.program import State, StepProgram
 from jaxtrain.storage import place_of
-from jaxtrain.storage.place import FAILURES, Displaced, Holder
+from jaxtrain.storage.place import Holder
 from jaxtrain.storage.run_files import CONFIG, METRICS, RECORD
 
 
@@ -49,22 +51,14 @@ def open_run(out: str | Path, program: StepProgram, data: TrainingData, notify: 
     store, notify = Store.of_run(folder, settings.store), notify if team.rank == 0 else lambda message: None
     if settings.saves:
         team.agree(lambda: check_folder_name(store.home))
-    with (
-        run_folder.claim(folder, team),
-        run_folder.claim_store(store, Holder(folder, settings.lease_s, notify), team) as confirm,
-    ):
-        run = Run(Destination(folder, store, confirm), program, data, team, notify)
+    with Destination.held(Holder(folder, settings.lease_s, notify), folder, store, team) as destination:
+        run = Run(destination, program, data, team, notify)
         try:
             yield run
-            run.wait()
+            run._saver.finish()
         finally:
             # After an error the others may never come, but the lock must outlast this process's writing.
             run._writer.join()
-        if run.failure:
-            kept = f"The last checkpoint is that of step {run.saved_step}" if run.saved_step else "It has no checkpoint"
-            raise OSError(f"the last save of {folder} failed: {run.failure}. {kept}; the same command goes on.")
-        if team.rank == 0 and settings.saves:
-            run._copy_last_records()
 
 
 class Run:
@@ -83,7 +77,7 @@ class Run:
         self._with_optimizer = True
         self._bookmark = Bookmark(data_position=data.start().to_json())
         self._origin: dict[str, Any] | None = None
-        self._last_save_at = time.monotonic()
+        self._saver = Saver(self._writer)
 
         settings = self._config.checkpoint
         if settings.saves:
@@ -91,11 +85,13 @@ class Run:
         if source := team.on_first(self._find_saved):
             self._plan_resume(Store(place_of(source[0]), source[1]))
         else:
+            branch = Branch(folder, store, settings, team)
             if settings.load:
-                self._plan_branch()
+                self._plan_branch(branch.find_parent(notify))
             elif self._config.model.init_from:
                 self._plan_import()
             team.on_first(self._start_afresh)
+            self._source = branch.begin_at(self._source)
         if settings.saves and not self._bookmark.step:
             self._say_if_not_exportable()
         if settings.keep_every and not settings.saves:
@@ -104,8 +100,9 @@ class Run:
             notify("checkpoint.every=0 saves nothing, in checkpoint.store either.")
         if not settings.load_optimizer and not settings.load:
             notify("checkpoint.load_optimizer=false has no effect without checkpoint.load.")
-        team.on_first(lambda: run_folder.write_config(folder, self._config))
-        if source:  # The store may have lost a copy, or be a new one.
+        if source:
+            team.on_first(lambda: run_folder.write_config(folder, self._config))
+            # The store may have lost a copy, or be a new one.
             team.on_first(lambda: run_folder.copy_to_store(folder, store))
 
     @property
@@ -124,9 +121,9 @@ class Run:
         return self._writer.failure
 
     def check_can_save(self) -> None:
-        """Raises InputError now if the first save would fail. It is slow only in importing Orbax."""
+        """Raises InputError now if a save would fail. It is slow only in importing Orbax."""
         if self._config.checkpoint.saves:
-            self._writer.rehearse()
+            self._saver.check_can_save(range(self._bookmark.step + 1, self._data.total_steps() + 1))
 
     def restore(self) -> tuple[State, Bookmark]:
         """Resumes, or else branches from `checkpoint.load`, or else imports `model.init_from`, or else seeds."""
@@ -156,14 +153,11 @@ class Run:
         return self._config.checkpoint.due(step, last)
 
     def is_overdue(self) -> bool:
-        """Whether `checkpoint.every_minutes` have passed by this host's clock. The processes must still agree."""
-        return 0 < 60 * self._config.checkpoint.every_minutes <= time.monotonic() - self._last_save_at
+        """Whether to call `save` now, by this host's clock or after a fault. The processes must still agree."""
+        return self._saver.is_overdue()
 
     def save(self, state: State, bookmark: Bookmark) -> None:
-        """Starts a save; `state` may be donated on return. A failure is reported, and the run goes on."""
-        self.wait()
-        if not self._config.checkpoint.saves or bookmark.step in (0, self.saved_step):
-            return
+        """Starts a save; `state` may be donated on return. A failure is reported, and only several end the run."""
         contents = {
             "progress": dataclasses.asdict(bookmark),
             "config": self._config.model_dump(mode="json"),
@@ -172,20 +166,11 @@ class Run:
             "origin": self._origin,
             "own_code": self._program.own_code,
         }
-        self._writer.save(state, contents)
-        self._last_save_at = time.monotonic()
+        self._saver.save(state, contents)
 
     def wait(self) -> None:
         """Returns once no save is under way."""
-        self._writer.wait()
-
-    def _copy_last_records(self) -> None:
-        """The summary is written after the last save."""
-        try:
-            self._writer.destination.confirm()
-            run_folder.copy_to_store(self.folder, self.store)
-        except (*FAILURES, Displaced) as error:
-            self._notify(f"warning: the summary was not copied to {self.store.home}: {str(error).rstrip('.')}.")
+        self._saver.wait()
 
     def _find_saved(self) -> list[Any] | None:
         """The store that holds this run's checkpoints, as its fields; None if the run has never saved."""
@@ -208,6 +193,7 @@ class Run:
                 f"{self.folder} holds an earlier run with no checkpoint, so this one starts from step 1."
                 + (f" That run's records are kept in {kept}." if kept else "")
             )
+        run_folder.write_config(self.folder, self._config)
 
     def _set_damaged_records_aside(self) -> None:
         for home in dict.fromkeys([place_of(self.folder), self.store.home]):
@@ -243,7 +229,7 @@ class Run:
             )
 
     def _plan_resume(self, store: Store) -> None:
-        checkpoint = folders.find_checkpoint(store, notify=self._notify, team=self._team)
+        checkpoint = folders.find_checkpoint(store, notify=self._notify, team=self._team, fall_back=True)
         warnings = resuming.check_own_code(checkpoint, self._program.own_code, self._untrained)
         changes = resuming.check_resume(checkpoint, self._config)
         self._data.resume(checkpoint.manifest["data"])
@@ -303,12 +289,8 @@ class Run:
         fingerprint = self._team.on_first(lambda: importing.StoredModel(model).fingerprint())
         return origin is not None and origin["fingerprint"] == fingerprint
 
-    def _plan_branch(self) -> None:
+    def _plan_branch(self, checkpoint: Checkpoint) -> None:
         config = self._config
-        try:
-            checkpoint = folders.find_checkpoint(*config.checkpoint.load_from(), notify=self._notify, team=self._team)
-        except InputError as error:
-            raise InputError(f"checkpoint.load: {str(error).removeprefix('checkpoint.load')}") from None
         resuming.check_branch(checkpoint, config)
         own_code = self._program.own_code
         mismatch = resuming.optimizer_mismatch(checkpoint, own_code, self._untrained)

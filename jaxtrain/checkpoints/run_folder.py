@@ -29,8 +29,6 @@ def claim(folder: Path, team: Team) -> AbstractContextManager[Confirm]:
 
 
 def claim_store(store: Store, holder: Holder, team: Team) -> AbstractContextManager[Confirm]:
-    if store.is_run_folder:
-        return contextlib.nullcontext(lambda: None)
     if store.home == holder.folder:
         raise InputError(f"checkpoint.store={store.home} is the run's own folder. checkpoint.store=null saves there.")
     team.on_first(lambda: ownership.check_is_free(store.home, "checkpoint.store"))
@@ -61,10 +59,9 @@ def _claim(
 def check_shared(store: Store, team: Team) -> None:
     """Finds out now, and not at the first save, whether each process sees a folder of its own."""
     if isinstance(store.home, Path) and (blind := team.blind_to(store.home, PATIENCE_S)):
-        key = "--out" if store.is_run_folder else "checkpoint.store"
         raise InputError(
-            f"for {team.name(blind)}, {store.home} is not the folder that rank 0 sees. Put {key} on a shared file "
-            "system, or set checkpoint.store to an s3:// or gs:// URL."
+            f"for {team.name(blind)}, {store.home} is not the folder that rank 0 sees. Put {store.key} on a shared "
+            "file system, or set checkpoint.store to an s3:// or gs:// URL."
         )
 
 

@@ -35,6 +35,11 @@ class Store:
         return self.home / CHECKPOINTS if self.is_run_folder else self.home
 
     @property
+    def key(self) -> str:
+        """The flag or setting that names it."""
+        return "--out" if self.is_run_folder else "checkpoint.store"
+
+    @property
     def elsewhere(self) -> str:
         """The advice that starts another run."""
         return "give --out a new folder" + ("" if self.is_run_folder else " and checkpoint.store a new place")

@@ -5,10 +5,10 @@ done so, or failed, process 0 finishes the folder with the manifest, and only th
 """
 
 import contextlib
-import dataclasses
 import importlib
 import itertools
 import json
+import re
 import secrets
 import tempfile
 import threading
@@ -22,36 +22,40 @@ import jax
 import numpy as np
 
 from jaxtrain import __version__
-from jaxtrain.checkpoints import folders
+from jaxtrain.checkpoints import branching, folders
+from jaxtrain.checkpoints.destination import Destination
 from jaxtrain.checkpoints.folders import Notify
-from jaxtrain.checkpoints.manifest import FORMAT, MAX_BYTES, Checksums, checksums, encode_manifest, read_manifest
+from jaxtrain.checkpoints.manifest import (
+    FORMAT,
+    MAX_BYTES,
+    Checksums,
+    Damaged,
+    checksums,
+    encode_manifest,
+    read_manifest,
+    verify_files,
+)
+from jaxtrain.checkpoints.room import Room
 from jaxtrain.checkpoints.run_folder import copy_to_store
-from jaxtrain.checkpoints.snapshot import HostShards, Snapshots
+from jaxtrain.checkpoints.snapshot import HostShards, Snapshots, key_of
 from jaxtrain.checkpoints.store import Store, write_record
 from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.job.elasticity import announce_save
 from jaxtrain.job.team import Team
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.place import FAILURES, Confirm, Displaced, Place, cause_of, is_outage, read
+from jaxtrain.storage.folder import LOCK, Folder
+from jaxtrain.storage.place import FAILURES, MANIFEST, Displaced, Place, cause_of, is_outage, read
 
 if TYPE_CHECKING:
     from jaxtrain.step.program import State, StepProgram
 
 REHEARSAL = ".rehearsal-"
+# An allowance for each array's entries in the indexes and the manifest.
+_INDEX_BYTES = 2048
 _barrier_numbers = itertools.count()
 
 
 def _orbax() -> ModuleType:
     return importlib.import_module("jaxtrain.checkpoints.orbax_writing")
-
-
-@dataclasses.dataclass(frozen=True)
-class Destination:
-    """A run's folder and its store, both held by this job."""
-
-    folder: Path
-    store: Store
-    confirm: Confirm
 
 
 class CheckpointWriter:
@@ -65,7 +69,7 @@ class CheckpointWriter:
         notify: Notify,
         save_tokenizer: Callable[[Path], None] | None,
     ) -> None:
-        self.destination, self.store = destination, destination.store
+        self.destination = destination
         self.program, self.team, self.notify = program, team, notify
         self.save_tokenizer = save_tokenizer
         self.saved_step: int | None = None
@@ -81,13 +85,25 @@ class CheckpointWriter:
         self._linkable: tuple[Place, Checksums] | None = None
         self._error: str | None = None
 
+    @property
+    def store(self) -> Store:
+        return self.destination.store
+
     def use(self, program: "StepProgram") -> None:
         """Frozen weights stay linkable, since a checkpoint does not depend on the layout."""
         self.wait()
         self.program, self._snapshots = program, Snapshots(program)
 
-    def rehearse(self) -> None:
-        """Saves one number from each process as a checkpoint is saved, and deletes it. Raises if that fails."""
+    @property
+    def has_failed(self) -> bool:
+        """Whether the latest save has failed, as far as this process knows without waiting."""
+        return bool(self._error) if self._thread else bool(self.failure)
+
+    def rehearse(self, steps: range) -> Room | None:
+        """Saves one number from each process as a checkpoint is saved, and deletes it. Raises if that fails.
+
+        On process 0, returns the room that there is for the saves of `steps`, if it has a known limit.
+        """
         place, rank = self.store.checkpoints, self.team.rank
         scratch = place / (REHEARSAL + self.team.on_first(lambda: secrets.token_hex(4)))
         one = np.ones(1, np.float32)
@@ -100,30 +116,42 @@ class CheckpointWriter:
                 problem = f"a checkpoint cannot be saved in {self.store.home}: {cause_of(error)}"
                 if is_outage(error):
                     raise Unreachable(problem) from None
-                key = "--out" if self.store.is_run_folder else "checkpoint.store"
                 raise InputError(
-                    f"{problem}. Mend that or give another {key}; checkpoint.every=0 trains without saving."
+                    f"{problem}. Mend that or give another {self.store.key}; checkpoint.every=0 trains without saving."
                 ) from None
 
+        rooms: list[Room | None] = []
+
+        def begin() -> str:
+            folders.remove_unfinished(self.store)
+            return scratch.begin("step").name
+
         def commit() -> None:
-            self._commit(folder, {"arrays": ["rehearsal"]})
+            rooms.append(self._room(self._commit(folder, {"arrays": ["rehearsal"]}), steps))
 
         try:
-            folder = scratch / self.team.on_first(lambda: attempt(lambda: scratch.begin("step").name))
-            self.team.on_first(lambda: attempt(lambda: self._check_room(folder)))
+            folder = scratch / self.team.on_first(lambda: attempt(begin))
             self.team.agree(lambda: attempt(lambda: self._write_shards(folder, {"rehearsal": array})))
             self.team.on_first(lambda: attempt(commit))
         finally:
             with contextlib.suppress(*FAILURES):
                 # Those of killed runs too.
                 for leftover in place.entries(REHEARSAL) if rank == 0 else ():
-                    (place / leftover).remove()
+                    if re.fullmatch(r"[0-9a-f]{8}", leftover.removeprefix(REHEARSAL)):
+                        (place / leftover).remove()
+        return rooms[0] if rooms else None
 
-    def _check_room(self, folder: Place) -> None:
-        folders.remove_unfinished(self.store)
-        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.program.portable_state))
-        if (free := folder.free_bytes()) is not None and free < needed:
-            raise OSError(f"it takes {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")
+    def _room(self, rehearsed: Place, steps: range) -> Room | None:
+        """The rehearsal shows what a checkpoint takes beside its arrays, and whether files can be linked."""
+        if (free := rehearsed.free_bytes()) is None:
+            return None
+        leaves = jax.tree.leaves_with_path(self.program.portable_state)
+        sizes = {key_of(path): leaf.size * leaf.dtype.itemsize + _INDEX_BYTES for path, leaf in leaves}
+        beside = sum(size for size, _ in checksums(rehearsed, rehearsed.files()).values())
+        can_link = rehearsed.link(rehearsed.parent / "linked", [MANIFEST])
+        shared = sum(sizes[key] for key in self._frozen) if can_link else 0
+        deletable = [not manifest["milestone"] for _, manifest in folders.sound_checkpoints(self.store)]
+        return Room(free + beside, sum(sizes.values()) - shared + beside, shared, steps, deletable)
 
     def save(self, state: "State", contents: dict[str, Any]) -> None:
         """Returns once the state has been copied to the host. `contents` goes into the manifest."""
@@ -135,7 +163,7 @@ class CheckpointWriter:
             self._report(cause)
             return
         folder = self.store.checkpoints / name
-        linked = self._frozen if self._frozen and self.team.on_first(lambda: self._link_frozen(folder)) else []
+        linked = self._frozen if self._frozen and self._link_frozen(folder) else []
         arrays, small_leaves = self._snapshots.take(state, leave_out=linked)
         manifest = {
             "format": FORMAT,
@@ -178,6 +206,7 @@ class CheckpointWriter:
         """The name of the unfinished folder, or else the reason that there is none."""
         try:
             self.destination.confirm()
+            folders.remove_unfinished(self.store)
             return [self.store.checkpoints.begin(folders.free_name(self.store, step)).name, None]
         except Displaced as error:
             raise InputError(f"{error}, so this one stops. To run both, {self.store.elsewhere}.") from None
@@ -185,10 +214,27 @@ class CheckpointWriter:
             return [None, str(error).rstrip(".")]
 
     def _link_frozen(self, folder: Place) -> bool:
-        """Gives the new checkpoint the last one's files of frozen weights. Each stays whole if the other is deleted."""
-        if self._linkable and not (self._linkable[0] / folders.FROZEN).link(folder / folders.FROZEN):
+        """Gives the new checkpoint the last one's files of frozen weights, if the processes find them still whole."""
+        if not (files := self.team.on_first(lambda: self._link(folder))):
+            return False
+        damage = None
+        try:
+            verify_files(folder, folders.share_of(files, self.team))
+        except Damaged as error:
+            damage = str(error)
+        if damage := next(filter(None, self.team.gather(damage)), None):
+            if self._linkable:
+                self.notify(f"warning: in {self._linkable[0]}, {damage}. The frozen weights are written anew.")
+                (folder / folders.FROZEN).remove()
             self._linkable = None
-        return self._linkable is not None
+            self.team.gather(None)  # No process writes there before the links are gone.
+        return not damage
+
+    def _link(self, folder: Place) -> Checksums | None:
+        """Each checkpoint stays whole if the other is deleted."""
+        if self._linkable and not self._linkable[0].link(folder, self._linkable[1]):
+            self._linkable = None
+        return self._linkable[1] if self._linkable else None
 
     def _write(self, folder: Place, arrays: dict[str, HostShards], manifest: dict[str, Any], barrier: str) -> None:
         self._attempt(lambda: self._write_shards(folder, arrays))
@@ -201,6 +247,10 @@ class CheckpointWriter:
             self._report(self._error)
             with contextlib.suppress(*FAILURES):
                 folders.remove_unfinished(self.store)
+                if isinstance(home := self.store.home, Path) and not (home / LOCK).exists():
+                    # The folder was moved, and writing the shards has made its old path again.
+                    for made in dict.fromkeys([folder.parent, home]):
+                        Path(str(made)).rmdir()
 
     def _complete(self, folder: Place, manifest: dict[str, Any]) -> None:
         self.destination.confirm()
@@ -210,6 +260,7 @@ class CheckpointWriter:
         announce_save(self._step)
         try:
             write_record(self.destination.folder, self.store, self._step)
+            branching.discard_parent(self.store)
             folders.prune(self.store, finished, self.program.config.checkpoint)
         except FAILURES as error:
             self.notify(f"warning: step {self._step} is saved, but older checkpoints could not be deleted: {error}.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxtrain.checkpoints.export_folder import check_is_free
-from jaxtrain.checkpoints.folders import Checkpoint, Notify, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import FROZEN, TOKENIZER, Checkpoint, Notify, find_checkpoint, to_stderr
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.errors import InputError
 from jaxtrain.paths import local_folder
@@ -37,7 +37,8 @@ def convert(
     check_is_free(out)
     # Reading every file can take minutes, so a model that cannot be exported is refused first.
     model_type_of(find_checkpoint(run, step, notify=lambda message: None, verify=False).config.model)
-    checkpoint = find_checkpoint(run, step, notify=notify)
+    unneeded = [FROZEN] * adapter + [TOKENIZER] * bool(tokenizer)
+    checkpoint = find_checkpoint(run, step, notify=notify, unchecked=unneeded)
     from jaxtrain.checkpoints.export import export, export_adapters
     from jaxtrain.data import load_tokenizer
 

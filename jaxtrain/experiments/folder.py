@@ -10,9 +10,9 @@ from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.sweep_file import Trial
 from jaxtrain.files.yaml_file import dump_yaml
-from jaxtrain.locks import locked
 from jaxtrain.planner import write_csv
 from jaxtrain.storage import writing
+from jaxtrain.storage.exclusion import alone
 from jaxtrain.storage.run_files import versioned
 
 Row = dict[str, Any]
@@ -94,7 +94,7 @@ class SweepFolder:
 
     def write_results(self) -> list[Row]:
         # Slurm jobs end at any time, and the last to write must have read last too.
-        with locked(self.path / ".results.lock", wait=True):
+        with alone(self.path / ".results.lock", wait=True):
             rows = self.rows()
             present = dict.fromkeys(name for row in rows for name in row)
             settings = [name for name in present if name not in FIRST_COLUMNS + LAST_COLUMNS]

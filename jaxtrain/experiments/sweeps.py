@@ -12,8 +12,9 @@ from jaxtrain.experiments.predictions import predict_trials
 from jaxtrain.experiments.process import run_trial
 from jaxtrain.experiments.sweep_file import SweepFile, Trial, read_sweep
 from jaxtrain.job import user_code
-from jaxtrain.locks import Busy, locked
+from jaxtrain.locks import Busy
 from jaxtrain.paths import real_path
+from jaxtrain.storage.exclusion import alone
 
 Notify = Callable[[str], None]
 MOST_ANNOUNCED = 8
@@ -53,7 +54,7 @@ def sweep(
     folder.create()
     lock = contextlib.ExitStack()
     try:
-        lock.enter_context(locked(folder.path / ".sweep.lock"))
+        lock.enter_context(alone(folder.path / ".sweep.lock"))
     except OSError as error:
         raise InputError(f"--out {out} cannot be a sweep's folder: {error.strerror}. Give another.") from None
     except Busy:

@@ -16,9 +16,15 @@ Evaluation = dict[str, dict[str, float]]
 
 class Logbook:
     def __init__(
-        self, config: Config, devices: list[Any], display: Display, folder: Path | None, timeline: Timeline
+        self,
+        config: Config,
+        devices: list[Any],
+        display: Display,
+        folder: Path | None,
+        timeline: Timeline,
+        tokens: int | None = None,
     ) -> None:
-        """With no `folder`, nothing is written."""
+        """With no `folder`, nothing is written. `tokens` are those trained on before this start."""
         self.timeline, step = timeline, timeline.current.from_step
         self.writes = folder is not None
         self.work = Work()
@@ -28,13 +34,15 @@ class Logbook:
         self.peak_flops = metrics.job_peak_flops(config, devices[0])
         self._config, self._display, self._since_last_row = config, display, Work()
         self._own_devices = [device for device in devices if device.process_index == 0] if folder else []
-        self._file = MetricsFile(folder / "metrics.jsonl", step) if folder else None
+        self._file = MetricsFile(folder / "metrics.jsonl", step, tokens) if folder else None
         self.latest: Row = (self._file and self._file.last) or {}
         self._dashboards: list[TensorBoard | WeightsAndBiases] = []
         if folder:
             self._dashboards.append(TensorBoard(folder, step))
         if folder and config.train.wandb_project:
             self._dashboards.append(WeightsAndBiases(folder, config))
+        if self._file and self._file.damage:
+            display.say(f"warning: {self._file.damage}")
         if self._file and self._file.dropped:
             display.say(f"Steps after {step} were logged but not saved, so they are trained and logged again.")
 

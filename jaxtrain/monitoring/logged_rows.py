@@ -10,13 +10,20 @@ from pydantic_core import from_json
 BLOCK_BYTES = 1 << 20
 
 
-def lines_and_rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
-    """Each line with its row, or with None if a kill or a full disk cut it short."""
+def lines_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(BLOCK_BYTES) + file.readline():
-            for line in block.splitlines(keepends=True):
-                try:
-                    row = from_json(line.removeprefix(codecs.BOM_UTF8))
-                except ValueError:
-                    row = None
-                yield line, row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+            yield from block.splitlines(keepends=True)
+
+
+def row_of(line: bytes) -> dict[str, Any] | None:
+    """None if the line is damaged, or a kill or a full disk cut it short."""
+    try:
+        row = from_json(line.removeprefix(codecs.BOM_UTF8))
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def lines_and_rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    return ((line, row_of(line)) for line in lines_of(path))

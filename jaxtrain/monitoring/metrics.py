@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from jaxtrain.config import Config
 from jaxtrain.monitoring import disk
-from jaxtrain.monitoring.logged_rows import lines_and_rows
+from jaxtrain.monitoring.logged_rows import lines_and_rows, lines_of, row_of
+from jaxtrain.monitoring.mending import judge
 from jaxtrain.parallel import flops
+from jaxtrain.storage.writing import in_own_folder, replacing, unused_name, write_file
 
 Row = dict[str, Any]
 
@@ -137,29 +140,44 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 class MetricsFile:
-    """Appends rows, after cutting off those past the step that the run resumes from."""
+    """Appends rows, after cutting off those past the step that the run resumes from, and setting damaged ones aside."""
 
-    def __init__(self, path: Path, resumed_step: int) -> None:
-        self.last: Row | None = None
-        self.dropped = 0
-        """How many rows were cut off: their steps will be trained again."""
+    def __init__(self, path: Path, resumed_step: int, resumed_tokens: int | None = None) -> None:
+        """The run has checked that the file is its own."""
         self._path = path
         with disk.writing(path):
-            path.touch()
+            path.open("ab").close()
+            verdict = judge(lines_and_rows(path), resumed_step, resumed_tokens)
+            self.dropped = verdict.unsaved
+            """How many rows were cut off: their steps will be trained again."""
+            self.damage = self._set_aside(verdict.damaged) if verdict.damaged else None
+            """A sentence that names the damaged lines."""
+            if verdict.kept and verdict.kept[-1] >= len(verdict.kept):
+                with replacing(path, in_own_folder) as file:
+                    file.writelines(self._lines(verdict.kept))
             self._file = path.open("r+b", buffering=0)
-        self._last_offset = end = offset = 0
-        unfinished = False
-        for line, row in lines_and_rows(path):
-            if row and row["step"] > resumed_step:
-                self.dropped += 1
-            elif row and not self.dropped:
-                self.last, self._last_offset, end = row, offset, offset + len(line)
-                unfinished = not line.endswith(b"\n")
-            offset += len(line)
+        end, last = 0, b"\n"
+        for last in self._lines(range(len(verdict.kept))):
+            end += len(last)
+        self.last: Row | None = row_of(last)
+        self._last_offset = end - len(last)
         self._file.truncate(end)
         self._file.seek(end)
-        if unfinished:
+        if not last.endswith(b"\n"):
             self._write(b"\n")
+
+    def _lines(self, numbers: Iterable[int]) -> Iterator[bytes]:
+        wanted = set(numbers)
+        return (line for number, line in enumerate(lines_of(self._path)) if number in wanted)
+
+    def _set_aside(self, damaged: list[int]) -> str:
+        kept = self._path.with_name(unused_name(self._path.parent, f"{self._path.name}.damaged"))
+        write_file(kept, b"".join(self._lines(damaged)), in_own_folder)
+        shown = ", ".join(str(number + 1) for number in damaged[:5]) + " and more" * (len(damaged) > 5)
+        return (
+            f"{self._path} is damaged at line{'s' * (len(damaged) > 1)} {shown}, where a step cannot be read or is "
+            f"out of order. What stood there is now in {kept.name}, and the other rows stay."
+        )
 
     def write(self, row: Row) -> None:
         """A second row for the last step takes the first one's place."""

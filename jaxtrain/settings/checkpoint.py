@@ -13,14 +13,16 @@ from jaxtrain.storage import place_of
 from jaxtrain.storage.lease import LONGEST_S
 from jaxtrain.storage.place import Place
 
+DEFAULT_MINUTES = 30
+
 
 class CheckpointConfig(Section):
     """When and where to save, what to keep, and where to branch from."""
 
     every: Count = 1000
     """Steps between saves. The last step is saved too. With 0, and no `every_minutes`, nothing is saved at all."""
-    every_minutes: NonNegative = 0
-    """Also save once this long has passed since the last save."""
+    every_minutes: NonNegative | None = None
+    """Also save once this long has passed since the last save. Unset, it is 30, or off if `every` is 0. 0 is off."""
     store: str | None = None
     """A folder, or an `s3://` or `gs://` URL, in place of the run folder's `checkpoints/`."""
     lease_s: Annotated[Positive, Field(ge=1, le=LONGEST_S)] = 60
@@ -47,8 +49,13 @@ class CheckpointConfig(Section):
             raise InputError(f"checkpoint.store: {error}") from None
 
     @property
+    def minutes(self) -> float:
+        """Between saves by the clock; 0 if there are none."""
+        return DEFAULT_MINUTES * bool(self.every) if self.every_minutes is None else self.every_minutes
+
+    @property
     def saves(self) -> bool:
-        return bool(self.every or self.every_minutes)
+        return bool(self.every or self.minutes)
 
     def is_milestone(self, step: int) -> bool:
         return self.keep_every > 0 and step % self.keep_every == 0

@@ -12,7 +12,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,7 +21,7 @@ from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.paths import cache_folder, private_cache
 from jaxtrain.storage.folder import Folder
 from jaxtrain.storage.lease import FILE_NAME, Lease
-from jaxtrain.storage.place import MANIFEST, Confirm, Holder, cause_of
+from jaxtrain.storage.place import MANIFEST, Confirm, Holder, Place, cause_of
 
 FINISHED = ".finished"
 # TensorStore would wait for a silent server for ever, and retry for a quarter of an hour.
@@ -117,7 +117,7 @@ class Bucket:
             raise InputError(f"{cache_folder()}: {error.strerror}. Set JAXTRAIN_CACHE to a folder with room.") from None
         return copy
 
-    def link(self, target: Self) -> bool:
+    def link(self, target: Place, names: Iterable[str]) -> bool:
         return False
 
     def free_bytes(self) -> int | None:

@@ -1,16 +1,16 @@
-"""A `Place` on a mounted file system. An entry is finished by renaming it, and `flock` keeps other writers out."""
+"""A `Place` on a mounted file system. An entry is finished by renaming it, and a lock keeps other writers out."""
 
 import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PosixPath
 from typing import Any, Self
 
 from jaxtrain.errors import InputError
-from jaxtrain.locks import locked
-from jaxtrain.storage.place import BLOCK_BYTES, MANIFEST, Confirm, Holder
+from jaxtrain.storage.exclusion import alone
+from jaxtrain.storage.place import BLOCK_BYTES, MANIFEST, RETIRED, Confirm, Holder, Place
 from jaxtrain.storage.writing import flush, in_own_folder, remove_drafts, write_file
 
 # A folder has this suffix while it is written or deleted, so one without it was once whole.
@@ -29,7 +29,8 @@ class Folder(PosixPath):
         write_file(self, content, in_own_folder)
 
     def files(self) -> list[str]:
-        return sorted(path.relative_to(self).as_posix() for path in self.glob("**/*") if path.is_file())
+        found = (path for path in self.glob("**/*") if path.is_symlink() or not path.is_dir())
+        return sorted(path.relative_to(self).as_posix() for path in found)
 
     def remove(self) -> None:
         if self.is_dir() and not self.is_symlink():
@@ -47,11 +48,17 @@ class Folder(PosixPath):
     def on_disk(self) -> Path:
         return self
 
-    def link(self, target: Self) -> bool:
+    def link(self, target: Place, names: Iterable[str]) -> bool:
+        if not isinstance(target, Folder):
+            return False
+        links = {self / name: target / name for name in names}
         try:
-            shutil.copytree(self, target, copy_function=os.link)
-        except OSError:  # They are gone, or the file system has no hard links.
-            target.remove()
+            for file, link in links.items():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.hardlink_to(file)
+        except OSError:  # They are gone, on another disk, or on one without hard links.
+            for link in links.values():
+                link.unlink(missing_ok=True)
             return False
         return True
 
@@ -61,15 +68,15 @@ class Folder(PosixPath):
 
     def entries(self, start: str) -> dict[str, bool]:
         try:
-            return {path.name: path.suffix != UNFINISHED for path in self.iterdir() if path.name.startswith(start)}
+            found = [path for path in self.iterdir() if path.name.startswith(start)]
+            return {path.name: path.suffix != UNFINISHED and not os.path.lexists(path / RETIRED) for path in found}
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except OSError as error:
             raise InputError(f"{self} cannot be read: {error.strerror}.") from None
 
     def begin(self, name: str) -> Self:
-        (draft := self / (name + UNFINISHED)).remove()
-        draft.mkdir(parents=True)
+        (draft := self / (name + UNFINISHED)).mkdir(parents=True)
         return draft
 
     def finish(self, manifest: bytes) -> Self:
@@ -82,17 +89,17 @@ class Folder(PosixPath):
         return finished
 
     def withdraw(self) -> None:
-        self.rename(self.with_name(self.name + UNFINISHED))
+        if not (self / RETIRED).exists():
+            self.rename(self.with_name(self.name + UNFINISHED))
 
     @contextlib.contextmanager
     def hold(self, holder: Holder | None = None) -> Iterator[Confirm]:
-        """The system releases the lock however the process ends, so no lease is needed."""
         made = [path for path in (self, *self.parents) if not path.exists()]
         self.mkdir(parents=True, exist_ok=True)
-        with locked(self / LOCK):
+        with alone(self / LOCK) as confirm:
             remove_drafts(self)
             try:
-                yield lambda: None
+                yield confirm
             finally:
                 with contextlib.suppress(OSError):
                     # A run that was refused leaves no folder behind.

@@ -70,7 +70,8 @@ class Lease:
             self._terms = self._terms._replace(seconds=0)
             with contextlib.suppress(*FAILURES, Displaced):  # Then it runs out.
                 self._renew()
-                run_files.remove(self._holder.folder, LEASE_TOKEN)
+                if self._holder.folder:
+                    run_files.remove(self._holder.folder, LEASE_TOKEN)
 
     def _take(self) -> None:
         content, version = self._file.read_version()
@@ -80,10 +81,13 @@ class Lease:
         if not self._file.replace_version(version, self._content()) and not self._is_own():
             raise Busy
         with contextlib.suppress(*FAILURES):  # It only spares a restart the wait.
-            run_files.write(self._holder.folder, LEASE_TOKEN, self._terms.token.encode())
+            if self._holder.folder:
+                run_files.write(self._holder.folder, LEASE_TOKEN, self._terms.token.encode())
 
     def _earlier_token(self) -> bytes | None:
         """Whoever has locked the holder's folder knows that the holder named there has ended."""
+        if not self._holder.folder:
+            return None
         with contextlib.suppress(OSError), (self._holder.folder / LEASE_TOKEN).open("rb") as file:
             return file.read(MAX_BYTES)
         return None

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol, Self
 from jaxtrain.errors import InputError, Unreachable
 
 MANIFEST = "manifest.json"
+# In an entry that holds other programs' files, and so stays where it is when it is withdrawn.
+RETIRED = "retired.txt"
 BLOCK_BYTES = 8 << 20
 # A disk fails, a server refuses, or it does not answer.
 FAILURES = (OSError, InputError, Unreachable)
@@ -26,8 +28,8 @@ class Displaced(Exception):
 class Holder(NamedTuple):
     """A run that wants to be a place's only writer."""
 
-    folder: Path
-    """Its own folder, which it has locked."""
+    folder: Path | None
+    """Its own folder, if it holds one."""
     lease_s: float
     notify: Callable[[str], None]
 
@@ -67,8 +69,8 @@ class Place(Protocol):
     def on_disk(self) -> Path:
         """A folder on this host that holds them."""
 
-    def link(self, target: Self) -> bool:
-        """Gives `target` the same files without copying them, if that can be done."""
+    def link(self, target: "Place", names: Iterable[str]) -> bool:
+        """Gives `target` all of these files without copying them, or else none."""
 
     def free_bytes(self) -> int | None:
         """None if there is no known limit."""
@@ -79,7 +81,7 @@ class Place(Protocol):
         """Each name under this one that begins with `start`, and whether it was finished."""
 
     def begin(self, name: str) -> Self:
-        """The unfinished entry in which to write what will be called `name`."""
+        """A new, unfinished entry in which to write what will be called `name`."""
 
     def finish(self, manifest: bytes) -> Self:
         """Adds the manifest to this unfinished entry, and returns the finished one."""

@@ -118,7 +118,7 @@ def test_damage_to_any_file_is_found(out, damage):
             path.write_bytes(whole[:-1])
         else:
             path.unlink()
-        assert find_checkpoint(out, notify=said.append).step == 2
+        assert find_checkpoint(out, notify=said.append, fall_back=True).step == 2
         assert name in said[0] and "Falling back to step 2" in said[0]
         path.write_bytes(whole)
     assert find_checkpoint(out, notify=pytest.fail).step == 4
@@ -136,7 +136,7 @@ def test_processes_share_the_checking_and_agree(out):
             meeting.wait()
             return gathered
 
-        steps[rank] = find_checkpoint(out, notify=print, team=Team(rank, 3, gather)).step
+        steps[rank] = find_checkpoint(out, notify=print, team=Team(rank, 3, gather), fall_back=True).step
 
     threads = [threading.Thread(target=member, args=(rank,)) for rank in range(3)]
     for thread in threads:

@@ -197,7 +197,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_convert_takes_the_latest_whole_checkpoint_or_the_one_named(run, tmp_path, capsys):
+def test_convert_takes_the_latest_checkpoint_or_the_one_named(run, tmp_path, capsys):
     bench = Bench()
     assert convert.main([str(run), "--out", str(tmp_path / "latest")]) == 0
     np.testing.assert_array_equal(stored(tmp_path / "latest").read("head"), bench.state(2).weights["head"])
@@ -207,8 +207,9 @@ def test_convert_takes_the_latest_whole_checkpoint_or_the_one_named(run, tmp_pat
 
     flip_byte(largest_file(list_checkpoints(run)[0]))
     assert convert.main([str(run), "--step", "2", "--out", str(tmp_path / "named")]) == 2
-    assert convert.main([str(run), "--dtype", "bf16", "--out", str(tmp_path / "earlier")]) == 0
-    assert "Falling back to step 1" in capsys.readouterr().err
+    assert convert.main([str(run), "--out", str(tmp_path / "named")]) == 2
+    assert "--step 1 would work" in capsys.readouterr().err
+    assert convert.main([str(run), "--step", "1", "--dtype", "bf16", "--out", str(tmp_path / "earlier")]) == 0
     rounded = bench.state(1).weights["head"].astype("bfloat16").astype("float32")
     np.testing.assert_array_equal(stored(tmp_path / "earlier").read("head"), rounded)
     assert not (tmp_path / "named").exists()

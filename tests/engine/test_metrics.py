@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.monitoring import console, metrics, summary
 from jaxtrain.monitoring.dashboards import TensorBoard, check_wandb
 from jaxtrain.monitoring.metrics import MetricsFile
+from tests.engine.saved_runs import rows
 from tests.training import column, rows_of
 
 ROW = {"step": 50, "loss": 2.5, "tokens_per_s": 12345.6, "step_time_s": 2.0, "mfu": 0.412}
@@ -34,6 +36,40 @@ def test_a_log_cut_at_any_byte_after_the_checkpoint_resumes_to_the_same_log(tmp_
         (tmp_path / "metrics.jsonl").write_bytes(whole[:end])
         write(tmp_path, 2, rows[2:])
         assert (tmp_path / "metrics.jsonl").read_bytes() == whole
+
+
+def resumed(folder, lines, step):
+    (folder / "metrics.jsonl").write_text("".join(lines))
+    file = MetricsFile(folder / "metrics.jsonl", step, 64 * step)
+    file.close()
+    return (folder / "metrics.jsonl").read_text().splitlines(keepends=True), file.damage
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_any_changed_digit_of_a_step_costs_that_row_alone(every, tmp_path):
+    whole = rows(*range(every, 13 * every, every)).splitlines(keepends=True)
+    kept = tmp_path / "metrics.jsonl.damaged"
+    for number, line in enumerate(whole[:-2]):
+        for at, digit in itertools.product(range(9, line.index(",")), "0123456789"):
+            if (changed := line[:at] + digit + line[at + 1 :]) == line:
+                continue
+            lines = [*whole[:number], changed, *whole[number + 1 :]]
+            left, damage = resumed(tmp_path, lines, 10 * every)
+            if damage:
+                assert left == whole[:number] + whole[number + 1 : 10] and f"at line {number + 1}," in damage
+                assert kept.read_text() == changed
+                kept.unlink()
+            else:  # Between its neighbours, it could be true.
+                assert left == lines[:10] and abs(json.loads(changed)["step"] - every * (number + 1)) < every
+
+
+def test_other_damage_costs_no_good_row(tmp_path):
+    whole = rows(*range(1, 9)).splitlines(keepends=True)
+    noted, repeated, late = [*whole[:2], "lr changed here\n", *whole[2:]], whole[:4] + whole[1:], whole + whole[2:3]
+    for lines in (noted, repeated, late, [*whole[:5], "\0" * 99 + "}\n", *whole[5:]]):
+        left, damage = resumed(tmp_path, lines, 6)
+        assert left == whole[:6] and "is damaged at line" in damage
+    assert resumed(tmp_path, whole, 6) == (whole[:6], None)
 
 
 def test_a_later_row_for_the_same_step_replaces_it(tmp_path):

@@ -9,7 +9,6 @@ import pytest
 
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
-from jaxtrain.monitoring import lineage
 from jaxtrain.step.loss_scale import INITIAL_SCALE
 from tests.engine.saved_runs import (
     SMALL,
@@ -130,7 +129,7 @@ def test_a_branch_with_nothing_changed_trains_as_its_parent_did(files, tmp_path)
     assert run_train(branch, branch / "config.yaml", "train.steps=3") == 0
     assert logged(branch, "loss") == expected
     assert saved_steps(branch) == [1, 3]
-    assert lineage.recorded_branch(branch) == (branch / "../parent", 3)
+    assert json.loads((branch / "branch.json").read_text()).items() >= {"parent": "../parent", "step": 3}.items()
 
 
 @pytest.mark.slow

@@ -232,3 +232,16 @@ def test_a_bucket_that_holds_anothers_file_is_refused(name, local_buckets, tmp_p
     with pytest.raises(InputError, match=f"{name} was not written by jaxtrain.* another checkpoint.store"):
         bench_on(URL).restore(tmp_path)
     assert place_of(URL).files() == [name]
+
+
+def test_old_checkpoints_are_deleted_around_the_files_of_others(store, tmp_path):
+    bench = bench_on(store, "checkpoint.keep=1")
+    bench.save(tmp_path / "run", 1)
+    theirs = ["step_00000000/weights.bin", "step_00000001/state/scores.json", "step_00000002.unfinished/notes.txt"]
+    theirs += ["step_00000009.unfinished", "step_notes.unfinished/state/a"]
+    for name in theirs:
+        (store / name).put(b"theirs")
+    bench.save(tmp_path / "run", 2, 3)
+    left = [name for name in store.files() if name.startswith("step_") and not name.startswith("step_00000003")]
+    assert left == sorted([*theirs, "step_00000001/retired.txt"])
+    assert 1 not in saved_steps(str(store)) and bench.restore(tmp_path / "run")[1].step == 3

@@ -4,8 +4,9 @@ import json
 import math
 import random
 
+from jaxtrain.checkpoints import lineage
 from jaxtrain.config import load_config, to_yaml
-from jaxtrain.monitoring import lineage, timeline
+from jaxtrain.monitoring import timeline
 
 RUNS = """\
 name,model,nodes,dp,tp,pp,zero,micro_batch,micro_batches,seq_len,status,tokens_per_s_per_gpu,peak_reserved_gib

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxtrain import viz
-from jaxtrain.monitoring import lineage
+from jaxtrain.checkpoints import lineage
 from jaxtrain.report import main
 from jaxtrain.viz.reports import history
 from tests.viz.samples import write_family_of_runs, write_long_run

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.checkpoints import lineage
 from jaxtrain.errors import InputError
 from jaxtrain.files.yaml_file import read_yaml
-from jaxtrain.monitoring import lineage, timeline
+from jaxtrain.monitoring import timeline
 from jaxtrain.paths import real_path
+from jaxtrain.storage import place_of
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.curves import Event, Series
 from jaxtrain.viz.reports.history import History, read_history
@@ -91,7 +93,8 @@ def on_one_axis(runs: Sequence[Run], notify: Notify) -> list[Series]:
 
 def _origin(run: Run, runs: Sequence[Run], notify: Notify) -> tuple[Run | None, int, list[Event]]:
     """The parent if it is on the page, the parent's step, and the branch's start as an event."""
-    origin = lineage.recorded_branch(run.folder) or _named_in_config(run)
+    recorded = lineage.read_lineage(place_of(run.folder))
+    origin = (run.folder / recorded.parent, recorded.step) if recorded else _named_in_config(run)
     if origin is None:
         return None, 0, []
     folder, step = real_path(origin[0]), origin[1]
