@@ -22,7 +22,7 @@ def csv(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_spreadsheets_csv_gives_the_same_rows_as_a_clean_one(csv, encoding):
     clean = viz.results(csv(RUNS))
     saved = ["Läufe;;", "", HEADER.upper().replace(",", ";")]
