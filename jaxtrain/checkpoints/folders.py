@@ -92,12 +92,18 @@ class Checkpoint:
 
     def choose_tokenizer(self, given: str | None, notify: Notify) -> str:
         """A run on ready-made ids may never have been told which tokenizer made them."""
-        vocab = self.config.model.vocab
-        if not (given or self.config.data.tokenizer or self.manifest["tokenizer"]["stored"]) and vocab != _BYTE_VOCAB:
-            notify(
-                f"warning: the run named no tokenizer, so bytes is used, though model.vocab={vocab}. "
-                "If its ids came from another, name that with --tokenizer."
-            )
+        vocab, record = self.config.model.vocab, self.manifest["tokenizer"]
+        if not (given or self.config.data.tokenizer or record["stored"] or record.get("fits")):
+            if "fits" in record:
+                raise InputError(
+                    f"{self.folder} was trained on ready-made ids that are not bytes, and named no tokenizer. Name "
+                    "the one that made them with --tokenizer. If there is none, --tokenizer bytes would work."
+                )
+            if vocab != _BYTE_VOCAB:  # Synthetic ids have no tokenizer, and earlier releases kept no record.
+                notify(
+                    f"warning: the run named no tokenizer, so bytes is used, though model.vocab={vocab}. "
+                    "If its ids came from another, name that with --tokenizer."
+                )
         return given or self.tokenizer_spec
 
 

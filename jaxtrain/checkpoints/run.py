@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints import folders, ownership, resuming, run_folder
+from jaxtrain.checkpoints import folders, ownership, resuming, run_folder, tokenizer_checks
 from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights
 from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.destination import Destination
@@ -15,13 +15,13 @@ from jaxtrain.checkpoints.saver import Saver
 from jaxtrain.checkpoints.store import Store, read_record, write_record
 from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.config.huggingface import model_type_of
-from jaxtrain.data import DataPosition, TrainingData, describe_difference, tokenizer_spec
+from jaxtrain.data import DataPosition, TrainingData, describe_difference
 from jaxtrain.errors import InputError
 from jaxtrain.huggingface import importing
+from jaxtrain.huggingface.adapters import is_on_origin
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
 from jaxtrain.paths import local_folder
-from jaxtrain.settings.data import BYTES
 from jaxtrain.step.program import State, StepProgram
 from jaxtrain.storage import place_of
 from jaxtrain.storage.place import Holder
@@ -69,8 +69,8 @@ class Run:
     ) -> None:
         self.folder, self.store = folder, store = destination.folder, destination.store
         self._program, self._config, self._data, self._team, self._notify = program, program.config, data, team, notify
-        self._stores_tokenizer = tokenizer_spec(self._config) != BYTES
-        save_tokenizer = data.tokenizer.save if self._stores_tokenizer else None
+        self._tokenizer_record = tokenizer_checks.record_of(self._config, data)
+        save_tokenizer = data.tokenizer.save if self._tokenizer_record["stored"] else None
         self._writer = CheckpointWriter(destination, program, team, notify, save_tokenizer)
         self._untrained = set(program.layout.splits) - set(program.trained)
         self._source: Checkpoint | None = None
@@ -162,7 +162,7 @@ class Run:
             "progress": dataclasses.asdict(bookmark),
             "config": self._config.model_dump(mode="json"),
             "data": self._data.fingerprint,
-            "tokenizer": {"stored": self._stores_tokenizer, "fingerprint": self._data.tokenizer.fingerprint},
+            "tokenizer": self._tokenizer_record,
             "origin": self._origin,
             "own_code": self._program.own_code,
         }
@@ -216,11 +216,8 @@ class Run:
         self._origin = self._team.agree(lambda: own.update(importing.describe_origin(model, self._notify)) or own)
         for notice in importing.tuning_notices(self._config):
             self._notify(notice)
-        if self._stores_tokenizer and (tokens := self._data.tokenizer.vocab_size) > model.vocab:
-            self._notify(
-                f"warning: the tokenizer has {tokens:,} tokens, but the model has rows for only {model.vocab:,}, and "
-                f"so will its export. model.vocab={tokens} adds the rest."
-            )
+        if note := tokenizer_checks.check_suits_import(self._config, self._data.tokenizer):
+            self._notify(note)
         # Hosts with caches of their own may hold different versions of a model from the Hub.
         if len(set(self._team.gather(own["fingerprint"]))) > 1:
             raise InputError(
@@ -271,16 +268,7 @@ class Run:
                 write_record(self.folder, store, max(recorded, checkpoint.step))
 
     def _check_tokenizer(self, checkpoint: Checkpoint) -> None:
-        """Naming another can be right, as with a base model's chat variant. Falling back to a default never is."""
-        if checkpoint.manifest["tokenizer"]["fingerprint"] == self._data.tokenizer.fingerprint:
-            return
-        difference = f"{checkpoint.folder} was trained with another tokenizer than {tokenizer_spec(self._config)}"
-        if not self._config.data.tokenizer:
-            stored = checkpoint.manifest["tokenizer"]["stored"]
-            # Not the checkpoint's own folder, which its run may delete.
-            works = f"Set data.tokenizer to that one, or to a copy of {checkpoint.tokenizer_spec}"
-            raise InputError(f"{difference}. {works if stored else 'data.tokenizer=bytes would work'}.")
-        self._notify(f"warning: {difference}. Its weights suit the new one only where the ids mean the same.")
+        tokenizer_checks.check_suits_checkpoint(checkpoint, self._config, self._data.tokenizer, self._tokenizer_record)
 
     def _starts_from_origin_of(self, checkpoint: Checkpoint) -> bool:
         model, origin = self._config.model, checkpoint.manifest["origin"]
@@ -301,6 +289,9 @@ class Run:
             )
         self._check_tokenizer(checkpoint)
         self._source, self._origin = checkpoint, checkpoint.manifest["origin"]
+        if self._origin:  # Other adapters than the parent's start from weights that have the parent's merged in.
+            keeps_base = is_on_origin(checkpoint.config, self._origin) and checkpoint.config.tuning == config.tuning
+            self._origin = self._origin | {"is_base": keeps_base}
         self._with_optimizer = config.checkpoint.load_optimizer
         changes = resuming.changes_between(checkpoint.config, config)
         stopped = DataPosition.from_json(checkpoint.manifest["progress"]["data_position"])

@@ -55,10 +55,13 @@ def convert(
 def _what_adapters_lack(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> Iterator[str]:
     """PEFT takes all but the adapters from the base model's folder."""
     from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
+    from jaxtrain.huggingface.adapters import is_on_origin
 
     config, origin = checkpoint.config, checkpoint.manifest["origin"]
-    if not origin or config.checkpoint.load or config.model.vocab > origin["config"].get("vocab_size", math.inf):
-        yield "the adapters belong on the weights that this run started from, not on a published model's."
+    if not is_on_origin(config, origin):
+        yield "the adapters belong on the weights that this run started from, so they name no published model."
+    elif config.model.vocab > origin["config"].get("vocab_size", math.inf):
+        yield f"the base model lacks the rows of the tokens that model.vocab={config.model.vocab} added."
     tokenizer = as_trained(checkpoint, tokenizer)
     if origin and set(tokenizer.reply_end_ids) - set(named_stop_ids(origin)):
         yield (

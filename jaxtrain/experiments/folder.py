@@ -34,6 +34,7 @@ _MARKS = {
     "results.csv": writing.starting(",".join(FIRST_COLUMNS).encode()),
     "sweep.json": versioned("gpus_per_node"),
     "result.json": versioned("result"),
+    "inputs.json": versioned("inputs"),
     "job.json": versioned("job"),
     "settings.yaml": writing.starting(rb"(version: \d+\n)?mesh:.*^model:"),
     ".sh": writing.starting(rb"#!/bin/bash\ntrials=\(.* -m jaxtrain\.experiments\.slurm "),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxtrain.errors import InputError
+from jaxtrain.experiments import inputs
 from jaxtrain.experiments import slurm as slurm_arrays
 from jaxtrain.experiments.folder import Row, SweepFolder
 from jaxtrain.experiments.predictions import predict_trials
@@ -60,6 +61,8 @@ def sweep(
     except Busy:
         raise InputError(f"another sweep is running in {out}. Wait for it, or give another --out.") from None
     with lock:
+        if not predict:
+            inputs.check_and_record(folder, valid, imports)
         folder.list_trials(trials, predictions, settings.gpus_per_node)
         folder.write_results()
         _announce_invalid([trial for trial in trials if trial.problem], notify)

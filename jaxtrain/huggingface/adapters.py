@@ -99,6 +99,11 @@ def _advice(config: Config) -> str:
     )
 
 
+def is_on_origin(config: Config, origin: Mapping[str, Any] | None) -> bool:
+    """Whether a run has adapters, on weights that are still those of `model.init_from`. A branch records that."""
+    return bool(origin and config.lora.rank and origin.get("is_base", not config.checkpoint.load))
+
+
 def write_adapters(
     config: Config, origin: Mapping[str, Any], read: Callable[[str], np.ndarray], out: Path, dtype: Any
 ) -> None:
@@ -119,7 +124,7 @@ def write_adapters(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.model.init_from,
+        "base_model_name_or_path": config.model.init_from if is_on_origin(config, origin) else None,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": [name for name, module in modules.items() if module.is_linear],

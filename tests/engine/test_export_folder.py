@@ -35,7 +35,6 @@ def test_a_killed_export_starts_again_and_leaves_nothing_of_the_first(run, tmp_p
     with pytest.raises(InputError, match=r"holds notes\.txt"):
         convert(run, out)
     (out / "notes.txt").unlink()
-    (out / ".unfinished-from-the-last-release").mkdir()
     convert(run, out)
     convert(run, tmp_path / "unbroken")
     assert {path.name for path in out.iterdir()} == {path.name for path in (tmp_path / "unbroken").iterdir()}
@@ -48,3 +47,22 @@ def test_an_export_that_is_under_way_is_left_alone(tmp_path):
             pass
     with pytest.raises(InputError, match=r"holds config\.json"):
         check_is_free(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", [".unfinished-thesis/chapter.tex", ".unfinished-export/notes.txt", "old-1.safetensors"]
+)
+def test_a_file_that_is_named_like_a_leftover_stays(run, tmp_path, name):
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path, "2"])
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match="is not empty"):
+        convert(run, tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_file_that_appears_during_an_export_stays(tmp_path):
+    with pytest.raises(InputError, match="is not empty"), filling(tmp_path, "config.json") as staging:
+        (staging / "config.json").touch()
+        (tmp_path / "config.json").write_text("mine")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"config.json": "mine"}

@@ -198,3 +198,19 @@ def test_anothers_file_is_not_replaced(sweep, name, text, swept_before):
     sweep(grid, "--dry-run") if swept_before else sweep.out.mkdir()
     (sweep.out / name).write_text(text)
     assert sweep(grid, "--dry-run") == 2 and (sweep.out / name).read_text() == text
+
+
+@pytest.mark.parametrize("changed", ["text.txt", "mine.py"])
+def test_results_on_other_data_or_code_are_not_mixed(sweep, scripted, changed, tmp_path, capsys):
+    def run(rates):
+        text = f"base: {{data.train: {tmp_path}/text.txt}}\ngrid: {{optimizer.lr: {rates}}}"
+        return sweep(text, "--import", str(tmp_path / "mine.py"))
+
+    for name in ("text.txt", "mine.py"):
+        (tmp_path / name).write_text("a = 1")
+    assert run([0.1]) == 0
+    (tmp_path / changed).write_text("a = 2")
+    assert run([0.1, 0.2]) == 2 and f"{changed} has changed" in capsys.readouterr().err
+    assert sweep.column("status") == ["ok"]
+    (sweep.out / "inputs.json").unlink()
+    assert run([0.1, 0.2]) == 0 and sweep.column("status") == ["ok", "ok"]
