@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         default="file",
         help="what one document is in plain text (default: file)",
     )
+    add("--encoding", default="utf-8", help="of files with no byte-order mark, such as windows-1252 (default: utf-8)")
     add("--chat-template", metavar="T", help="a Jinja file, another tokenizer's folder or name, or plain")
     add("--bad-rows", choices=["error", "skip"], default="error", help="stop at a bad row, or list it and go on")
     add("--objective", choices=["next_token", "dpo"], help="dpo reads preference pairs (default: as the first row)")
@@ -49,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         chat_template=args.chat_template,
         bad_rows=args.bad_rows,
         objective=args.objective,
+        encoding=args.encoding,
     )
     if args.json:
         print(json.dumps(made, indent=2))

@@ -16,9 +16,9 @@ from jaxtrain.job.launchers import Process, find_process
 # What has a bearing on an evaluation: keys, and whole sections.
 SETTINGS = (
     *("data.eval", "data.seq_len", "data.packing", "data.long_documents", "data.text_field", "data.text_documents"),
-    *("data.tokenizer", "data.chat_template", "data.bad_rows", "model.rope_base", "model.rope_scaling"),
-    *("train.precision", "train.fp8_scaling", "train.attention", "train.global_batch", "train.micro_batch"),
-    *("train.pad_batch", "parallel", "cluster", "mesh"),
+    *("data.tokenizer", "data.chat_template", "data.bad_rows", "data.encoding", "data.accept_dropped"),
+    *("model.rope_base", "model.rope_scaling", "train.precision", "train.fp8_scaling", "train.attention"),
+    *("train.global_batch", "train.micro_batch", "train.pad_batch", "parallel", "cluster", "mesh"),
 )
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
 from jaxtrain.errors import InputError, suggest
+from jaxtrain.files.opening import UTF8, Encoding
 from jaxtrain.paths import exists
 from jaxtrain.settings import step_ranges
 from jaxtrain.settings.section import Length, NonNegative, Section, Size
@@ -86,6 +87,8 @@ class DataConfig(Section):
     """The field of a row that holds its text."""
     text_documents: TextDocuments = "file"
     """What one document is in a plain text file."""
+    encoding: str = UTF8
+    """Of text, JSON and CSV files that have no byte-order mark, such as `windows-1252`, `gbk` or `shift_jis`."""
 
     @field_validator("train", mode="before")
     @classmethod
@@ -113,6 +116,12 @@ class DataConfig(Section):
     @field_serializer("skip_steps")
     def _write_skip_steps(self, ranges: Any) -> Any:
         return step_ranges.written(ranges)
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        Encoding(name, "data.encoding={}").codec()
+        return name
 
     @field_validator("tokenizer", "chat_template", mode="before")
     @classmethod

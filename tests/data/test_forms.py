@@ -221,7 +221,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     (tmp_path / "a.csv").write_bytes(
         "sep=;\r\nMy notes;;\r\n Text ;Id;\r\nUn café très serré, s’il vous plaît;1;\r\n;;\r\n".encode("cp1252")
     )
-    prepare(tmp_path / "a.csv", tmp_path / "out")
+    prepare(tmp_path / "a.csv", tmp_path / "out", encoding="windows-1252")
     assert stored(tmp_path / "out") == as_bytes("Un café très serré, s’il vous plaît")
 
 

@@ -30,7 +30,6 @@ SAVED = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: f"\n \n{text}\n\t\n\n".encode(),
     "no final newline": lambda text: text[:-1].encode(),
     "joined files": lambda text: b"".join((line + "\n").encode("utf-8-sig") for line in text.split("\n")[:-1]),

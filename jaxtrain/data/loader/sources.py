@@ -13,7 +13,7 @@ from jaxtrain.config import Config
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.downloads import on_disk
-from jaxtrain.data.raw.files import counted, find_files
+from jaxtrain.data.raw.files import Listing, counted, find_files
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.data.store import token_store
 from jaxtrain.data.store.checking import check_on_opening
@@ -23,7 +23,8 @@ from jaxtrain.data.tokenising.preparation import cached_store, discard_cached
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.settings.data import BYTES, SYNTHETIC, Source
+from jaxtrain.files.opening import UTF8
+from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.
 SAMPLED_BYTES = 8 << 20
@@ -44,9 +45,19 @@ def check_files(config: Config) -> None:
 
 def _files_by_path(key: str, sources: tuple[Source, ...], config: Config) -> dict[str, set[Path]]:
     with naming(key):
-        paths = (source.path for source in sources if source.path != SYNTHETIC)
-        listings = {path: find_files([path], None, config.data.text_field, key == "data.eval") for path in paths}
+        named = (source for source in sources if source.path != SYNTHETIC)
+        listings = {source.path: list_source(source, config, key == "data.eval") for source in named}
         return {path: {file.path.resolve() for file in listing.files} for path, listing in listings.items()}
+
+
+def read_options(source: Source, config: Config) -> ReadOptions:
+    data = config.data
+    encoding = UTF8 if source.path == BUILT_IN else data.encoding
+    return ReadOptions(data.text_field, data.text_documents, data.bad_rows, config.train.objective, encoding)
+
+
+def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:
+    return find_files([source.path], None, read_options(source, config), held_out)
 
 
 def tokenizer_spec(config: Config) -> str:
@@ -58,7 +69,7 @@ def tokenizer_spec(config: Config) -> str:
         return model
     for source in config.data.train_sources:
         with contextlib.suppress(InputError):  # Opening the data reports it; exporting a model needs no data.
-            first = find_files([source.path]).files[0] if source.path != SYNTHETIC else None
+            first = list_source(source, config).files[0] if source.path != SYNTHETIC else None
             if first and first.format == "store" and has_tokenizer(own := on_disk(first).path / token_store.TOKENIZER):
                 return str(own)
     return BYTES
@@ -101,11 +112,9 @@ def naming(key: str) -> Iterator[None]:
 
 
 def open_corpus(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool = False) -> Corpus:
-    data = config.data
-    listing = find_files([source.path], None, data.text_field, held_out)
+    listing = list_source(source, config, held_out)
     if listing.is_raw:
-        options = ReadOptions(data.text_field, data.text_documents, data.bad_rows, config.train.objective)
-        folder = cached_store(listing.files, tokenizer, options)
+        folder = cached_store(listing.files, tokenizer, read_options(source, config))
         corpus, manifest = token_store.open_store(folder, functools.partial(discard_cached, folder))
         _check_suits(folder, manifest, config, tokenizer, source.path)
         parts = [corpus]

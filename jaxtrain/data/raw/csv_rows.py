@@ -11,27 +11,34 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxtrain.data.raw.forms import STRUCTURED, known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, ReadOptions
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import SPREADSHEET, read_lines
+from jaxtrain.files.csv_header import TOP_LINES, Header, candidates, find_header
+from jaxtrain.files.opening import read_lines
 
-# A title, or a spreadsheet's `sep=;`, may stand above the header.
-_HEADER_LINES = 20
 _TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
 
 
-def csv_rows(file: IO[bytes], path: Path, text_field: str) -> Iterator[tuple[Place, Any]]:
-    lines = (line for _, line in read_lines(file, path, MAX_ROW_CHARACTERS, SPREADSHEET, keep_line_ends=True))
-    top = list(itertools.islice(lines, _HEADER_LINES))
+def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tuple[Place, Any]]:
+    text_field, lines = options.text_field, _lines(file, path, options)
+    top = list(itertools.islice(lines, TOP_LINES))
     if not any(line.strip() for line in top):
         return
-    above, delimiter, names = _find_header(top, path, text_field)
+    if not (header := _find_header(top, path, text_field)):
+        seen = [cell for cell in next((each.cells for each in candidates(top, path) if any(each.cells)), []) if cell]
+        raise InputError(f"{path}: {no_form(seen, text_field)} The first line must name the columns.")
+    _, above, delimiter, names = header
+    for name in (name for name in known_fields(text_field) if names.count(name) > 1):
+        raise InputError(f"{path}, line {header.line}: two columns are named {name}. Rename one.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     is_spaced = f"{delimiter} " in top[above - 1].strip()  # As in `id, text`.
     reader = csv.reader(
         itertools.chain(top[above:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
     )
+    lower_names = [name.lower() for name in names]
+    if len(names) > 1 and not any(names[1:]):  # A spreadsheet pads a title to the width of the table under it.
+        names = names[:1]
     while True:
         place = Place(path, above + reader.line_num + 1)
         try:
@@ -40,9 +47,7 @@ def csv_rows(file: IO[bytes], path: Path, text_field: str) -> Iterator[tuple[Pla
             raise InputError(f'{place}: not valid CSV ({error}). Inside a quoted cell, write " as "".') from None
         if cells is None:
             return
-        if not any(cell.strip() for cell in cells) or [cell.strip().lower() for cell in cells] == [
-            name.lower() for name in names
-        ]:
+        if not any(cell.strip() for cell in cells) or [cell.strip().lower() for cell in cells] == lower_names:
             continue
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             cause = f"{len(cells)} cell{'s' * (len(cells) != 1)} where the header has {len(names)}"
@@ -63,28 +68,30 @@ def csv_rows(file: IO[bytes], path: Path, text_field: str) -> Iterator[tuple[Pla
         )
 
 
-def has_rows(path: Path, text_field: str) -> bool:
-    """Whether the table's header names any form of row."""
-    with contextlib.suppress(InputError), path.open("rb") as file:
-        return next(csv_rows(file, path, text_field), None) is not None
-    return False
+def is_other_table(path: Path, options: ReadOptions) -> bool:
+    """Whether the table's top can be read, and names no form of row."""
+    with path.open("rb") as file:
+        top = list(itertools.islice(_lines(file, path, options), TOP_LINES))
+    return not _find_header(top, path, options.text_field)
 
 
-def _find_header(lines: list[str], path: Path, text_field: str) -> tuple[int, str, list[str]]:
-    """The number of lines up to the first row, the delimiter, and the columns' names."""
+def _lines(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[str]:
+    return (line for _, line in read_lines(file, path, MAX_ROW_CHARACTERS, options.decoding, keep_line_ends=True))
+
+
+def _find_header(top: list[str], path: Path, text_field: str) -> Header | None:
+    """With the known columns' names in their usual spelling."""
     spellings = {name.lower(): name for name in known_fields(text_field)} | {text_field.lower(): text_field}
-    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    seen: list[str] = []
-    for number, line in enumerate(lines, 1):
-        splits = {each: next(csv.reader([line[:10_000].rstrip("\r\n")], delimiter=each), []) for each in delimiters}
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            names = [spellings.get(cell.strip().lower(), cell.strip()) for cell in cells]
-            seen = seen or list(filter(None, names))
-            if makes_a_row(names, text_field):
-                for name in (name for name in spellings.values() if names.count(name) > 1):
-                    raise InputError(f"{path}, line {number}: two columns are named {name}. Rename one.")
-                return number, delimiter, names
-    raise InputError(f"{path}: {no_form(seen, text_field)} The first line must name the columns.")
+
+    def names(cells: list[str]) -> list[str]:
+        return [spellings.get(cell.lower(), cell) for cell in cells]
+
+    def rate(cells: list[str]) -> int:
+        """A lone `Text` is a title, if a wider header follows."""
+        return makes_a_row(names(cells), text_field) * min(2, sum(map(bool, cells)))
+
+    header = find_header(top, path, rate, best=2)
+    return header and header._replace(cells=names(header.cells))
 
 
 def _value(name: str, cell: str) -> Any:

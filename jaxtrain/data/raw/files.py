@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile, Format, sibling
 from jaxtrain.data.raw.folder_contents import NOT_DATA, LeftOut, beside_the_data, named_as_held_out, other_splits
+from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.errors import InputError
 from jaxtrain.files.remote import RemotePath, path_of
 from jaxtrain.settings.data import BUILT_IN
@@ -30,6 +31,8 @@ _FORMATS: dict[str, Format] = {
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # Reading one of these as plain text would train on its syntax.
 _UNREADABLE = (".npy", ".npz", ".pkl", ".pt", ".xlsx", ".docx", ".pdf", ".zip", ".tar", ".tgz")
+# After a data file's own extension, these mark a download that stopped, or a compression that is not read.
+_WRAPPERS = (".part", ".partial", ".crdownload", ".incomplete", ".lz4", ".br", ".zip", ".7z", ".rar")
 _COMPANION = re.compile(r"\.idx$|\.ds\.(index|metadata|loss)$", re.IGNORECASE)
 
 # Inputs up to this size are compared by their whole content; larger ones by their times and a sample.
@@ -68,7 +71,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def find_files(
-    patterns: Sequence[str], leave_out: Path | None = None, text_field: str = "text", held_out: bool = False
+    patterns: Sequence[str], leave_out: Path | None = None, options: ReadOptions | None = None, held_out: bool = False
 ) -> Listing:
     """The data files in the given order, those of a folder or a glob by name, each once.
 
@@ -79,7 +82,7 @@ def find_files(
     doubtful: list[Path] = []
     for pattern in patterns:
         try:
-            found = _find(pattern, leave_out and leave_out.resolve(), skipped, text_field)
+            found = _find(pattern, leave_out and leave_out.resolve(), skipped, options or ReadOptions())
             if pattern != BUILT_IN and (folder := path_of(pattern)).is_dir():
                 skipped |= (others := other_splits(found, folder, held_out))
                 found = [file for file in found if file.path not in others]
@@ -97,7 +100,7 @@ def find_files(
     return Listing(list(files.values()), {path: why for path, why in skipped.items() if path not in files}, doubtful)
 
 
-def _find(pattern: str, leave_out: Path | None, skipped: LeftOut, text_field: str) -> list[DataFile]:
+def _find(pattern: str, leave_out: Path | None, skipped: LeftOut, options: ReadOptions) -> list[DataFile]:
     if pattern == BUILT_IN:
         return _python_source()
     found: list[DataFile] = []
@@ -114,7 +117,7 @@ def _find(pattern: str, leave_out: Path | None, skipped: LeftOut, text_field: st
     if is_glob or path_of(pattern).is_dir():
         stores = {file.path for file in found if file.format == "store"}
         found = [file for file in found if not stores or stores.isdisjoint(file.path.parents)]
-        skipped |= (others := beside_the_data(found, text_field))
+        skipped |= (others := beside_the_data(found, options))
         found = [file for file in found if file.path not in others]
     if not found:
         raise InputError(
@@ -166,6 +169,14 @@ def _suffix(path: Path) -> str:
     return suffixes[-1] if suffixes else ""
 
 
+def _wraps_data(path: Path) -> bool:
+    return path.suffix.lower() in _WRAPPERS and _suffix(path.with_suffix("")) in _FORMATS
+
+
+def _is_only_copy_of_data(path: Path) -> bool:
+    return _wraps_data(path) and not path.with_suffix("").exists()
+
+
 def _named_file(path: Path) -> DataFile:
     if not path.is_file():
         raise InputError(f"{path}: not a regular file. Data is read more than once, so save it to a file first.")
@@ -174,6 +185,8 @@ def _named_file(path: Path) -> DataFile:
         return DataFile(sibling(path, path.stem + ".bin") or path.with_suffix(".bin"), "megatron")
     if _COMPANION.search(path.name):
         return DataFile(path.with_suffix(""), "datatrove")
+    if _wraps_data(path):
+        raise InputError(f"{path}: an unfinished download, or packed in a way that is not read. Finish or unpack it.")
     if suffix in _UNREADABLE:
         raise InputError(
             f"{path}: {suffix} files are not read. Save the data as JSON Lines, CSV, Parquet or plain text."
@@ -195,7 +208,7 @@ def _in_folder(
             continue
         if path.is_dir():
             yield from _in_folder(path, leave_out, skipped, (*above, real))
-        elif _suffix(path) in _FORMATS or path.suffix.lower() == ".idx":
+        elif _suffix(path) in _FORMATS or path.suffix.lower() == ".idx" or _is_only_copy_of_data(path):
             yield _named_file(path)
         elif not _COMPANION.search(path.name):
             skipped[path] = NOT_DATA

@@ -1,12 +1,15 @@
 """Tells a folder's data from what lies beside it: descriptions, other splits, and other programs' leftovers."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxtrain.data.raw.csv_rows import has_rows
+from jaxtrain.data.raw.csv_rows import is_other_table
 from jaxtrain.data.raw.data_file import DataFile, sibling
+from jaxtrain.data.raw.records import ReadOptions
+from jaxtrain.errors import InputError
 from jaxtrain.files.json_file import read_json
 
 NOT_DATA = "not data"
@@ -18,16 +21,19 @@ _SPLITS = {
     "validation": "validation|valid|val|dev|eval|evaluation",
     "test": "test|testing",
 }
+# What may stand beside a split's word in a name, as in `datasets`.
+_SEPARATOR = r"[-._ 0-9]"
+_BARE_NAME = re.compile(rf"({_SEPARATOR}|of)*(\.\w+)*")
 
 LeftOut = dict[Path, str]
 """Why each file is not read, in words that follow "left out as"."""
 
 
-def beside_the_data(files: list[DataFile], text_field: str) -> LeftOut:
+def beside_the_data(files: list[DataFile], options: ReadOptions) -> LeftOut:
     left_out = dict.fromkeys(_unlisted_arrow_files(files), NOT_DATA)
     left_out |= dict.fromkeys(_megatron_parts(files), "parts of a merged Megatron file")
     about = {file for file in files if file.format != "store" and _ABOUT_THE_DATA.fullmatch(file.path.name)}
-    strays = {file for file in files if _is_stray(file, text_field)}
+    strays = {file for file in files if _is_stray(file, options)}
     # Among token files, a .bin with no index is more likely half copied than stray.
     if any(file.format in ("megatron", "datatrove") for file in set(files) - strays):
         strays = {file for file in strays if file.format != "megatron"}
@@ -42,7 +48,7 @@ def beside_the_data(files: list[DataFile], text_field: str) -> LeftOut:
 
 def other_splits(files: list[DataFile], folder: Path, held_out: bool) -> LeftOut:
     """In a folder with a training split and others, the files of those that were not asked for."""
-    splits = {file.path: _split_of(file.path.relative_to(folder)) for file in files}
+    splits = _splits({file: file.path.relative_to(folder).parts for file in files})
     found = set(splits.values())
     if "train" not in found or not found & {"validation", "test"}:
         return {}
@@ -53,27 +59,45 @@ def other_splits(files: list[DataFile], folder: Path, held_out: bool) -> LeftOut
 
 
 def named_as_held_out(files: list[DataFile]) -> list[Path]:
-    """Files of rows that look like a held-out split, among others that do not."""
+    """The files of a held-out split, if others came with them. With no training split, only a bare name makes one."""
+    splits = _splits({file: (file.path.name,) for file in files})
+    has_train = "train" in splits.values()
     named = [
-        file.path
-        for file in files
-        if file.format != "text" and _split_of(Path(file.path.name)) in ("validation", "test")
+        path
+        for path, split in splits.items()
+        if split in ("validation", "test") and (has_train or _BARE_NAME.fullmatch(_read_name(path.name)[1]))
     ]
     return named if len(named) < len(files) else []
 
 
-def _split_of(path: Path) -> str | None:
-    for part in path.parts:
-        for split, words in _SPLITS.items():
-            if re.search(rf"(?<![a-z])({words})(?![a-z])", part.lower()):
-                return split
-    return None
+def _splits(names: dict[DataFile, tuple[str, ...]]) -> dict[Path, str | None]:
+    """Each file's split, by the first of its names that has one.
+
+    Prose has titles such as blood-test.txt. So among plain text, names count only if they differ in nothing else.
+    """
+    read = {file: [each for each in map(_read_name, parts) if each[0]] for file, parts in names.items()}
+    by_rest = defaultdict(set)
+    for split, rest in itertools.chain.from_iterable(read.values()):
+        by_rest[re.sub(_SEPARATOR, "", rest)].add(split)
+
+    def counts(file: DataFile, rest: str) -> bool:
+        return file.format != "text" or len(by_rest[re.sub(_SEPARATOR, "", rest)]) > 1
+
+    return {file.path: next((split for split, rest in read[file] if counts(file, rest)), None) for file in names}
 
 
-def _is_stray(file: DataFile, text_field: str) -> bool:
+def _read_name(name: str) -> tuple[str | None, str]:
+    """The split that it names, and the rest of it."""
+    for split, words in _SPLITS.items():
+        if word := re.search(rf"(?:^|{_SEPARATOR})({words})(?:{_SEPARATOR}|$)", name.lower()):
+            return split, word.string[: word.start(1)] + word.string[word.end(1) :]
+    return None, name
+
+
+def _is_stray(file: DataFile, options: ReadOptions) -> bool:
     if file.format == "megatron":
         return file.path.exists() and not sibling(file.path, file.path.stem + ".idx")
-    return file.format == "csv" and not has_rows(file.path, text_field)
+    return file.format == "csv" and is_other_table(file.path, options)
 
 
 def _unlisted_arrow_files(files: list[DataFile]) -> Iterator[Path]:
@@ -83,6 +107,8 @@ def _unlisted_arrow_files(files: list[DataFile]) -> Iterator[Path]:
         listed = read_json(folder / "state.json").get("_data_files") if (folder / "state.json").is_file() else None
         if isinstance(listed, list):
             names = [entry.get("filename") for entry in listed if isinstance(entry, dict)]
+            for missing in (name for name in names if isinstance(name, str) and not (folder / name).is_file()):
+                raise InputError(f"{folder / missing}: missing, though state.json lists it. Copy the data set again.")
             yield from (path for path in arrows if path.parent == folder and path.name not in names)
 
 

@@ -35,12 +35,13 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
     if source.format == "text":
         if options.objective == "dpo":
             raise InputError(f"{source.path}: plain text, but train.objective=dpo needs rows with chosen and rejected.")
-        yield from _read_text(read_lines(file, source.path, PIECE_CHARACTERS), source.path, options.text_documents)
+        lines = read_lines(file, source.path, PIECE_CHARACTERS, options.decoding)
+        yield from _read_text(lines, source.path, options.text_documents)
         return
     if source.format == "json":
-        rows = _json_rows(read_lines(file, source.path, MAX_ROW_CHARACTERS + 1), source.path)
+        rows = _json_rows(read_lines(file, source.path, MAX_ROW_CHARACTERS + 1, options.decoding), source.path)
     elif source.format == "csv":
-        rows = csv_rows(file, source.path, options.text_field)
+        rows = csv_rows(file, source.path, options)
     else:
         rows = arrow_rows(source, file, options.text_field)
     for place, row in rows:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxtrain.errors import InputError
+from jaxtrain.files.opening import UTF8, Encoding
 from jaxtrain.settings.data import BadRows, TextDocuments
 
 NO_LOSS = -100
@@ -24,6 +25,11 @@ class ReadOptions:
     text_documents: TextDocuments = "file"
     bad_rows: BadRows = "error"
     objective: Objective = "next_token"
+    encoding: str = UTF8
+
+    @property
+    def decoding(self) -> Encoding:
+        return Encoding(self.encoding, "data.encoding={} (--encoding for prepare)")
 
 
 class Place(NamedTuple):

@@ -59,6 +59,7 @@ class Recipe(_Record):
     text_documents: str
     bad_rows: str = "error"
     objective: str = "next_token"
+    encoding: str = "utf-8"
 
 
 class TokenizerRecord(_Record):

@@ -1,6 +1,7 @@
 """Tokenises files into a store: a named one for `prepare`, or one in the cache for a run on raw files."""
 
 import contextlib
+import dataclasses
 import errno
 import hashlib
 import itertools
@@ -27,6 +28,7 @@ from jaxtrain.data.tokenising.progress_bar import ProgressBar, tell
 from jaxtrain.data.tokenising.record_arrays import Encoded, encode_records, with_chats_rendered
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.errors import InputError
+from jaxtrain.files.opening import UTF8
 from jaxtrain.locks import Busy, NoLocks, locked
 from jaxtrain.paths import cache_folder, local_folder, real_path
 from jaxtrain.settings.data import BUILT_IN, BYTES, BadRows, TextDocuments, absolute
@@ -51,6 +53,7 @@ def prepare(
     chat_template: str | Path | None = None,
     bad_rows: BadRows = "error",
     objective: Objective | None = None,
+    encoding: str = UTF8,
 ) -> dict[str, Any]:
     """Tokenises files, folders and globs into the store `out`, or goes on with it, and says what it holds.
 
@@ -67,12 +70,12 @@ def prepare(
         with _writing(folder):
             checking.check_and_mend(folder, token_store.read_manifest(folder))
         return _report(folder, None, [])
-    listing = find_files([BUILT_IN if each == BUILT_IN else absolute(each) for each in patterns], folder, text_field)
+    options = ReadOptions(text_field, text_documents, bad_rows, encoding=encoding)
+    options.decoding.codec()
+    listing = find_files([BUILT_IN if each == BUILT_IN else absolute(each) for each in patterns], folder, options)
     if not listing.is_raw:
         raise InputError(f"{listing.files[0].path} is already tokenised. Give it to data.train as it is.")
-    options = ReadOptions(
-        text_field, text_documents, bad_rows, objective or _objective_of(listing.files[0], text_field)
-    )
+    options = dataclasses.replace(options, objective=objective or _objective_of(listing.files[0], options))
     job = _Job(
         listing.files,
         load_tokenizer(tokenizer or BYTES, chat_template),
@@ -113,9 +116,9 @@ def _report(folder: Path, tokenizer: Tokenizer | None, notes: list[str]) -> dict
     }
 
 
-def _objective_of(first: DataFile, text_field: str) -> Objective:
+def _objective_of(first: DataFile, options: ReadOptions) -> Objective:
     with contextlib.suppress(OSError), first.path.open("rb") as file:
-        for record in itertools.islice(read_records(first, file, ReadOptions(text_field)), 100):
+        for record in itertools.islice(read_records(first, file, options), 100):
             if not isinstance(record, Broken) or record.cause == NEEDS_DPO:
                 return "dpo" if isinstance(record, Broken) else "next_token"
     return "next_token"
@@ -248,6 +251,7 @@ class _Job:
             text_documents=options.text_documents,
             bad_rows=options.bad_rows,
             objective=options.objective,
+            encoding=options.encoding,
         )
 
     def write(self, folder: Path, resume: bool) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxtrain.config import Config, MeshShape, load_config
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import all_presets
+from jaxtrain.files.opening import UTF8
 from jaxtrain.planner.calibration.spreadsheet import EMPTY, Row, Sheet, read_sheet
 from jaxtrain.settings.mesh import AXES
 
@@ -53,9 +54,9 @@ class Runs:
         return Runs(self.sheet, tuple(filter(keep, self.runs)))
 
 
-def read_table(path: str | Path) -> Sheet:
+def read_table(path: str | Path, encoding: str = UTF8) -> Sheet:
     """The cells of a CSV of runs, whatever its models and columns."""
-    sheet = read_sheet(path, COLUMNS, TEXT_COLUMNS)
+    sheet = read_sheet(path, COLUMNS, TEXT_COLUMNS, encoding)
     for row in sheet.rows:
         for column in {"network", "status", *WORD_COLUMNS}.intersection(row.cells):
             text = unicodedata.normalize("NFKC", row.cells[column]).lower().rstrip(".")
@@ -65,9 +66,9 @@ def read_table(path: str | Path) -> Sheet:
     return sheet
 
 
-def read_runs(path: str | Path) -> Runs:
+def read_runs(path: str | Path, encoding: str = UTF8) -> Runs:
     """Each row with its config: `model` names a preset, and any `section.key` column overrides it."""
-    sheet = read_table(path)
+    sheet = read_table(path, encoding)
     if missing := [column for column in REQUIRED_COLUMNS if column not in sheet.columns]:
         raise InputError(
             f"{path}: no column {', '.join(missing)}. A header such as "

@@ -12,14 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import UNICODE, read_text
+from jaxtrain.files.csv_header import TOP_LINES, clean, find_header
+from jaxtrain.files.opening import UTF8, Encoding, read_text
 
 MAX_BYTES = 64 << 20
-# Excel saves a plain "CSV" in the code page of its locale. A table has too few letters to choose among them all:
-# the library then takes most Western tables for cp775 or cp850. With "ascii" listed, it settles on clean UTF-8 at once.
-ENCODINGS = ["ascii", *UNICODE, "cp1252", "cp1251"]
-MOST_TITLE_ROWS = 50
-DELIMITERS = ",;\t|"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 EMPTY = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
 TOTALS = ("total", "totals", "grand total", "sum", "average")
@@ -53,16 +49,25 @@ class Sheet:
         return InputError(f"{self.path}, line {row.line}: {problem}")
 
 
-def read_sheet(path: str | Path, expected: Collection[str], text_columns: Collection[str] = ()) -> Sheet:
+def read_sheet(
+    path: str | Path, expected: Collection[str], text_columns: Collection[str] = (), encoding: str = UTF8
+) -> Sheet:
     """The header is the first row with the most `expected` names. `text_columns` are never read as numbers."""
-    text = read_text(path, "a CSV file", MAX_BYTES, ENCODINGS)
-    delimiter, header_line, names = _find_header(text, expected, path)
+    text = read_text(path, "a CSV file", MAX_BYTES, Encoding(encoding, "--encoding {}"))
+    lines = io.StringIO(text.rstrip("\x1a"), newline=None).readlines()
+    header = find_header(
+        lines[:TOP_LINES], path, lambda cells: len(set(map(_column_name, cells)).intersection(expected)), len(expected)
+    )
+    if not header:
+        example = ",".join(itertools.islice(expected, 8))
+        raise InputError(f"{path}: no header row. Save it as CSV, under a line of column names such as {example}.")
+    delimiter, names = header.delimiter, list(map(_column_name, header.cells))
     if twice := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path}, line {header_line}: the column {twice[0]} appears twice. Remove or rename one.")
+        raise InputError(f"{path}, line {header.line}: the column {twice[0]} appears twice. Remove or rename one.")
     rows = []
-    for line, cells in _records(text, delimiter, path):
+    for line, cells in _records(lines, header.last_line, delimiter, path):
         filled = [cell for cell in cells if cell]
-        if line <= header_line or not filled or [_column_name(cell) for cell in cells] == names:
+        if not filled or [_column_name(cell) for cell in cells] == names:
             continue
         is_comment = len(filled) == 1 and filled[0].startswith(("#", "```"))
         if is_comment or (filled[0].lower().rstrip(":") in TOTALS and not any(map(str.isalpha, "".join(filled[1:])))):
@@ -98,33 +103,20 @@ def _unguard(text: str) -> str:
     return text[1:] if text.startswith("'") and text.lstrip("' \n").startswith(FORMULA_STARTS) else text
 
 
-def _records(text: str, delimiter: str, path: str | Path) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text.rstrip("\x1a"), newline=None), delimiter=delimiter, skipinitialspace=True)
-    line = 1
+def _records(lines: list[str], above: int, delimiter: str, path: str | Path) -> Iterator[tuple[int, list[str]]]:
+    """Each record after the first `above` lines, with the line on which it starts."""
+    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True)
+    line = above + 1
     try:
         for cells in reader:
-            yield line, [cell.strip().strip("\ufeff\u200b") for cell in cells]
-            line = reader.line_num + 1
+            yield line, list(map(clean, cells))
+            line = above + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check for a quote that is never closed.") from None
 
 
 def _column_name(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", _unguard(text).lstrip("# ").casefold())
-
-
-def _find_header(text: str, expected: Collection[str], path: str | Path) -> tuple[str, int, list[str]]:
-    candidates = [
-        (delimiter, line, [_column_name(cell) for cell in cells])
-        for delimiter in DELIMITERS
-        for line, cells in itertools.islice(_records(text[: csv.field_size_limit()], delimiter, path), MOST_TITLE_ROWS)
-    ]
-    scores = [len(set(names).intersection(expected)) for _, _, names in candidates]
-    if not any(scores):
-        names = ",".join(itertools.islice(expected, 8))
-        raise InputError(f"{path}: no header row. Save it as CSV, under a line of column names such as {names}.")
-    return candidates[scores.index(max(scores))]
 
 
 def _readings(text: str) -> dict[str, str]:

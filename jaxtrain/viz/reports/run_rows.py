@@ -10,6 +10,7 @@ from jaxtrain import planner
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.files.opening import UTF8
 from jaxtrain.parallel import flops
 from jaxtrain.planner.calibration.spreadsheet import Row as SheetRow
 from jaxtrain.settings.mesh import AXES
@@ -23,8 +24,8 @@ OUTCOMES = {"oom": "out of memory", "timeout": "timed out", "crash": "crashed"}
 DEFAULT_CLUSTER, DEFAULT_GPUS_PER_NODE = "h100", 8
 
 
-def read_rows(path: Path, cluster: str | None, notify: Callable[[str], None]) -> Rows:
-    sheet = planner.read_table(path)
+def read_rows(path: Path, cluster: str | None, notify: Callable[[str], None], encoding: str = UTF8) -> Rows:
+    sheet = planner.read_table(path, encoding)
     if not sheet.rows:
         raise InputError(f"{path}: a header but no runs. Add a line for each run.")
     if not {SPEED, PREDICTED_SPEED} & set(sheet.columns):
@@ -38,7 +39,7 @@ def read_rows(path: Path, cluster: str | None, notify: Callable[[str], None]) ->
             row.update(_predicted(sheet, cells))
     if cluster is None and "mfu" not in sheet.columns:
         cluster = DEFAULT_CLUSTER
-    _add_model_figures(rows, path, cluster, notify)
+    _add_model_figures(rows, path, encoding, cluster, notify)
     best: dict[str, float] = {}
     for row in rows:
         best[row["model"]] = max(best.get(row["model"], 0), row["speed"] or 0)
@@ -119,11 +120,13 @@ def _predicted(sheet: planner.Sheet, row: SheetRow) -> dict[str, Any]:
     }
 
 
-def _add_model_figures(rows: Rows, path: Path, cluster: str | None, notify: Callable[[str], None]) -> None:
+def _add_model_figures(
+    rows: Rows, path: Path, encoding: str, cluster: str | None, notify: Callable[[str], None]
+) -> None:
     """Sizes, to order the models, and the MFU of the runs that lack one."""
     hardware = planner.load_cluster(cluster) if cluster else None
     try:
-        configs = [run.config for run in planner.read_runs(path)]
+        configs = [run.config for run in planner.read_runs(path, encoding)]
     except InputError as error:
         if hardware:
             notify(f"MFU could not be worked out. {str(error).replace(str(path), path.name)}")
