@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import re
 import shlex
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -251,23 +250,25 @@ def note_damage(whole: Checkpoint) -> None:
                     (folder / DAMAGE_NOTE).put(_DAMAGE_TEXT)
 
 
-def sound_checkpoints(store: Store) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Those that count towards `keep`, newest first, with their manifests. One that is a link was put by the user."""
-    for folder in list_checkpoints(store):
-        try:
-            manifest = read_manifest(folder)
-        except (Damaged, InputError):
-            continue
+def sound_manifest(folder: Place) -> dict[str, Any] | None:
+    """None unless the checkpoint counts towards `keep`. One that is a link was put there by the user."""
+    with contextlib.suppress(Damaged, InputError):
+        manifest = read_manifest(folder)
         if not (folder / DAMAGE_NOTE).exists() and not (isinstance(folder, Path) and folder.is_symlink()):
-            yield folder, manifest
+            return manifest
+    return None
 
 
 def prune(store: Store, newest: Place, settings: CheckpointConfig) -> None:
     """Deletes what is older than the last `keep`, except milestones, whatever may be damaged, and others' files."""
-    older = (each for each in sound_checkpoints(store) if _order(each[0]) <= _order(newest))
-    for folder, manifest in itertools.islice(older, settings.keep, None):
-        if not (manifest["milestone"] or settings.is_milestone(step_of(folder))):
-            _retire(folder, {*manifest["files"], MANIFEST})
+    kept = 0
+    for folder in list_checkpoints(store):
+        if _order(folder) > _order(newest) or (kept >= settings.keep and settings.is_milestone(step_of(folder))):
+            continue
+        if manifest := sound_manifest(folder):
+            kept += 1
+            if kept > settings.keep and not manifest["milestone"]:
+                _retire(folder, {*manifest["files"], MANIFEST})
     remove_unfinished(store)
 
 

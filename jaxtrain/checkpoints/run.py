@@ -187,8 +187,8 @@ class Run:
     def _start_afresh(self) -> None:
         """The first changes that a run with no checkpoint makes to the folder and the store."""
         self._set_damaged_records_aside()
-        if (self.folder / CONFIG).exists():
-            kept = run_folder.keep_earlier_run(self.folder, self._config)
+        kept = run_folder.keep_earlier_run(self.folder, self._config)
+        if kept or (self.folder / CONFIG).exists():
             self._notify(
                 f"{self.folder} holds an earlier run with no checkpoint, so this one starts from step 1."
                 + (f" That run's records are kept in {kept}." if kept else "")

@@ -150,7 +150,8 @@ class CheckpointWriter:
         beside = sum(size for size, _ in checksums(rehearsed, rehearsed.files()).values())
         can_link = rehearsed.link(rehearsed.parent / "linked", [MANIFEST])
         shared = sum(sizes[key] for key in self._frozen) if can_link else 0
-        deletable = [not manifest["milestone"] for _, manifest in folders.sound_checkpoints(self.store)]
+        manifests = filter(None, map(folders.sound_manifest, folders.list_checkpoints(self.store)))
+        deletable = [not manifest["milestone"] for manifest in manifests]
         return Room(free + beside, sum(sizes.values()) - shared + beside, shared, steps, deletable)
 
     def save(self, state: "State", contents: dict[str, Any]) -> None:

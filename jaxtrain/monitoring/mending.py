@@ -49,7 +49,8 @@ def _in_order(steps: dict[int, int], last_step: int) -> list[int]:
     ends: list[int] = []
     before: dict[int, int | None] = {}
     for number, step in steps.items():  # The longest increasing subsequence, by patience sorting.
-        length = bisect.bisect_left(ends, step, key=steps.__getitem__)
+        rises = not ends or step > steps[ends[-1]]
+        length = len(ends) if rises else bisect.bisect_left(ends, step, key=steps.__getitem__)
         before[number] = ends[length - 1] if length else None
         ends[length : length + 1] = [number]
     kept = ends[-1:]

@@ -64,8 +64,8 @@ def sample_of(file: Place | Path) -> bytes | None:
 
 
 def check_is_free(file: Place | Path, mark: Mark) -> None:
-    """Raises `NotOurs` unless the file is absent or has the mark."""
-    if not _is_stream(file) and (sample := sample_of(file)) is not None and not mark(sample):
+    """Raises `NotOurs` unless the file is absent, has the mark, or is empty, as `mktemp` leaves it."""
+    if not _is_stream(file) and (sample := sample_of(file)) and not mark(sample):
         raise NotOurs(file)
 
 

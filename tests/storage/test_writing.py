@@ -55,7 +55,7 @@ def test_a_profile_is_replaced_only_while_it_is_unedited(tmp_path):
     file.write_text("version: 1\nname: lab\nsource: h100, fitted to 12 runs of jaxtrain in runs.csv.\n")
     for tflops in (400, 500):
         profile_file.write(file, f"tflops: {tflops}\n")
-    for text in (file.read_text().replace("500", "550"), "base: h100\n", ""):
+    for text in (file.read_text().replace("500", "550"), "base: h100\n"):
         file.write_text(text)
         with pytest.raises(NotOurs):
             profile_file.write(file, "tflops: 600\n")
@@ -65,6 +65,7 @@ def test_a_profile_is_replaced_only_while_it_is_unedited(tmp_path):
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf", "html"])
 def test_a_picture_replaces_only_a_picture_of_ours(suffix, tmp_path):
     file, picture = tmp_path / f"ring.{suffix}", viz.ring_masks(1, [2])
+    file.touch()
     picture.save(file)
     picture.save(file)
     if suffix == "png":
