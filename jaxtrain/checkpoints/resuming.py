@@ -6,8 +6,10 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from jaxtrain.checkpoints.folders import Checkpoint
+from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint
+from jaxtrain.checkpoints.store import Store
 from jaxtrain.config import Config
+from jaxtrain.config.load import with_values
 from jaxtrain.errors import InputError
 from jaxtrain.settings.checkpoint import CheckpointConfig
 from jaxtrain.settings.model import ADJUSTABLE_KEYS
@@ -17,7 +19,23 @@ _ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
 # The data and the first weights are compared by content, so the paths to them may change.
 _MODEL_KEYS_FREE_ON_RESUME = ("preset", "init_from", "balance_loss", "router_z_loss", "balance_bias_rate")
 
+# Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
+# under way keeps the value that it has.
+KEPT_KEYS = ("data.seq_len",)
+
 Changes = dict[str, tuple[Any, Any]]
+
+
+def newest_manifest(store: Store) -> dict[str, Any] | None:
+    """A quick look at a run, which checks no array. Whatever is wrong there is reported when the run is opened."""
+    with contextlib.suppress(InputError, OSError):
+        return find_checkpoint(store, notify=lambda message: None, verify=False, fall_back=True).manifest
+    return None
+
+
+def with_kept_values(config: Config, saved: Config) -> Config:
+    changes = changes_between(saved, config)
+    return with_values(config, {key: changes[key][0] for key in KEPT_KEYS if key in config.unset and key in changes})
 
 
 def changes_between(saved: Config, current: Config) -> Changes:

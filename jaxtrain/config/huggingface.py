@@ -7,7 +7,7 @@ from jaxtrain.families.registry import IMPORT_ADVICE, Family, all_families, find
 from jaxtrain.files.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.config_values import Settings, shown
-from jaxtrain.hub.model_types import ModelType, read_model, write_model
+from jaxtrain.hub.model_types import ModelType, context_length, read_model, write_model
 from jaxtrain.settings.model import EXPERT_KEYS, ModelConfig
 
 # These steer training, and leave no trace in what the trained model computes.
@@ -56,6 +56,12 @@ def architecture_of(source: str) -> Settings:
         return read_model(found, model_type, family.settings) | {"family": family.name}
     except InputError as error:
         raise InputError(f"{source}/config.json: {error}") from None
+
+
+def context_of(source: str) -> int:
+    """The most positions that the model in a folder or under a name is made for, or 0 if it does not say."""
+    found = read_config(source)
+    return context_length(find_model_type(found)[1], found)
 
 
 def model_type_of(model: ModelConfig, origin: Settings | None = None) -> ModelType:

@@ -3,13 +3,14 @@
 import functools
 import re
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
 from jaxtrain.config import huggingface
-from jaxtrain.config.stretching import inherited, with_stretch_defaults
+from jaxtrain.config.stretching import inherited, with_longrope_factors, with_stretch_defaults
 from jaxtrain.config.unread import check_nothing_is_ignored
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
@@ -38,7 +39,32 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
     given = settings.get("model", {})
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
     check_nothing_is_ignored(config.model, given)
-    return config
+    return config.with_unset(_keys_of(type(config)) - set(_dotted_keys(settings)))
+
+
+@functools.cache
+def _keys_of(kind: type[Config]) -> frozenset[str]:
+    return frozenset(key for key, _ in fields_of(kind))
+
+
+def stated_keys(*parts: str | Path | Settings) -> set[str]:
+    """The `section.key`s that these arguments of `load_config` set."""
+    return {key for layer in _layers(parts) for key in _dotted_keys(layer)}
+
+
+def _dotted_keys(settings: Settings, prefix: str = "") -> Iterator[str]:
+    for name, value in settings.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, dict):
+            yield from _dotted_keys(value, f"{prefix}{name}.")
+
+
+def with_values(config: Config, values: Settings) -> Config:
+    """With these `section.key`s changed, and with the defaults that follow from them."""
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        config = config.replace(None, **{section: {name: value}})
+    return with_longrope_factors(config, is_chosen="model.rope_scaling.long" not in config.unset) if values else config
 
 
 def _with_adapter_defaults(settings: Settings) -> Settings:

@@ -5,7 +5,6 @@ from typing import Any
 
 from jaxtrain.config import huggingface
 from jaxtrain.errors import InputError
-from jaxtrain.hub.model_types import context_length
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.settings.rope import KEYS_BY_TYPE
 from jaxtrain.settings.run import Config
@@ -29,8 +28,14 @@ def with_stretch_defaults(config: Config, given: Settings, read_saved: Callable[
     if stretch and stretch.type == "yarn" and ORIGINAL not in stretch.model_fields_set:
         length = _parents_length(config, read_saved) if config.checkpoint.load else _imported_length(config.model)
         return _with(config, {ORIGINAL: length}) if length else config
+    return with_longrope_factors(config, is_chosen="long" in given)
+
+
+def with_longrope_factors(config: Config, is_chosen: bool) -> Config:
+    """The long ones, if the rows need them. `is_chosen` says whether the user has set `rope_scaling.long`."""
+    stretch = config.model.rope_scaling
     if stretch and stretch.type == "longrope" and config.data.seq_len > stretch.original_max_positions:
-        if "long" in given and not stretch.long:
+        if is_chosen and not stretch.long:
             raise InputError(
                 f"data.seq_len={config.data.seq_len} exceeds the {stretch.original_max_positions} positions that "
                 "longrope's short factors are for. model.rope_scaling.long=true would work."
@@ -66,11 +71,10 @@ def _parents_length(config: Config, read_saved: Callable[[str], Config]) -> int:
 def _imported_length(model: ModelConfig) -> int:
     if not model.init_from:
         return 0
-    found, stretch = (
-        huggingface.read_config(model.init_from),
+    length, stretch = (
+        huggingface.context_of(model.init_from),
         huggingface.architecture_of(model.init_from)["rope_scaling"],
     )
-    length = context_length(huggingface.find_model_type(found)[1], found)
     if stretch is None:
         return length
     return round(length / stretch["factor"]) if stretch["type"] == "linear" else stretch[ORIGINAL]

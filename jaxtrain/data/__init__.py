@@ -5,7 +5,7 @@
 
 from jaxtrain.data.loader.fingerprints import describe_difference
 from jaxtrain.data.loader.held_out import EvalData, open_eval_data
-from jaxtrain.data.loader.sources import check_files, tokenizer_spec
+from jaxtrain.data.loader.sources import Sources, check_files, tokenizer_spec
 from jaxtrain.data.loader.training import DataPosition, StepRows, TrainingData, open_training_data
 from jaxtrain.data.tokenising.preparation import prepare
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
@@ -13,6 +13,7 @@ from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 __all__ = [
     "DataPosition",
     "EvalData",
+    "Sources",
     "StepRows",
     "Tokenizer",
     "TrainingData",

@@ -8,17 +8,19 @@ from typing import Any
 from jaxtrain.checkpoints.folders import Checkpoint, Notify, find_checkpoint, to_stderr
 from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.config import Config, MeshShape, load_config
+from jaxtrain.config.load import stated_keys
 from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
 from jaxtrain.job import devices
 from jaxtrain.job.launchers import Process, find_process
+from jaxtrain.settings.training import DEFAULT_DPO_BETA
 
 # What has a bearing on an evaluation: keys, and whole sections.
 SETTINGS = (
     *("data.eval", "data.seq_len", "data.packing", "data.long_documents", "data.text_field", "data.text_documents"),
     *("data.tokenizer", "data.chat_template", "data.bad_rows", "data.encoding", "data.accept_dropped"),
     *("model.rope_base", "model.rope_scaling", "train.precision", "train.fp8_scaling", "train.attention"),
-    *("train.global_batch", "train.micro_batch", "train.pad_batch", "parallel", "cluster", "mesh"),
+    *("train.global_batch", "train.micro_batch", "train.pad_batch", "train.objective", "parallel", "cluster", "mesh"),
 )
 
 
@@ -50,7 +52,9 @@ def evaluate(
     checkpoint = find_checkpoint(run, step, notify=notify, team=all_processes())
     if config.data.tokenizer == likely.tokenizer_spec:
         config = config.replace(data={"tokenizer": checkpoint.tokenizer_spec})
-    return _measure(config, checkpoint.step, lambda program: load_weights(checkpoint, program), notify)
+    # A length that the user has not given may grow, unless the run says what becomes of long documents.
+    may_grow = not (likely.config.data.long_documents or "data.seq_len" in stated_keys(*settings))
+    return _measure(config, may_grow, checkpoint.step, lambda program: load_weights(checkpoint, program), notify)
 
 
 def _evaluate_published(
@@ -69,21 +73,18 @@ def _evaluate_published(
     )
     config = devices.start(_checked(base, config), platform, notify, process)
 
-    from jaxtrain.data.loader.sources import run_tokenizer, tokenizer_notes
     from jaxtrain.huggingface.importing import import_weights
 
-    for note in tokenizer_notes(config, run_tokenizer(config)):
-        notify(note)
-    return _measure(config, 0, lambda program: import_weights(program, notify), notify)
+    return _measure(config, "data.seq_len" in config.unset, 0, lambda program: import_weights(program, notify), notify)
 
 
-def _measure(config: Config, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
+def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
     """`load` gives the weights for a `StepProgram`."""
-    from jaxtrain.data import open_eval_data
+    from jaxtrain.engine.settling import settle_evaluation
     from jaxtrain.step.evaluation import evaluate_sources
     from jaxtrain.step.program import StepProgram
 
-    held_out = open_eval_data(config)
+    config, held_out = settle_evaluation(config, may_grow, notify)
     for name, source in held_out.items():
         for note in source.notes:
             notify(f"{name}: {note}")
@@ -119,9 +120,20 @@ def _checked(base: Config, config: Config) -> Config:
         config = config.replace(data={"holdout": 0})  # The training data may not be here any more.
     if not config.data.evaluates:
         raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl.")
+    if "data.eval" in changes and "train.objective" not in changes:
+        config = _with_objective_of_data(config)
     if "train.global_batch" not in changes:
         config = config.replace(train={"global_batch": _rows_that_fit(config, config.mesh)})
     return config
+
+
+def _with_objective_of_data(config: Config) -> Config:
+    """Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on."""
+    from jaxtrain.data.loader.sources import objective_of
+
+    if (objective := objective_of(config.data.eval_sources, config)) == config.train.objective:
+        return config
+    return config.replace(train={"objective": objective, "dpo_beta": DEFAULT_DPO_BETA, "z_loss": 0})
 
 
 def _rows_that_fit(config: Config, mesh: MeshShape) -> int:

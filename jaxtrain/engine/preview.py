@@ -73,13 +73,14 @@ def preview(config: Config, rows: int = DEFAULT_ROWS) -> Preview:
     """The first rows of a run, and what it would say of its data. Print it, or show it in a notebook."""
     if not 1 <= rows <= MOST_ROWS:
         raise InputError(f"--rows is {rows}, and must be from 1 to {MOST_ROWS}.")
-    from jaxtrain.data import open_eval_data, open_training_data
+    from jaxtrain.data import Sources, open_eval_data, open_training_data
+    from jaxtrain.engine.settling import settle_new_run
 
-    data = open_training_data(config)
-    summary = data.summary(data.total_steps())
-    summary += [
-        f"{name} (held out): {note}" for name, source in open_eval_data(config).items() for note in source.notes
-    ]
+    sources, summary = Sources(config), list[str]()
+    config = settle_new_run(config, sources, summary.append)
+    data, held_out = open_training_data(config, sources), open_eval_data(config, sources)
+    summary += [f"tokenizer: {data.tokenizer.name}", *data.summary(data.total_steps())]
+    summary += [f"{name} (held out): {note}" for name, source in held_out.items() for note in source.notes]
     return Preview(summary, [_row(arrays, data.tokenizer) for arrays in itertools.islice(_rows_of(data), rows)])
 
 

@@ -11,6 +11,7 @@ from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.opening import UTF8, Encoding
 from jaxtrain.paths import exists
 from jaxtrain.settings import step_ranges
+from jaxtrain.settings.lora import as_patterns
 from jaxtrain.settings.section import Length, NonNegative, Section, Size
 
 SYNTHETIC = "synthetic"
@@ -20,6 +21,9 @@ HOLDOUT = "holdout"
 
 TextDocuments = Literal["file", "paragraph", "line"]
 BadRows = Literal["error", "skip"]
+Droppable = Literal[
+    "system", "messages", "reasoning", "tool_calls", "tools", "tool_results", "documents", "media", "fields"
+]
 PLAIN_TEMPLATE = "plain"
 
 
@@ -60,23 +64,27 @@ class DataConfig(Section):
     """What to train on. Relative paths start at the working folder, and are saved as absolute ones."""
 
     train: str | tuple[Source, ...] | None = None
-    """A path, a glob, `synthetic`, or a list of paths or of `{path, weight, name}`. By default Python's own source."""
+    """A path, a glob, `synthetic`, or a list of paths or of `{path, weight, name}`. A new model with a vocabulary of
+    up to 512, or `small`, defaults to `python-source`."""
     eval: str | tuple[Source, ...] | None = None
     """Held-out data: one source, or several as `{name: path}`."""
     holdout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """The share of each training source, taken from its end, that is evaluated on and never trained on."""
     tokenizer: str | None = None
-    """`bytes`, a file, a folder or a name. By default that of `model.init_from` or of a token store, else `bytes`."""
+    """`bytes`, a file, a folder or a name. By default that of `model.init_from` or of a token store; else `bytes`, for
+    the models that have default data."""
     chat_template: str | None = None
     """In place of the tokenizer's own: a Jinja file, another tokenizer's folder or name, or `plain`."""
     seq_len: Length = 128
-    """Tokens per row."""
+    """Tokens per row. Left unset, it grows to hold the longest chat or pair, up to the model's context."""
     packing: bool = True
     """Documents fill rows, masked from each other, with positions restarting; if false, one padded document a row."""
     long_documents: Literal["split", "error", "drop", "truncate"] | None = None
-    """What becomes of a document that fits no row. By default `split` with packing; `error` without, and for pairs."""
+    """What becomes of a document that fits no row. By default packed text is split, and anything else is an error."""
     bad_rows: BadRows = "error"
     """Whether a row that cannot be trained on stops the run, or is left out, counted and listed."""
+    accept_dropped: tuple[Droppable, ...] = ()
+    """What rows may hold though the model never sees it, as `reasoning,tools`. Otherwise such data is refused."""
     shuffle: bool = True
     """Draw each source's rows in a new order every epoch; if false, in the order of the files."""
     phases: tuple[Phase, ...] = ()
@@ -116,6 +124,8 @@ class DataConfig(Section):
     @field_serializer("skip_steps")
     def _write_skip_steps(self, ranges: Any) -> Any:
         return step_ranges.written(ranges)
+
+    _read_accept_dropped = field_validator("accept_dropped", mode="before")(as_patterns)
 
     @field_validator("encoding")
     @classmethod

@@ -11,6 +11,8 @@ from jaxtrain.settings.section import Count, Length, NonNegative, Positive, Sect
 MOST_LAYERS = 10_000
 # Of heads or experts in a layer.
 MOST_PARTS = 1 << 16
+# The 257 ids of `bytes`, with room for padding.
+LARGEST_BYTE_VOCAB = 512
 
 
 class ModelConfig(Section):
@@ -104,6 +106,11 @@ class ModelConfig(Section):
         if self.experts:
             self._check_routing()
         return self
+
+    @property
+    def defaults_to_bytes(self) -> bool:
+        """Whether it is a new model for trying things out, which needs neither data nor a tokenizer named."""
+        return not self.init_from and (self.vocab <= LARGEST_BYTE_VOCAB or self.preset == "small")
 
     @property
     def rope_width(self) -> int:

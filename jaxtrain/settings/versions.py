@@ -29,6 +29,8 @@ _FIRST_KEYS = {
     "data.train": "name path weight",
     "data.eval": "name path weight",
 }
+# Later keys whose default has changed since a release. The old one was left out of the hash, and so still is.
+_RELEASED_DEFAULTS = {"checkpoint.every_minutes": 0}
 
 
 def upgrade(version: Any) -> int:
@@ -59,5 +61,9 @@ def _without_later_defaults(value: Any, dumped: Any, section: str) -> Any:
         for key, item in dumped.items()
         if key in first
         or key not in fields
-        or getattr(value, key) != fields[key].get_default(call_default_factory=True)
+        or getattr(value, key) not in _defaults(f"{section}.{key}", fields[key].get_default(call_default_factory=True))
     }
+
+
+def _defaults(key: str, default: Any) -> tuple[Any, Any]:
+    return default, _RELEASED_DEFAULTS.get(key, default)

@@ -2,6 +2,7 @@ import pytest
 
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
+from jaxtrain.monitoring.summary import default_folder
 from jaxtrain.settings import versions
 from jaxtrain.settings.section import Section
 from jaxtrain.settings.training import TrainConfig
@@ -40,3 +41,7 @@ def test_older_versions_open_and_others_are_refused_by_name():
     for version in (0, -1, True, "new", None):
         with pytest.raises(InputError, match="version=3 would work"):
             load_config({"version": version})
+
+
+def test_a_default_of_the_release_that_is_now_spelt_out_names_the_same_folder():
+    assert default_folder(load_config("checkpoint.every_minutes=0"), "data") == default_folder(load_config(), "data")

@@ -2,8 +2,8 @@
 
 import json
 
-from jaxtrain.data import describe_difference, load_tokenizer, prepare
-from tests.data.helpers import chat, open_data, stored, write_rows
+from jaxtrain.data import describe_difference, load_tokenizer, open_training_data, prepare
+from tests.data.helpers import chat, config_for, open_data, stored, write_rows
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c | tojson }}{% endfor %}"
@@ -20,7 +20,8 @@ FINGERPRINT = {
 
 def difference_from_release(folder, rows, digest, tokens):
     load_tokenizer("bytes", TEMPLATE).save(folder / "t")
-    now = open_data(write_rows(folder / "a.jsonl", rows), tokenizer=folder / "t", seq_len=128).fingerprint
+    config = config_for(write_rows(folder / "a.jsonl", rows), tokenizer=folder / "t", seq_len=128)
+    now = open_training_data(config, rows_version=1).fingerprint
     released = FINGERPRINT | {"sources": {"train": {"digest": digest, "tokens": tokens}}}
     # A run's default folder is named after the whole fingerprint.
     return None if now == released else describe_difference(released, now) or "another folder"

@@ -260,11 +260,12 @@ def test_a_folder_of_splits_trains_on_one_and_evaluates_on_another(tmp_path, lay
     assert bytes(batch["inputs"][0].tolist()) == b"validation"
 
 
-def test_a_glob_that_takes_in_a_test_file_is_obeyed_with_a_warning(tmp_path):
+def test_a_glob_that_takes_in_a_test_file_is_refused_and_a_list_is_obeyed(tmp_path):
     for split in ("train", "test"):
         write_rows(tmp_path / f"{split}.jsonl", [{"text": split}])
-    made = prepare(tmp_path / "*.jsonl", tmp_path / "out")
-    assert (made["documents"], made["notes"]) == (2, ["warning: trained on, though named as held-out data: test.jsonl"])
+    with pytest.raises(InputError, match=r"test\.jsonl is named as held-out data.*name it by itself"):
+        prepare(tmp_path / "*.jsonl", tmp_path / "out")
+    assert prepare([tmp_path / "train.jsonl", tmp_path / "test.jsonl"], tmp_path / "out")["documents"] == 2
 
 
 def test_an_interrupted_prepare_lists_each_skipped_row_once(tmp_path, monkeypatch):

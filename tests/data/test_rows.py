@@ -123,11 +123,8 @@ def test_held_out_sources_by_name_read_in_any_parts(tmp_path):
     assert not any(row in trained for row in read_all(held_out["noise"], 4)["inputs"].tolist())
 
 
-def test_a_folder_may_not_sweep_in_a_held_out_file(tmp_path):
-    for name in ("train", "spare"):
-        write_ids(tmp_path / f"{name}.jsonl", [[1, 2]])
-    with pytest.raises(InputError, match=r"takes in .*spare\.jsonl, which data\.eval holds out"):
-        check_files(config_for(tmp_path, eval=tmp_path / "spare.jsonl"))
+def test_a_missing_file_is_named_before_anything_is_read(tmp_path):
+    write_ids(tmp_path / "train.jsonl", [[1, 2]])
     with pytest.raises(InputError, match=r"data\.eval: .*gone\.txt: no such file"):
         check_files(config_for(tmp_path, eval=tmp_path / "gone.txt"))
 

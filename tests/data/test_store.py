@@ -167,7 +167,7 @@ def test_a_damaged_store_is_named_and_a_damaged_cache_is_made_again(tmp_path):
         open_data(out)
     prepare(path, out)
     assert open_data(out).fingerprint == expected
-    for manifest, message in (('{"version": 4}', "version 4, but this release reads up to 3"), ("[", "damaged")):
+    for manifest, message in (('{"version": 5}', "version 5, but this release reads up to 4"), ("[", "damaged")):
         (out / "store.json").write_text(manifest)
         with pytest.raises(InputError, match=message):
             open_data(out)

@@ -15,6 +15,10 @@ _MISREAD = (
 )
 
 
+def rows_version(saved: Fingerprint) -> int:
+    return saved.get("rows", 1)
+
+
 def describe_difference(saved: Fingerprint, current: Fingerprint, step: int | None = None) -> str | None:
     """Why a run saved with one fingerprint cannot go on with the other, or None if it can.
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxtrain.config import Config
-from jaxtrain.data.loader.rows import CorpusRows, RowArrays, SyntheticRows
-from jaxtrain.data.loader.sources import check_synthetic, naming, open_corpus, run_tokenizer
+from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
+from jaxtrain.data.loader.sources import Sources, naming
 from jaxtrain.errors import InputError
-from jaxtrain.settings.data import HOLDOUT, SYNTHETIC
+from jaxtrain.settings.data import HOLDOUT
 
 SYNTHETIC_ROWS = 64
 
@@ -45,7 +45,9 @@ class EvalData:
         return order.batch(order.once(self._rows), start, stop, self._config)
 
 
-def open_eval_data(config: Config) -> dict[str, EvalData]:
+def open_eval_data(
+    config: Config, sources: Sources | None = None, rows_version: int = ROWS_VERSION
+) -> dict[str, EvalData]:
     """The sources of `data.eval` and `data.holdout` by name; empty if there are none.
 
     Documents are kept whole where they fit, so the loss depends neither on their order nor on `data.packing`.
@@ -53,27 +55,26 @@ def open_eval_data(config: Config) -> dict[str, EvalData]:
     data = config.data
     if not data.evaluates:
         return {}
-    tokenizer = run_tokenizer(config)
+    sources = sources or Sources(config)
     opened: dict[str, CorpusRows | SyntheticRows] = {}
     notes: dict[str, list[str]] = {}
-    with naming("data.eval"):
-        for source in data.eval_sources:
-            if source.path == SYNTHETIC:
-                check_synthetic(config)
-                opened[source.name] = SyntheticRows(SYNTHETIC_ROWS, data.seq_len, config.model.vocab, (0, 1, 0))
+    whole_documents = functools.partial(CorpusRows, config=data, keep_documents_whole=True, version=rows_version)
+    for each in sources.eval:
+        with naming("data.eval"):
+            if corpus := sources.corpus(each, rows_version):
+                opened[each.source.name], notes[each.source.name] = whole_documents(corpus), corpus.notes
             else:
-                corpus = open_corpus(source, config, tokenizer, held_out=True)
-                opened[source.name], notes[source.name] = (
-                    CorpusRows(corpus, data, keep_documents_whole=True),
-                    corpus.notes,
-                )
-    with naming("data.holdout"):
-        for source in (source for source in data.train_sources if data.holdout and source.path != SYNTHETIC):
+                opened[each.source.name] = SyntheticRows(SYNTHETIC_ROWS, data.seq_len, config.model.vocab, (0, 1, 0))
+    for each in sources.train if data.holdout else ():
+        if not (whole := sources.corpus(each, rows_version)):
+            continue
+        with naming("data.holdout"):
+            source = each.source
             name = f"{HOLDOUT}-{source.name}" if len(data.train_sources) > 1 else HOLDOUT
-            _, corpus = open_corpus(source, config, tokenizer).split(data.holdout)
+            _, corpus = whole.split(data.holdout)
             if name in opened:
                 raise InputError(f"data.eval also has a source named {name}. Give that one another name.")
             if corpus.tokens < 2:
                 raise InputError(f"{data.holdout} of {source.path} is a single token. Raise it, or add data.")
-            opened[name] = CorpusRows(corpus, data, keep_documents_whole=True)
+            opened[name] = whole_documents(corpus)
     return {name: EvalData(rows, config, notes.get(name, ())) for name, rows in opened.items()}

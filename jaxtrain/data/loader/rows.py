@@ -15,6 +15,9 @@ from jaxtrain.errors import InputError
 from jaxtrain.settings.data import DataConfig
 
 RowArrays = dict[str, np.ndarray]
+# A run keeps the version of the rows that it began with. Version 2 leaves out pairs whose sides are equal, and labels
+# every reply's end with the token that ends a final one.
+ROWS_VERSION = 2
 _NO_ENDS = np.empty(0, np.int64)
 
 
@@ -40,16 +43,24 @@ class CorpusRows:
     """The rows of a corpus. Every token but a document's first is the target of exactly one position."""
 
     def __init__(
-        self, corpus: Corpus, config: DataConfig, keep_documents_whole: bool = False, first_number: int = 0
+        self,
+        corpus: Corpus,
+        config: DataConfig,
+        keep_documents_whole: bool = False,
+        first_number: int = 0,
+        version: int = ROWS_VERSION,
     ) -> None:
+        self._drops_equal = corpus.holds_pairs and version >= 2
         self._seq_len, self._first_number, self._pairs = config.seq_len, first_number, corpus.holds_pairs
         self._policy = config.long_documents or ("split" if config.packing and not self._pairs else "error")
-        self._split = self._dropped = self._truncated = self._empty = 0
+        self._split = self._dropped = self._truncated = self._empty = self._equal = 0
         self._longest = max((shard.longest for shard in corpus.shards if shard.longest), default=None)
         self._holds_examples = any(shard.holds_examples for shard in corpus.shards)
         self._shards = [fitted for shard in corpus.shards if (fitted := self._fitted(shard))]
+        if self._equal and not self._shards and corpus.shards[0].longest_document()[0] <= self._seq_len + 1:
+            raise InputError("chosen and rejected have the same tokens in every pair, so there is nothing to learn.")
         if not self._shards:
-            raise _too_long(
+            raise too_long(
                 *max(shard.longest_document() for shard in corpus.shards),
                 self._seq_len,
                 self._pairs,
@@ -66,17 +77,18 @@ class CorpusRows:
                 ", so an answer may be trained without its prompt; data.long_documents=drop or truncate avoids that"
             )
         dropped = "dropped" if self._policy == "drop" else "dropped, since no loss would be left after truncating"
-        noun, too_long = "pair" if self._pairs else "document", f"too long for data.seq_len={self._seq_len}"
+        noun, cause = "pair" if self._pairs else "document", f"too long for data.seq_len={self._seq_len}"
         fates = (self._split, split), (self._truncated, "truncated"), (self._dropped, dropped)
-        notes = [f"{counted(count, noun)} {too_long}, {fate}" for count, fate in fates if count]
+        notes = [f"{counted(count, noun)} {cause}, {fate}" for count, fate in fates if count]
         if notes and self._longest:
             notes.append(f"the longest has {self._longest[0]:,} tokens: {self._longest[1]}")
+        notes += [f"{counted(self._equal, 'pair')} left out, whose two sides have equal tokens"] * bool(self._equal)
         return notes + [f"{counted(self._empty, 'empty document')} left out"] * bool(self._empty)
 
     @property
     def left_out(self) -> str | None:
         """What makes these rows differ from those of the whole corpus, if anything does."""
-        counts = {"dropped": self._dropped, "truncated": self._truncated, "empty": self._empty}
+        counts = {"dropped": self._dropped, "truncated": self._truncated, "empty": self._empty, "equal": self._equal}
         return ", ".join(f"{count:,} {fate}" for fate, count in counts.items() if count) or None
 
     def __len__(self) -> int:
@@ -94,7 +106,9 @@ class CorpusRows:
 
     def row_for(self, other: "CorpusRows", row: int) -> int:
         """The row that holds the token with which that row of `other`, cut from the same corpus, begins."""
-        if self._dropped or self._truncated or other._dropped or other._truncated:  # Their tokens do not line up.
+        if any(
+            rows._dropped or rows._truncated or rows._equal for rows in (self, other)
+        ):  # Their tokens do not line up.
             return row * len(self) // len(other)
         return bisect.bisect_right(range(len(self)), other._span(row)[:2], key=lambda each: self._span(each)[:2]) - 1
 
@@ -105,13 +119,17 @@ class CorpusRows:
 
     def _fitted(self, shard: Shard) -> Shard | None:
         limit = self._seq_len + 1
-        if (self._policy == "split" and not self._pairs) or (longest := shard.longest_document())[0] <= limit:
+        if self._policy == "split" and not self._pairs:
             return shard
-        if self._policy in ("split", "error"):
-            raise _too_long(*longest, self._seq_len, self._pairs)
-        smaller, dropped, truncated = trim(shard, limit, self._policy == "truncate")
-        self._dropped, self._truncated = self._dropped + dropped, self._truncated + truncated
-        return smaller
+        if (longest := shard.longest_document())[0] <= limit and not self._drops_equal:
+            return shard
+        if longest[0] > limit and self._policy in ("split", "error"):
+            raise too_long(*longest, self._seq_len, self._pairs)
+        trimmed = trim(shard, limit, self._policy == "truncate", self._drops_equal)
+        self._dropped += trimmed.dropped
+        self._truncated += trimmed.truncated
+        self._equal += trimmed.equal
+        return trimmed.shard
 
     def _cut(self, shard: Shard, config: DataConfig, whole: bool) -> _Cuts:
         length = self._seq_len
@@ -134,7 +152,7 @@ class CorpusRows:
         return count
 
 
-def _too_long(length: int, origin: str, seq_len: int, is_pair: bool, outcome: str = "") -> InputError:
+def too_long(length: int, origin: str, seq_len: int, is_pair: bool, outcome: str = "") -> InputError:
     others = (
         "." if outcome else f", or data.long_documents={'drop or truncate' if is_pair else 'split, drop or truncate'}."
     )

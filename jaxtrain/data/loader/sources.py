@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from jaxtrain.config import Config
 from jaxtrain.data.loader.rows import check_ids
-from jaxtrain.data.raw.data_file import DataFile
+from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
 from jaxtrain.data.raw.files import Listing, counted, find_files
+from jaxtrain.data.raw.readers import suited_objective
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.data.store import token_store
 from jaxtrain.data.store.checking import check_on_opening
@@ -30,24 +31,54 @@ from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 SAMPLED_BYTES = 8 << 20
 
 
+@dataclass(frozen=True)
+class OpenSource:
+    source: Source
+    corpus: Corpus | None = None
+    """None for synthetic data."""
+    listing: Listing | None = None
+    manifests: Sequence[token_store.Manifest] = ()
+    """Of its stores, or of the one in the cache."""
+
+    @property
+    def holds_chats(self) -> bool:
+        return any("chat" in manifest.contents.kinds for manifest in self.manifests)
+
+
+class Sources:
+    """A run's sources as tokens, before they are cut into rows. Raw files are tokenised when first asked for."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(tokenizer_spec(self._config), self._config.data.chat_template)
+
+    @functools.cached_property
+    def train(self) -> list[OpenSource]:
+        return self._opened("data.train", self._config.data.train_sources)
+
+    @functools.cached_property
+    def eval(self) -> list[OpenSource]:
+        return self._opened("data.eval", self._config.data.eval_sources)
+
+    def corpus(self, source: OpenSource, rows_version: int) -> Corpus | None:
+        """With the labels that this version of the rows has."""
+        return source.corpus
+
+    def _opened(self, key: str, sources: Sequence[Source]) -> list[OpenSource]:
+        tokenizer = self.tokenizer
+        with naming(key):
+            return [_open_source(source, self._config, tokenizer, key == "data.eval") for source in sources]
+
+
 def check_files(config: Config) -> None:
-    """Raises if a source names no data, or held-out files would train. It reads no file and imports no JAX."""
-    trained = _files_by_path("data.train", config.data.train_sources, config)
-    for held_out in _files_by_path("data.eval", config.data.eval_sources, config).values():
-        for path, files in trained.items():
-            # Naming the same data twice is a choice. A folder or a glob that sweeps it in is a slip.
-            if files & held_out and files - held_out:
-                raise InputError(
-                    f"data.train: {path} takes in {min(files & held_out)}, which data.eval holds out. "
-                    "Move that file, or name the others with a glob."
-                )
-
-
-def _files_by_path(key: str, sources: tuple[Source, ...], config: Config) -> dict[str, set[Path]]:
-    with naming(key):
-        named = (source for source in sources if source.path != SYNTHETIC)
-        listings = {source.path: list_source(source, config, key == "data.eval") for source in named}
-        return {path: {file.path.resolve() for file in listing.files} for path, listing in listings.items()}
+    """Raises if a source names no data. It reads no more than the top of a table, and imports no JAX."""
+    for key, sources in (("data.train", config.data.train_sources), ("data.eval", config.data.eval_sources)):
+        with naming(key):
+            for source in (source for source in sources if source.path != SYNTHETIC):
+                list_source(source, config, key == "data.eval")
 
 
 def read_options(source: Source, config: Config) -> ReadOptions:
@@ -58,6 +89,20 @@ def read_options(source: Source, config: Config) -> ReadOptions:
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:
     return find_files([source.path], None, read_options(source, config), held_out)
+
+
+def objective_of(sources: Sequence[Source], config: Config) -> str:
+    """The one that the first source's rows are for; the config's, if they suit it or cannot be read."""
+    with contextlib.suppress(InputError, OSError):
+        if sources[0].path == SYNTHETIC:
+            return "next_token"
+        first = list_source(sources[0], config, held_out=True).files[0]
+        if first.format == "store":
+            return token_store.read_manifest(on_disk(first).path).recipe.objective
+        if first.format not in RAW_FORMATS:
+            return "next_token"
+        return suited_objective(first, read_options(sources[0], config))
+    return config.train.objective
 
 
 def tokenizer_spec(config: Config) -> str:
@@ -75,24 +120,11 @@ def tokenizer_spec(config: Config) -> str:
     return BYTES
 
 
-def run_tokenizer(config: Config) -> Tokenizer:
-    return load_tokenizer(tokenizer_spec(config), config.data.chat_template)
-
-
-def check_synthetic(config: Config) -> None:
-    if config.train.objective == "dpo":
-        raise InputError(
-            "synthetic data has no preference pairs, which train.objective=dpo needs. Name a file of them."
-        )
-
-
 def tokenizer_notes(config: Config, tokenizer: Tokenizer) -> list[str]:
-    """Says so if the tokenizer is not the imported model's."""
+    """Says so if the tokenizer that the user named is not the imported model's."""
     model = config.model.init_from
-    if not model or tokenizer.name == model:
+    if not (model and config.data.tokenizer) or tokenizer.name == model:
         return []
-    if not config.data.tokenizer:
-        return [f"{model} holds no tokenizer, so any text is tokenised with {tokenizer.name}"]
     with contextlib.suppress(InputError):  # It may have none.
         own = load_tokenizer(model)
         if own.files_digest != tokenizer.files_digest and (count := tokenizer.ids_unlike(own)):
@@ -111,15 +143,23 @@ def naming(key: str) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from None
 
 
-def open_corpus(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool = False) -> Corpus:
+def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool) -> OpenSource:
+    if source.path == SYNTHETIC:
+        if config.train.objective == "dpo":
+            raise InputError(
+                "synthetic data has no preference pairs, which train.objective=dpo needs. Name a file of them."
+            )
+        return OpenSource(source)
     listing = list_source(source, config, held_out)
+    opened: list[tuple[Corpus, token_store.Manifest | None]]
     if listing.is_raw:
         folder = cached_store(listing.files, tokenizer, read_options(source, config))
         corpus, manifest = token_store.open_store(folder, functools.partial(discard_cached, folder))
         _check_suits(folder, manifest, config, tokenizer, source.path)
-        parts = [corpus]
+        opened = [(corpus, manifest)]
     else:
-        parts = [_open_tokenised(on_disk(file), config, tokenizer, len(listing.files)) for file in listing.files]
+        opened = [_open_tokenised(on_disk(file), config, tokenizer, len(listing.files)) for file in listing.files]
+    parts = [part for part, _ in opened]
     shards = [shard for part in parts for shard in part.shards]
     for shard in (shard for shard in shards if (shard.sides is not None) != (config.train.objective == "dpo")):
         if shard.sides is not None:
@@ -132,23 +172,26 @@ def open_corpus(source: Source, config: Config, tokenizer: Tokenizer, held_out: 
         raise InputError(f"{source.path}: the data set is empty. It needs a document of two tokens or more.")
     digest = hashlib.sha256(" ".join(part.digest for part in parts).encode()).hexdigest()[:32]
     notes = dict.fromkeys(note for part in parts for note in part.notes)
-    return Corpus(shards, digest, listing.notes + list(notes))
+    corpus = Corpus(shards, digest, listing.notes + list(notes))
+    return OpenSource(source, corpus, listing, [manifest for _, manifest in opened if manifest])
 
 
-def _open_tokenised(file: DataFile, config: Config, tokenizer: Tokenizer, files: int) -> Corpus:
+def _open_tokenised(
+    file: DataFile, config: Config, tokenizer: Tokenizer, files: int
+) -> tuple[Corpus, token_store.Manifest | None]:
     """One of so many files, which share the time that checking may take."""
     budget = SAMPLED_BYTES // files
     try:
         if file.format == "store":
             corpus, manifest = token_store.open_store(file.path)
             _check_suits(file.path, manifest, config, tokenizer)
-            return replace(corpus, notes=corpus.notes + check_on_opening(file.path, manifest, files))
+            return replace(corpus, notes=corpus.notes + check_on_opening(file.path, manifest, files)), manifest
         corpus = (open_megatron if file.format == "megatron" else open_datatrove)(file.path, budget)
     except OSError as error:
         raise InputError(f"{error.filename or file.path}: {error.strerror}. Give data that can be read.") from None
     for shard in corpus.shards:
         check_ids(shard.tokens[: max(1024, budget // 4)], config.model.vocab, shard.name)
-    return corpus
+    return corpus, None
 
 
 def _check_suits(

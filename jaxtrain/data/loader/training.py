@@ -13,16 +13,9 @@ from jaxtrain.data.loader import fingerprints
 from jaxtrain.data.loader.fingerprints import Fingerprint
 from jaxtrain.data.loader.phases import Phases
 from jaxtrain.data.loader.reply_ends import reply_ends
-from jaxtrain.data.loader.rows import CorpusRows, RowArrays, SyntheticRows
+from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
-from jaxtrain.data.loader.sources import (
-    check_files,
-    check_synthetic,
-    naming,
-    open_corpus,
-    run_tokenizer,
-    tokenizer_notes,
-)
+from jaxtrain.data.loader.sources import Sources, naming, tokenizer_notes
 from jaxtrain.data.raw.files import counted
 from jaxtrain.data.store.shards import Corpus
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
@@ -59,49 +52,56 @@ class StepRows:
 
 
 @dataclass(frozen=True)
-class _OpenSource:
+class _CutSource:
     name: str
     rows: CorpusRows | SyntheticRows
     corpus: Corpus | None
 
 
-def open_training_data(config: Config) -> "TrainingData":
-    """Opens `data.train`, first tokenising into the cache any raw files that are not there yet."""
-    check_files(config)
-    tokenizer = run_tokenizer(config)
-    sources: list[_OpenSource] = []
-    with naming("data.train"):
-        for index, source in enumerate(config.data.train_sources):
-            earlier_rows = sum(len(each.rows) for each in sources if each.corpus)
-            sources.append(_open(source, index, config, tokenizer, earlier_rows))
-    tokenizer.stop_on(reply_ends((shard for each in sources if each.corpus for shard in each.corpus.shards), tokenizer))
-    return TrainingData(config, sources, tokenizer)
+def open_training_data(
+    config: Config, sources: Sources | None = None, rows_version: int = ROWS_VERSION
+) -> "TrainingData":
+    """Cuts `data.train` into rows as the config says. Whether a new run should train on them is for `admission`."""
+    sources = sources or Sources(config)
+    cut: list[_CutSource] = []
+    for index, source in enumerate(sources.train):
+        with naming("data.train"):
+            earlier_rows = sum(len(each.rows) for each in cut if each.corpus)
+            corpus = sources.corpus(source, rows_version)
+            cut.append(_cut(source.source, corpus, index, config, earlier_rows, rows_version))
+    tokenizer = sources.tokenizer
+    tokenizer.stop_on(reply_ends((shard for each in cut if each.corpus for shard in each.corpus.shards), tokenizer))
+    return TrainingData(config, cut, sources.tokenizer, rows_version)
 
 
-def _open(source: Source, index: int, config: Config, tokenizer: Tokenizer, earlier_rows: int) -> _OpenSource:
-    if source.path == SYNTHETIC:
-        check_synthetic(config)
+def _cut(
+    source: Source, corpus: Corpus | None, index: int, config: Config, earlier_rows: int, version: int
+) -> _CutSource:
+    if corpus is None:
         key = (config.train.seed, 0, index)
-        return _OpenSource(
+        return _CutSource(
             source.name, SyntheticRows(sys.maxsize - 1, config.data.seq_len, config.model.vocab, key), None
         )
-    corpus = open_corpus(source, config, tokenizer)
     if config.data.holdout:
         corpus, held_out = corpus.split(config.data.holdout)
         corpus = replace(corpus, notes=[f"{counted(held_out.tokens, 'more token')} held out", *corpus.notes])
-    rows = CorpusRows(corpus, config.data, first_number=earlier_rows)
+    rows = CorpusRows(corpus, config.data, first_number=earlier_rows, version=version)
     if not len(rows):
         raise InputError(f"data.holdout={config.data.holdout} leaves nothing of {source.path}. Lower it, or add data.")
-    return _OpenSource(source.name, rows, corpus)
+    return _CutSource(source.name, rows, corpus)
 
 
-def _carried_over(source: _OpenSource, cursor: int, parent: Config, config: Config) -> tuple[int, str]:
+def _carried_over(
+    source: _CutSource, cursor: int, parent: Config, saved: Fingerprint, config: Config
+) -> tuple[int, str]:
     """The cursor in this run's rows that stands for the parent's in its own, and how well it does."""
     goes_on = "goes on where it stopped"
     cut_alike = all(getattr(parent.data, key) == getattr(config.data, key) for key in ("seq_len", "long_documents"))
+    version = fingerprints.rows_version(saved)
+    cut_alike &= version == ROWS_VERSION or not source.rows.left_out
     if cut_alike or not (source.corpus and isinstance(source.rows, CorpusRows)):
         return cursor, goes_on
-    before, now = CorpusRows(source.corpus, parent.data), source.rows
+    before, now = CorpusRows(source.corpus, parent.data, version=version), source.rows
     epoch, place = divmod(cursor, len(before))
     if not config.data.shuffle:
         return epoch * len(now) + now.row_for(before, place), goes_on
@@ -114,11 +114,11 @@ def _carried_over(source: _OpenSource, cursor: int, parent: Config, config: Conf
 
 
 class TrainingData:
-    def __init__(self, config: Config, sources: list[_OpenSource], tokenizer: Tokenizer) -> None:
+    def __init__(self, config: Config, sources: list[_CutSource], tokenizer: Tokenizer, rows_version: int) -> None:
         from jaxtrain.data.loader import order  # Grain imports JAX, which `prepare` and the checks of files do without.
 
         self.config, self.tokenizer = config, tokenizer
-        self._sources, self._order = sources, order
+        self._sources, self._order, self._rows_version = sources, order, rows_version
         self._follow({})
         # Keyed by content, so that neither a source's name nor its place in the list changes its order.
         keys = [f"{config.train.seed} {source.corpus.digest}" if source.corpus else None for source in sources]
@@ -146,7 +146,8 @@ class TrainingData:
         earlier = {} if cause else fingerprints.same_sources(saved, self.fingerprint)
         for name, source in zip(self._cursor_names, self._sources, strict=True):
             if name in earlier:
-                cursors[name], fate = _carried_over(source, stopped.cursors.get(earlier[name], 0), parent, self.config)
+                cursor = stopped.cursors.get(earlier[name], 0)
+                cursors[name], fate = _carried_over(source, cursor, parent, saved, self.config)
             else:
                 fate = f"starts from its beginning: {cause or 'the parent had no source with these tokens'}"
             fates.append(f"{source.name} {fate}.")
@@ -225,7 +226,8 @@ class TrainingData:
         ]
         settings["train.seed"] = self.config.train.seed
         # Only where they apply: a run's default folder is named after its fingerprint.
-        rare = {"skip_steps": list(map(list, self._schedule.skip_steps)), "inherited": self._inherited}
+        rare: Fingerprint = {"skip_steps": list(map(list, self._schedule.skip_steps)), "inherited": self._inherited}
+        rare["rows"] = self._rows_version > 1 and self._rows_version
         usual = {"version": VERSION, "settings": settings, "sources": sources, "mixtures": mixtures}
         return usual | {key: value for key, value in rare.items() if value}
 

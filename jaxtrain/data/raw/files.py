@@ -45,7 +45,7 @@ class Listing:
     files: list[DataFile]
     skipped: LeftOut
     doubtful: list[Path]
-    """Files that are read, though their names say that they are held out."""
+    """Files that a folder or a glob took in, though their names say that they are held out."""
 
     @property
     def is_raw(self) -> bool:
@@ -57,9 +57,14 @@ class Listing:
         for reason in dict.fromkeys(self.skipped.values()):
             paths = [path for path in self.skipped if self.skipped[path] == reason]
             notes.append(f"{counted(len(paths), 'file')} left out as {reason}: {_first_names(paths)}")
-        if self.doubtful:
-            notes.append(f"warning: trained on, though named as held-out data: {_first_names(self.doubtful)}")
         return notes
+
+    def check_none_is_held_out(self) -> None:
+        if self.doubtful:
+            raise InputError(
+                f"{self.doubtful[0]} is named as held-out data, but would be trained on with the other files. "
+                "Name only those, with a narrower glob; to train on it too, name it by itself or rename it."
+            )
 
 
 def _first_names(paths: list[Path]) -> str:

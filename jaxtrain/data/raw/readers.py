@@ -1,5 +1,7 @@
 """Reads plain text and files of rows as a stream of records, in constant memory."""
 
+import contextlib
+import dataclasses
 import io
 import itertools
 import json
@@ -12,7 +14,7 @@ from jaxtrain.data.raw.arrow_rows import arrow_rows
 from jaxtrain.data.raw.csv_rows import csv_rows
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.forms import read_row
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, ReadOptions, Record, Text
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Objective, Place, ReadOptions, Record, Text
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import read_lines
 from jaxtrain.settings.data import TextDocuments
@@ -25,6 +27,7 @@ PIECE_CHARACTERS = 1 << 15
 # Tokenizers never join a word to the space after it, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\n(?=\S)", re.DOTALL)
+_FIRST_RECORDS = 100
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 
@@ -50,6 +53,17 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
                 yield from _pieces(record)
             else:
                 yield record
+
+
+def suited_objective(source: DataFile, options: ReadOptions) -> Objective:
+    """That of the options, unless the file's first rows can be read only under the other."""
+    other: Objective = "next_token" if options.objective == "dpo" else "dpo"
+    for objective in (options.objective, other):
+        with contextlib.suppress(OSError, InputError), source.path.open("rb") as file:
+            records = read_records(source, file, dataclasses.replace(options, objective=objective))
+            if any(not isinstance(record, Broken) for record in itertools.islice(records, _FIRST_RECORDS)):
+                return objective
+    return options.objective
 
 
 def _pieces(whole: Text) -> Iterator[Text]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import UTF8, Encoding
-from jaxtrain.settings.data import BadRows, TextDocuments
+from jaxtrain.settings.data import BadRows, Droppable, TextDocuments
 
 NO_LOSS = -100
 LARGEST_ID = 2**31 - 1
@@ -102,6 +102,8 @@ class Remark:
 
     place: Place
     text: str
+    dropped: Droppable | None = None
+    """Set if a part of the row is lost, which a run accepts only under this name in `data.accept_dropped`."""
 
 
 @dataclass(slots=True)

@@ -10,10 +10,12 @@ tokenizer/                       the tokenizer's files; absent if there was none
 
 Version 2 adds remarks, skipped rows, and preference pairs as two documents each. Version 1 is read as having none.
 Version 3 adds the checksums of blocks, which an older store can be given too, and one of the manifest itself.
+Version 4 adds what was dropped from rows, the fields that were not used, and the encoding.
 """
 
 import json
 import os
+import re
 import shlex
 import zlib
 from collections.abc import Callable
@@ -28,13 +30,21 @@ from jaxtrain.data.store.blocks import Checked, checksums_name, checksums_size
 from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
 
-VERSION = 3
+VERSION = 4
 # It lists every input file, of which this allows over a million.
 MAX_MANIFEST_BYTES = 512 << 20
 SKIPPED = "skipped.txt"
 SKIPPED_ROWS_SHOWN = 3
 ENDS, LABELS, TOKENIZER = "ends.int64", "labels.int32", "tokenizer"
 ARRAYS = {"tokens.uint16": "<u2", "tokens.uint32": "<u4", ENDS: "<i8", LABELS: "<i4"}
+_EARLIER_LOSSES = (
+    ("does not print .* messages$", "messages"),
+    ("does not print .*system messages$", "system"),
+    ("does not print reasoning$", "reasoning"),
+    ("does not print .*tool calls$", "tool_calls"),
+    ("does not print tool definitions$", "tools"),
+    ("does not print .*tool results$", "tool_results"),
+)
 
 
 class Damaged(InputError):
@@ -67,6 +77,8 @@ class TokenizerRecord(_Record):
     fingerprint: str
     chat_digest: str
     eos_id: int | None
+    is_default: bool = False
+    """Nobody named it, so it is `bytes`."""
 
 
 class Contents(_Record):
@@ -90,9 +102,15 @@ class Contents(_Record):
     """CRC-32 of the tokens and of the labels as int32, and of the ends."""
     remarks: dict[str, tuple[int, str]] = {}
     """For each, the number of rows that it applies to, and the first."""
+    dropped: dict[str, str] = {}
+    """For the remarks that tell of a loss, its name in `data.accept_dropped`."""
     skipped_rows: NonNegativeInt = 0
     skipped_bytes: NonNegativeInt = 0
     first_skipped: list[str] = []
+
+    def remark(self, text: str) -> str:
+        count, first = self.remarks[text]
+        return f"{text} ({counted(count, 'row')}; first at {first})"
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -123,6 +141,15 @@ class Manifest(_Record):
         """Version 1 knew nothing of weights, masks, reasoning or tools as strings."""
         return self.version == 1 and self.contents.kinds not in ([], ["text"])
 
+    @property
+    def dropped(self) -> dict[str, str]:
+        """As `Contents.dropped`. Before version 4, only a remark's wording told."""
+        if self.version >= 4:
+            return self.contents.dropped
+        remarks = self.contents.remarks
+        kinds = ((text, kind) for pattern, kind in _EARLIER_LOSSES for text in remarks if re.search(pattern, text))
+        return dict(kinds)
+
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
@@ -131,7 +158,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise ValueError
         found = json.loads(path.read_bytes())
         version = found["version"]
-        if version < 1 or (version == VERSION and found.pop("crc32") != _checksum(found)):
+        if version < 1 or (3 <= version <= VERSION and found.pop("crc32") != _checksum(found)):
             raise ValueError
         if version <= VERSION:
             return Manifest.model_validate(found)
@@ -212,8 +239,7 @@ def _notes(folder: Path, manifest: Manifest) -> list[str]:
     if contents.skipped_rows:
         notes.append(f"{counted(contents.skipped_rows, 'bad row')} left out; {folder / SKIPPED} lists all")
         notes += [f"left out: {line}" for line in contents.first_skipped]
-    for text, (count, first) in contents.remarks.items():
-        notes.append(f"{text} ({counted(count, 'row')}; first at {first})")
+    notes += map(contents.remark, contents.remarks)
     if manifest.tokenizer and manifest.tokenizer.eos_id is None and {"text", "completion"} & set(contents.kinds):
         notes.append(f"the tokenizer {manifest.tokenizer.name} has no end token, so none marks a text's end")
     if manifest.may_be_misread and "chat" in contents.kinds:

@@ -1,4 +1,4 @@
-"""A shard without its overlong documents, or with only their beginnings. Nothing is copied."""
+"""A shard without its overlong documents and its equal pairs, or with only long ones' beginnings. Nothing is copied."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ class Trimmed(NamedTuple):
     """None if nothing is left."""
     dropped: int
     truncated: int
+    equal: int = 0
 
 
 class _WithoutGaps:
@@ -37,12 +38,10 @@ class _WithoutGaps:
         return np.concatenate(parts)
 
 
-def trim(shard: Shard, limit: int, truncate: bool) -> Trimmed:
+def trim(shard: Shard, limit: int, truncate: bool, drop_equal: bool = False) -> Trimmed:
     """Truncating drops a document too, if none of its loss is left. Each of the two sides of a pair needs some."""
     edges = np.concatenate([[shard.start], *(ends[1:] for ends in shard.scan_ends())])
     overlong = np.flatnonzero(np.diff(edges) > limit)
-    if not len(overlong):
-        return Trimmed(shard, 0, 0)
     if shard.sides is not None:
         edges = np.append(shard.start, shard.sides[2 * shard.documents.start : 2 * shard.documents.stop])
     starts = edges[:-1].reshape(len(shard.documents), -1)
@@ -53,8 +52,12 @@ def trim(shard: Shard, limit: int, truncate: bool) -> Trimmed:
         has_loss = truncate and all(map(_has_loss, [shard] * len(cut), starts[document], cut))
         kept[document] = cut if has_loss else 0
     dropped = int((kept[overlong, 0] == 0).sum())
+    equal = _equal_pairs(shard, starts, kept) if drop_equal else []
+    if not (len(overlong) or equal):
+        return Trimmed(shard, 0, 0)
+    kept[equal] = 0
     if not kept.any():
-        return Trimmed(None, dropped, 0)
+        return Trimmed(None, dropped, 0, len(equal))
     gaps = np.stack([starts + kept, starts + lengths], axis=-1)[kept < lengths]
     runs = np.concatenate([[shard.start], gaps.ravel(), [shard.stop]]).reshape(-1, 2)
     ends = np.cumsum(kept[kept[:, 0] > 0]).reshape(-1, kept.shape[1])
@@ -68,7 +71,17 @@ def trim(shard: Shard, limit: int, truncate: bool) -> Trimmed:
         stop=int(ends[-1, -1]),
         longest=None,
     )
-    return Trimmed(smaller, dropped, len(overlong) - dropped)
+    return Trimmed(smaller, dropped, int((kept[overlong, 0] > 0).sum()), len(equal))
+
+
+def _equal_pairs(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> list[int]:
+    """They give no gradient, but would count in the mean loss and accuracy."""
+    as_long = np.flatnonzero((lengths[:, 0] == lengths[:, 1]) & (lengths[:, 0] > 0)).tolist()
+    return [
+        pair
+        for pair in as_long
+        if np.array_equal(*(shard.tokens[start : start + lengths[pair, 0]] for start in starts[pair]))
+    ]
 
 
 def _cut_to(lengths: np.ndarray, limit: int) -> np.ndarray:

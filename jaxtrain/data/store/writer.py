@@ -130,9 +130,11 @@ def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
     is_target = labels != NO_LOSS
     starts = np.append(ends, old.last_end) - old.tokens
     is_target[starts[(starts >= 0) & (starts < len(tokens))]] = False
-    remarks = dict(old.remarks)
+    remarks, dropped = dict(old.remarks), dict(old.dropped)
     for remark in batch.remarks:
-        if remark.text in remarks or len(remarks) < _MOST_REMARKS:
+        is_new_loss = remark.dropped and remark.dropped not in dropped.values()
+        if remark.text in remarks or len(remarks) < _MOST_REMARKS or is_new_loss:
+            dropped |= {remark.text: remark.dropped} if remark.dropped else {}
             count, first = remarks.get(remark.text) or (0, str(remark.place))
             remarks[remark.text] = count + 1, first
     # Without labels of their own, the tokens' checksum serves twice.
@@ -152,5 +154,6 @@ def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
         "largest_id": largest_id,
         "checksums": (tokens_sum, labels_sum, zlib.crc32(ends.data, old.checksums[2])),
         "remarks": remarks,
+        "dropped": dropped,
     }
     return old.model_copy(update=changes)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.files import MANIFEST, counted, find_files, stamps
 from jaxtrain.data.raw.forms import NEEDS_DPO
-from jaxtrain.data.raw.readers import read_records
+from jaxtrain.data.raw.readers import read_records, suited_objective
 from jaxtrain.data.raw.records import Broken, Chat, Completion, Ids, Objective, Pair, ReadOptions, Record, Text
 from jaxtrain.data.store import checking, token_store
 from jaxtrain.data.store.blocks import checksums_name
@@ -75,7 +75,8 @@ def prepare(
     listing = find_files([BUILT_IN if each == BUILT_IN else absolute(each) for each in patterns], folder, options)
     if not listing.is_raw:
         raise InputError(f"{listing.files[0].path} is already tokenised. Give it to data.train as it is.")
-    options = dataclasses.replace(options, objective=objective or _objective_of(listing.files[0], options))
+    listing.check_none_is_held_out()
+    options = dataclasses.replace(options, objective=objective or suited_objective(listing.files[0], options))
     job = _Job(
         listing.files,
         load_tokenizer(tokenizer or BYTES, chat_template),
@@ -114,14 +115,6 @@ def _report(folder: Path, tokenizer: Tokenizer | None, notes: list[str]) -> dict
         "objective": manifest.recipe.objective,
         "notes": notes + corpus.notes,
     }
-
-
-def _objective_of(first: DataFile, options: ReadOptions) -> Objective:
-    with contextlib.suppress(OSError), first.path.open("rb") as file:
-        for record in itertools.islice(read_records(first, file, options), 100):
-            if not isinstance(record, Broken) or record.cause == NEEDS_DPO:
-                return "dpo" if isinstance(record, Broken) else "next_token"
-    return "next_token"
 
 
 def cached_store(files: list[DataFile], tokenizer: Tokenizer, options: ReadOptions) -> Path:
@@ -279,6 +272,7 @@ class _Job:
                 fingerprint=tokenizer.fingerprint,
                 chat_digest=tokenizer.chat_digests[0],
                 eos_id=tokenizer.eos_id,
+                is_default=tokenizer.name == BYTES and not self.tokenizer_is_named,
             )
         writer.finish(tokenizer=record)
 

@@ -126,11 +126,6 @@ def _as_pair(pair: Pair, sides: list[Any]) -> list[Any]:
         sides = [side._replace(labels=_labels_from(side.ids, first)) for side in sides]
     if not all((side.labels[1:] != NO_LOSS).any() for side in sides):
         return ["chosen or rejected has no token to train on. Give each some text."]
-    if np.array_equal(sides[0].ids, sides[1].ids):
-        return [
-            sides[0]._replace(remarks=["chosen and rejected have the same tokens, which teaches nothing"]),
-            sides[1],
-        ]
     return sides
 
 

@@ -161,9 +161,16 @@ class Tokenizer:
         return cuts_digits and "NFC" in json.dumps(definition.get("normalizer"))
 
     def ids_unlike(self, other: "Tokenizer") -> int:
-        """How many ids stand for other tokens here than in `other`. Tokens that only one has added do not count."""
+        """How many ids stand for other tokens here than in `other`. Tokens that only one has added do not count.
+
+        Nor does a reserved token that has been given a new name, as chat variants do.
+        """
+        renamable = self._backend.added_tokens.keys() & other._backend.added_tokens.keys()
         theirs = {index: token for token, index in other._backend.vocabulary.items()}
-        return sum(theirs.get(index, token) != token for token, index in self._backend.vocabulary.items())
+        return sum(
+            theirs.get(index, token) != token and (index not in renamable or token in other._backend.vocabulary)
+            for token, index in self._backend.vocabulary.items()
+        )
 
     def encode_texts(self, texts: Sequence[str], continued: Sequence[bool] = ()) -> list[np.ndarray]:
         """Ids with no special token added. A `continued` text is a later piece of a document."""

@@ -25,7 +25,7 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 TOOL_USE = "tool_use"
 _OLDER_FORMS = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
-_CONVERT = "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER) in transformers writes one."
+CONVERT = "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER) in transformers writes one."
 _TEMPLATE_FILES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 _TEMPLATE_FORMS = f"Give a Jinja file, the folder or Hub name of a tokenizer that has a template, or {PLAIN_TEMPLATE}."
 
@@ -98,14 +98,14 @@ class TokenizerFiles:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (_DEFINITION, *_OLDER_FORMS))
+    return (folder / _DEFINITION).exists()
 
 
 def read_tokenizer_files(spec: str) -> TokenizerFiles:
     path = expand_home(spec)
     if path.is_file() and path.name != _SETTINGS:
         if path.name in _OLDER_FORMS:
-            raise InputError(f"{spec}: only tokenizer.json files are read. {_CONVERT}")
+            raise InputError(f"{spec}: only tokenizer.json files are read. {CONVERT}")
         # Under another name, the file may not be the one that its neighbours describe.
         alone = path.name.lower() != _DEFINITION
         return _read(spec, lambda name: path if name == _DEFINITION else None if alone else _local(path.parent, name))
@@ -155,7 +155,7 @@ def _from_hub(repository: str, name: str) -> Path | None:
 def _read(spec: str, find: Callable[[str], Path | None]) -> TokenizerFiles:
     definition = find(_DEFINITION)
     if definition is None:
-        raise InputError(f"tokenizer {spec}: holds no {_DEFINITION}. {_CONVERT}")
+        raise InputError(f"tokenizer {spec}: holds no {_DEFINITION}. {CONVERT}")
     settings = _read_json(find(_SETTINGS))
     if not settings.get("eos_token"):
         settings |= _read_json(find("special_tokens_map.json"))
