@@ -17,12 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME_OR_FILE",
         help="the GPUs of a CSV's runs, to work out a missing MFU (default: h100, if it has no mfu column)",
     )
+    parser.add_argument("--encoding", help="of a CSV with no byte-order mark, such as windows-1252 (default: utf-8)")
     args = parser.parse_intermixed_args(argv)
     user_code.import_all(args.imports)
 
     from jaxtrain import viz
 
-    page = viz.report(args.paths, args.cluster)
+    page = viz.report(args.paths, args.cluster, args.encoding)
     page.save(args.out)
     for note in page.notes:
         print(note)

@@ -22,12 +22,12 @@ def csv(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_spreadsheets_csv_gives_the_same_rows_as_a_clean_one(csv, encoding):
     clean = viz.results(csv(RUNS))
     saved = ["Läufe;;", "", HEADER.upper().replace(",", ";")]
     saved += [line.replace(",", ";").replace(".", ",").replace(";ok;", ";OK;") for line in LINES]
-    again = viz.results(csv("\r\n".join(saved), encoding))
+    again = viz.results(csv("\r\n".join(saved), encoding), encoding="windows-1252")
     assert (again.rows, again.notes) == (clean.rows, clean.notes)
 
 

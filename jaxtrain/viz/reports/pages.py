@@ -14,7 +14,7 @@ from jaxtrain.viz.reports.runs import METRICS_FILE
 WHAT_WORKS = "Give runs' folders, a folder of runs, a sweep's folder or a CSV of runs."
 
 
-def report(path: str | Path | Iterable[str | Path], cluster: str | None = None) -> Page:
+def report(path: str | Path | Iterable[str | Path], cluster: str | None = None, encoding: str | None = None) -> Page:
     """The page for one run's folder or several, a folder of runs, a sweep's folder or a CSV of runs."""
     paths = [expand_home(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if missing := [each for each in paths if not each.exists()]:
@@ -22,13 +22,15 @@ def report(path: str | Path | Iterable[str | Path], cluster: str | None = None) 
     if len(paths) == 1 and _is_table(paths[0]):
         from jaxtrain.viz.reports.run_results import results  # It loads JAX.
 
-        return results(paths[0], cluster).page()
+        return results(paths[0], cluster, encoding).page()
     notes: list[str] = []
     folders = list({real_path(run): run for each in paths for run in _runs_in(each, notes)}.values())
     if not folders:
         raise InputError(" ".join([*notes[:1], f"There is no run to draw. {WHAT_WORKS}"]))
     if cluster:
         raise InputError("--cluster has no effect on a run's report, which shows the MFU that it logged. Leave it out.")
+    if encoding:
+        raise InputError("--encoding has no effect on a run's report, only on a CSV's. Leave it out.")
     if len(folders) > MOST_RUNS:
         raise InputError(
             f"{len(folders)} runs are too many for one page, which takes {MOST_RUNS}. "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import InputError, suggest
+from jaxtrain.files.opening import UTF8
 from jaxtrain.paths import expand_home
 from jaxtrain.viz.page import Column, Page, Tally
 from jaxtrain.viz.picture import Picture, Rows
@@ -148,9 +149,9 @@ class Results:
         return f"<Results: {len(self.rows):,} runs from {self.path}>"
 
 
-def results(path: str | Path, cluster: str | None = None) -> Results:
+def results(path: str | Path, cluster: str | None = None, encoding: str | None = None) -> Results:
     """The runs of a sweep's folder or a CSV. `cluster` names their GPUs, for the MFU of those that lack it."""
     path = expand_home(path)
     path = path / "results.csv" if path.is_dir() else path
     notes: list[str] = []
-    return Results(path, read_rows(path, cluster, notes.append), notes)
+    return Results(path, read_rows(path, cluster, notes.append, encoding or UTF8), notes)
