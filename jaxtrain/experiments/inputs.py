@@ -4,62 +4,71 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from jaxtrain.data.raw.files import MANIFEST, content_digest, find_files
+from jaxtrain.config import Config
+from jaxtrain.data.loader.sources import list_source
+from jaxtrain.data.raw.files import MANIFEST, content_digest
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import SweepFolder, read_record, write_record
 from jaxtrain.experiments.sweep_file import Trial
 from jaxtrain.files.remote import RemotePath
-from jaxtrain.settings.data import SYNTHETIC
+from jaxtrain.settings.data import SYNTHETIC, Source
 
+ListFiles = Callable[[], list[Path]]
 # Of each input. Larger files are known by their sizes and by samples.
 _READ_BYTES = 16 << 20
 
 
 def check_and_record(folder: SweepFolder, trials: list[Trial], imports: Sequence[str]) -> None:
     """Refuses to go on if the data, the imported model or the user's code of a finished trial has changed."""
-    file, digest = folder.path / "inputs.json", functools.cache(_digest)
+    file = folder.path / "inputs.json"
     before = read_record(file)["inputs"] if file.exists() else {}
-    now = dict(before)
+    now: dict[str, str | None] = {}
     for trial in trials:
         is_done = (folder.result(trial.key) or {}).get("status") == "ok"
-        for kind, name in [*_inputs_of(trial), *(("code", each) for each in imports)]:
-            if (found := digest(kind, name)) is None:
-                continue
-            if is_done and before.get(name, found) != found:
+        for name, list_files in _inputs_of(trial, imports):
+            if name not in now:
+                now[name] = _digest(list_files)
+            if is_done and now[name] and before.get(name, now[name]) != now[name]:
                 raise InputError(
                     f"{name} has changed since {trial.name} ran, so the results would not compare. Give a new --out. "
                     f"If the change does not bear on them, delete {file}."
                 )
-            now[name] = found
-    if now != before:
-        write_record(file, {"inputs": now})
+    if (known := before | {name: digest for name, digest in now.items() if digest}) != before:
+        write_record(file, {"inputs": known})
 
 
-def _inputs_of(trial: Trial) -> list[tuple[str, str]]:
-    assert trial.config
-    data, model = trial.config.data, trial.config.model.init_from
-    sources = [source.path for source in (*data.train_sources, *data.eval_sources) if source.path != SYNTHETIC]
-    return [*(("data", path) for path in sources), *([("model", model)] if model else [])]
+def _inputs_of(trial: Trial, imports: Sequence[str]) -> Iterator[tuple[str, ListFiles]]:
+    config = trial.config
+    assert config
+    for sources, held_out in ((config.data.train_sources, False), (config.data.eval_sources, True)):
+        for source in (source for source in sources if source.path != SYNTHETIC):
+            name = f"{source.path} (held out)" if held_out else source.path  # A folder may hold both splits.
+            yield name, functools.partial(_data_files, source, config, held_out)
+    if model := config.model.init_from:
+        yield model, lambda: sorted(Path(model).glob("*.safetensors"))
+    for name in imports:
+        yield name, functools.partial(_code_files, name)
 
 
-def _digest(kind: str, name: str) -> str | None:
-    """None if it cannot be read here, which the trial itself reports."""
+def _digest(list_files: ListFiles) -> str | None:
+    """None if they cannot be read here, which the trial itself reports."""
     with contextlib.suppress(InputError, OSError):
-        if files := _files(kind, name):
+        if files := list_files():
             budget = _READ_BYTES // len(files)
             parts = [it.version() if isinstance(it, RemotePath) else content_digest(it, budget) for it in files]
             return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
     return None
 
 
-def _files(kind: str, name: str) -> list[Path]:
-    if kind == "model":
-        return sorted(Path(name).glob("*.safetensors"))
-    if kind == "data":
-        return [file.path / MANIFEST if file.format == "store" else file.path for file in find_files([name]).files]
+def _data_files(source: Source, config: Config, held_out: bool) -> list[Path]:
+    files = list_source(source, config, held_out).files
+    return [file.path / MANIFEST if file.format == "store" else file.path for file in files]
+
+
+def _code_files(name: str) -> list[Path]:
     path = Path(name)
     if not path.is_absolute():  # The name of a module, which has been imported.
         spec = importlib.util.find_spec(name)
