@@ -283,8 +283,9 @@ def _retire(folder: Place, own_files: set[str]) -> None:
 
 def holds_only_ours(entry: Place) -> bool:
     """For one that has no manifest to say so."""
-    is_folder = not isinstance(entry, Path) or (entry.is_dir() and not entry.is_symlink())
-    return is_folder and all(map(_OWN_FILE.fullmatch, entry.files()))
+    files = entry.files()
+    is_folder = entry.is_dir() and not entry.is_symlink() if isinstance(entry, Path) else bool(files)
+    return is_folder and all(map(_OWN_FILE.fullmatch, files))
 
 
 def remove_unfinished(store: Store) -> None:
@@ -298,5 +299,5 @@ def remove_unfinished(store: Store) -> None:
     newest = max((order for name, order in orders.items() if entries[name]), default=(0, 0))
     for name, finished in entries.items():
         is_over = not finished and _OWN_NAME.fullmatch(name) and (name not in orders or orders[name] < newest)
-        if is_over and holds_only_ours(entry := place / name) and (isinstance(entry, Path) or not entry.exists()):
+        if is_over and holds_only_ours(entry := place / name):
             entry.remove()

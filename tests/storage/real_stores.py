@@ -62,7 +62,7 @@ def url(server, tmp_path):
 
 
 def assert_whole(url, bench, step):
-    assert find_checkpoint(url, notify=print).step == step
+    assert find_checkpoint(url, notify=print, fall_back=True).step == step
     assert_same(bench.restore(bench.out)[0], bench.state(step))
 
 
@@ -168,8 +168,9 @@ def test_a_server_that_stops_answering_costs_one_save(server, url, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["errors from here on", "refusals from here on", "this write is lost"])
-def test_a_fault_at_any_point_of_a_save_leaves_a_whole_checkpoint(server, url, tmp_path, fault):
+def test_a_fault_at_any_point_of_a_save_leaves_a_whole_checkpoint(server, url, tmp_path, fault, monkeypatch):
     """With `keep=1`, a save that is wrongly taken for whole would delete the only other."""
+    monkeypatch.setattr("jaxtrain.checkpoints.saver.MOST_FAILED_SAVES", 100)
     bench, draw, outcomes = bench_on(url, tmp_path, "checkpoint.lease_s=1800"), random.Random(0), set()
 
     def save(run, step, at):
@@ -192,7 +193,7 @@ def test_a_fault_at_any_point_of_a_save_leaves_a_whole_checkpoint(server, url, t
         for step, at in enumerate(points, 2):
             save(run, step, at)
             outcomes.add(run.saved_step == step)
-            assert find_checkpoint(url, notify=print).step >= run.saved_step, (at, bench.said[-1:])
+            assert find_checkpoint(url, notify=print, fall_back=True).step >= run.saved_step, (at, bench.said[-1:])
         save(run, 100, at=10**9)
     print(f"{len(points)} faults among the {requests} requests of a save")
     assert outcomes == {True, False}
