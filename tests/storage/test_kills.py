@@ -215,6 +215,7 @@ def test_a_kill_among_the_files_of_others(name, seed, stage, record_property):
         if not may_refuse:
             assert before.items() <= (before := case.whole(out)).items() <= expected.items()  # noqa: RUF018
         if case.whole is whole_export and before:
+            assert before == expected
             return  # It is finished, and is never made again in the same folder.
 
     status, output, _ = stage.run(case.command)
