@@ -57,11 +57,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     settings = [f"data.train={made['store']}", f"model.vocab={made['vocab']}"]
     settings += ["train.objective=dpo"] * (made["objective"] == "dpo")
+    settings += [f"data.accept_dropped={','.join(made['dropped'])}"] * bool(made["dropped"])
+    lead = "A run refuses to lose those parts. Mend that, or accept it with" if made["dropped"] else "Train with"
     print(
         f"{counted(made['tokens'], 'token')} in {counted(made['documents'], 'document')} "
         f"(the longest has {made['longest_document']:,}) from {counted(made['files'], 'file')}",
         *made["notes"],
-        f"Train with: {shlex.join(['jaxtrain', 'train', *user_code.flags(args.imports), *settings])}",
+        f"{lead}: {shlex.join(['jaxtrain', 'train', *user_code.flags(args.imports), *settings])}",
         sep="\n",
     )
     return 0

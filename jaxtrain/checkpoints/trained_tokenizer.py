@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.data import Tokenizer, load_tokenizer
+from jaxtrain.data.tokenising.stops import inside_replies
 
 
 def as_trained(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Tokenizer:
@@ -13,6 +14,8 @@ def as_trained(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Tokenizer:
         tokenizer = load_tokenizer(tokenizer.name, template)
     if checkpoint.manifest["format"] == 1:  # It did not record what ended the replies.
         tokenizer.stop_on(tokenizer.turn_end_ids)
+    elif tokenizer.reply_end_ids:  # An earlier release took the end of gpt-oss's reasoning for a reply's.
+        tokenizer.stop_on(set(tokenizer.reply_end_ids) - inside_replies(tokenizer))
     return tokenizer
 
 

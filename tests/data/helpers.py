@@ -52,6 +52,18 @@ def write_tokenizer(folder, template=None, style="bytes", seed=0):
     return folder
 
 
+def write_byte_tokenizer(folder, template=None, special=(), added=()):
+    """`bytes`, then the special tokens from 257 on, then those that are added without being special."""
+    load_tokenizer("bytes").save(folder)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>", "chat_template": template}))
+    return folder
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

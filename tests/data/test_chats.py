@@ -88,11 +88,7 @@ THOUGHT = [*chat("a"), reply("cat", reasoning="of")]
         (templates.CUTS_REASONING, chat("a", "<think>of red</think>cat"), "reasoning"),
         (templates.PLAIN, THOUGHT, "reasoning"),
         (templates.REASONS, {"messages": THOUGHT, "chat_template_kwargs": {"brief": True}}, "reasoning"),
-        (
-            templates.PLAIN,
-            {"messages": chat("a", "cat"), "chat_template_kwargs": '{"brief": 1}'},
-            "the template argument brief",
-        ),
+        (templates.PLAIN, {"messages": chat("a", "cat"), "documents": [{"a": 1}]}, "the template argument documents"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
 )
@@ -154,11 +150,6 @@ def test_a_base_model_is_given_a_template(tmp_path):
     for wrong, cause in ((tmp_path / "gone.jinja", "no such file"), (base, "holds no Jinja")):
         with pytest.raises(InputError, match=cause):
             load_tokenizer(base, wrong)
-
-
-def test_a_reply_that_no_token_ends_is_warned_of(tmp_path):
-    _, notes = prepared(tmp_path, templates.PLAIN.replace("<|", "<<"), chat("a", "cat"))
-    assert "nothing will stop it (1 row" in notes[0]
 
 
 def test_an_overlong_chat_is_told_of_and_can_be_dropped_or_truncated(tmp_path):

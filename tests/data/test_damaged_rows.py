@@ -18,7 +18,7 @@ from jaxtrain.data import load_tokenizer, prepare
 from jaxtrain.data.raw import messages, readers
 from jaxtrain.data.raw.files import find_files
 from jaxtrain.data.raw.forms import read_row
-from jaxtrain.data.raw.records import Broken, Place, ReadOptions
+from jaxtrain.data.raw.records import Broken, Place, ReadOptions, Text
 from jaxtrain.data.tokenising import limited_jinja
 from jaxtrain.data.tokenising.chat import ChatTemplate
 from jaxtrain.data.tokenising.record_arrays import encode_records, with_chats_rendered
@@ -77,7 +77,7 @@ def texts_of(path):
         records = list(readers.read_records(find_files([str(path)]).files[0], file, ReadOptions("text", "line")))
     for broken in (record for record in records if isinstance(record, Broken)):
         raise InputError(f"{broken.place}: {broken.cause}")
-    return [record.text for record in records]
+    return [record.text for record in records if isinstance(record, Text)]
 
 
 @pytest.mark.parametrize("name", WITH_CHECKSUMS | WITHOUT)

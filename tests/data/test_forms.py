@@ -13,7 +13,7 @@ import pytest
 
 from jaxtrain.data import open_eval_data, prepare
 from jaxtrain.data.store.writer import StoreWriter
-from jaxtrain.data.tokenising import preparation
+from jaxtrain.data.tokenising import job
 from jaxtrain.errors import InputError
 from tests.data.helpers import as_bytes, chat, config_for, marked_store, open_data, stored, write_rows, write_tokenizer
 from tests.data.templates import WITH_TOOLS
@@ -270,7 +270,7 @@ def test_a_glob_that_takes_in_a_test_file_is_refused_and_a_list_is_obeyed(tmp_pa
 
 def test_an_interrupted_prepare_lists_each_skipped_row_once(tmp_path, monkeypatch):
     path = write_rows(tmp_path / "a.jsonl", [{"text": "ok"}, {"text": 5}] * 6)
-    monkeypatch.setattr(preparation, "BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(job, "BATCH_CHARACTERS", 100)
     append, calls = StoreWriter.append, itertools.count()
 
     def append_until_interrupted(writer, *arguments):

@@ -11,7 +11,7 @@ import pytest
 from jaxtrain.data import prepare
 from jaxtrain.data.raw import files
 from jaxtrain.data.store.writer import StoreWriter
-from jaxtrain.data.tokenising import preparation
+from jaxtrain.data.tokenising import job, preparation
 from jaxtrain.errors import InputError
 from jaxtrain.locks import locked
 from jaxtrain.prepare import main
@@ -21,8 +21,8 @@ from tests.data.helpers import as_bytes, open_data, prose, read_steps, stored, w
 @pytest.fixture
 def inputs(tmp_path, monkeypatch):
     """Many batches, in which a long text, labels and wide ids each arrive part of the way through."""
-    monkeypatch.setattr(preparation, "BATCH_CHARACTERS", 300)
-    monkeypatch.setattr(preparation, "SECONDS_BETWEEN_COMMITS", 0)
+    monkeypatch.setattr(job, "BATCH_CHARACTERS", 300)
+    monkeypatch.setattr(job, "SECONDS_BETWEEN_COMMITS", 0)
     folder = tmp_path / "in"
     write_rows(folder / "a.jsonl", [{"text": prose(20, seed)} for seed in range(6)])
     (folder / "b.txt").write_text(prose(16_000), encoding="utf-8")
@@ -82,12 +82,12 @@ def test_killed_it_goes_on_and_never_imports_jax(tmp_path, inputs):
     script = """
 import os, sys
 from jaxtrain.data.store import writer as store_writer
-from jaxtrain.data.tokenising import preparation
-preparation.BATCH_CHARACTERS, preparation.SECONDS_BETWEEN_COMMITS = 300, 0
+from jaxtrain.data.tokenising import job, preparation
+job.BATCH_CHARACTERS, job.SECONDS_BETWEEN_COMMITS = 300, 0
 commit = store_writer.StoreWriter.commit
-def killing(self):
+def killing(self, **facts):
     assert "jax" not in sys.modules and "transformers" not in sys.modules
-    os.kill(os.getpid(), 9) if self.manifest.contents.has_labels else commit(self)
+    os.kill(os.getpid(), 9) if self.manifest.contents.has_labels else commit(self, **facts)
 store_writer.StoreWriter.commit = killing
 preparation.prepare(*sys.argv[1:])
 """

@@ -7,6 +7,7 @@ from jaxtrain.data import load_tokenizer, prepare, tokenizer_spec
 from jaxtrain.errors import InputError
 from tests.data.helpers import config_for, documents_of, open_data, prose, stored, write_rows, write_tokenizer
 
+GENERIC = "PreTrainedTokenizerFast"
 HEADERS = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}"
     "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|end|>{% endfor %}"
@@ -54,7 +55,7 @@ def chat_tokens(tmp_path, template, messages=CHAT):
         (MOVING_SYSTEM, " naïve  東京</s> assistant</s>"),
         (HEADERS.replace("<|end|>", "<|end|></s>"), "naïve  東京<|end|></s>assistant<|end|></s>"),
         (MARKED, "naïve  東京<|end|>assistant<|end|>"),
-        (NO_END_TOKEN, "naïve  東京\n\nassistant\n\n"),
+        (NO_END_TOKEN, "naïve  東京\n\nassistant\n\n</s>"),
     ],
     ids=["headers", "thinking", "moving system", "two end tokens", "marked", "no end token"],
 )
@@ -193,3 +194,57 @@ def test_transformers_reads_a_saved_tokenizer_and_agrees(tmp_path, template):
     assert stored(tmp_path / "out") == [expected["input_ids"]]
     if template == MARKED:
         assert [int(label >= 0) for label in stored(tmp_path / "out", "labels")[0]] == expected["assistant_masks"]
+
+
+def with_settings(folder, adds_start=True, **settings):
+    definition = json.loads((write_tokenizer(folder) / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(definition | ({} if adds_start else {"post_processor": None})))
+    named = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "LlamaTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    return load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+@pytest.mark.parametrize("add_bos_token", [False, True])
+def test_add_bos_token_decides_and_a_saved_tokenizer_needs_no_such_switch(tmp_path, adds_start, add_bos_token):
+    tokenizer = with_settings(tmp_path / "t", adds_start, add_bos_token=add_bos_token)
+    assert tokenizer.encode("cat")[:-1] == [0] * add_bos_token
+    tokenizer.save(tmp_path / "saved")
+    plain = tokenizers.Tokenizer.from_file(str(tmp_path / "saved" / "tokenizer.json"))
+    assert plain.encode("cat").ids == tokenizer.encode("cat")
+    assert load_tokenizer(tmp_path / "saved").fingerprint == tokenizer.fingerprint
+    # No release of transformers heeds it in the generic class, which earlier checkpoints name.
+    generic = with_settings(tmp_path / "t", adds_start, add_bos_token=add_bos_token, tokenizer_class=GENERIC)
+    assert generic.encode("cat")[:-1] == [0] * adds_start and generic.fingerprint in tokenizer.fingerprints
+
+
+def test_no_cache_outlives_a_change_of_add_bos_token(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "cat"}])
+    for add_bos_token in (False, True):
+        with_settings(tmp_path / "t", add_bos_token=add_bos_token)
+        assert open_data(path, tokenizer=tmp_path / "t").fingerprint["sources"]["train"]["tokens"] == 2 + add_bos_token
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "files"),
+    [
+        ({"add_prefix_space": True, "tokenizer_class": "GPT2Tokenizer", "unk_token": "</s>"}, {}),
+        ({"split_special_tokens": True}, {}),
+        ({"additional_special_tokens": ["<new>"]}, {}),
+        ({"extra_special_tokens": {"image_token": "<new>"}}, {}),
+        ({}, {"added_tokens.json": {"<new>": 320}}),
+        ({}, {"special_tokens_map.json": {"eos_token": "<|end|>"}}),
+    ],
+    ids=lambda value: " ".join(value),
+)
+def test_settings_and_older_files_are_heeded_as_in_transformers(tmp_path, settings, files):
+    from transformers import AutoTokenizer
+
+    with_settings(tmp_path, **{"tokenizer_class": GENERIC} | settings)
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    ours, theirs, text = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path), "cat<new> the<|end|>"
+    assert (ours.encode(text), ours.eos_id) == (theirs.encode(text), theirs.eos_token_id)
+    ours.save(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode(text) == ours.encode(text)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jaxtrain.config import Config
 from jaxtrain.data.loader.sources import OpenSource, Sources, list_source, naming, read_options, tokenizer_spec
+from jaxtrain.data.raw.files import counted
 from jaxtrain.data.raw.readers import read_records
 from jaxtrain.data.raw.records import Chat, Completion, Text
 from jaxtrain.data.tokenising.tokenizer_files import CONVERT
@@ -47,6 +48,11 @@ def check_sources(config: Config, sources: Sources, opened: Sequence[OpenSource]
             is_default = made_with and made_with.is_default and sources.tokenizer.name != config.model.init_from
             if is_default and not _may_use_bytes(config):
                 raise _no_tokenizer(config, each.source)
+            for text in (text for text in manifest.contents.remarks if text.endswith("nothing will stop it")):
+                raise InputError(
+                    f"{each.source.path} was made by an earlier release, with replies that no token ends, so the model "
+                    f"would not learn to stop ({counted(manifest.contents.remarks[text][0], 'row')}). Prepare it again."
+                )
     _check_nothing_is_dropped(config, opened)
 
 

@@ -1,27 +1,79 @@
 """The tokens with which a run's replies end, and on which its model should therefore stop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.store.shards import Shard
-from jaxtrain.data.tokenising.tokenizer import TAIL_TOKENS, Tokenizer
+from jaxtrain.data.raw.records import NO_LOSS
+from jaxtrain.data.store.shards import Column, Corpus, Shard
+from jaxtrain.data.tokenising.stops import ending, going_on, inside_replies
+from jaxtrain.data.tokenising.tokenizer import Tokenizer
 
-# Of a larger shard, so many blocks are read, spread evenly over it.
-_BLOCKS, _BLOCK_TOKENS = 64, 1 << 17
+_BLOCK_TOKENS = 1 << 17
+# Of a larger shard, so many blocks are read, spread evenly over it. One reply that goes on rules a token out, so that
+# search reads more.
+_BLOCKS_FOR_ENDS, _BLOCKS_FOR_ALL = 64, 1024
 
 
-def reply_ends(shards: Iterable[Shard], tokenizer: Tokenizer) -> set[int]:
-    """The added tokens that come last in a stretch of labels. The labels say so for chats and ready-made ids alike."""
-    tails: set[tuple[int, ...]] = set()
+def stop_tokens(shards: Sequence[Shard], tokenizer: Tokenizer, holds_chats: bool) -> set[int]:
+    """The template's end of a final reply, and each added token that ends a reply and from which none goes on.
+
+    The labels say so for chats and ready-made ids alike.
+    """
+    labelled = [shard for shard in shards if shard.labels is not None]
+    ends = set(tokenizer.reply_end_ids)
+    for labels in label_blocks(labelled, _BLOCKS_FOR_ENDS):
+        ends |= ending(labels, tokenizer)
+    if not (holds_chats or ends - {tokenizer.eos_id}):
+        return set()
+    certain = {token for token in tokenizer.turn_end_ids if holds_chats or token in ends}
+    doubtful = ends - certain - {tokenizer.eos_id}
+    doubtful -= inside_replies(tokenizer) if doubtful else set()
+    for labels in label_blocks(labelled, _BLOCKS_FOR_ALL) if doubtful else ():
+        if not (doubtful := doubtful - going_on(labels, doubtful, tokenizer)):
+            break
+    return certain | doubtful
+
+
+def label_blocks(shards: Sequence[Shard], most: int = _BLOCKS_FOR_ALL) -> Iterator[np.ndarray]:
+    """Each shard's labels, or its tokens if it has none, with a gap after each document."""
     for shard in shards:
-        if shard.labels is None:
-            continue
-        stride = max(_BLOCK_TOKENS, (shard.stop - shard.start) // _BLOCKS)
+        stride = max(_BLOCK_TOKENS, (shard.stop - shard.start) // most)
         for start in range(shard.start, shard.stop, stride):
-            stop = min(start + _BLOCK_TOKENS, shard.stop)
-            labels = np.concatenate([[-1] * TAIL_TOKENS, shard.labels[start:stop], [-1 if stop == shard.stop else 0]])
-            last = np.flatnonzero((labels[:-1] >= 0) & (labels[1:] < 0))
-            tails.update(map(tuple, labels[last[:, None] + np.arange(1 - TAIL_TOKENS, 1)].tolist()))
-    closing = (tokenizer.closing_id([token for token in tail if token >= 0]) for tail in tails)
-    return {token for token in closing if token is not None}
+            stop = min(start + _BLOCK_TOKENS + 64, shard.stop)  # They overlap, so that no token lacks its sequel.
+            ends = np.append(shard.ends_between(start, stop), [stop] * (stop == shard.stop)).astype(np.int64)
+            labels = (shard.tokens if shard.labels is None else shard.labels)[start:stop]
+            yield np.insert(labels.astype(np.int64), ends - start, NO_LOSS)
+
+
+def with_final_ends(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
+    """Where an earlier reply ends with a token that cannot be a stop, its label is the end of a final reply.
+
+    gpt-oss's template ends an earlier answer as it ends the reasoning. A model that learnt that would never stop.
+    """
+    earlier, final = tokenizer.earlier_turn_end_ids, tokenizer.turn_end_ids
+    if not (earlier and final) or earlier == final or earlier[0] not in inside_replies(tokenizer):
+        return corpus
+    shards = [
+        shard if shard.labels is None else replace(shard, labels=_Relabelled(shard.labels, earlier[0], final[0]))
+        for shard in corpus.shards
+    ]
+    return replace(corpus, shards=shards)
+
+
+class _Relabelled:
+    """Labels in which one token is replaced by another wherever it comes last before a gap. It takes slices only."""
+
+    def __init__(self, labels: Column, old: int, new: int) -> None:
+        self._labels, self._old, self._new = labels, old, new
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, key: slice) -> Any:
+        start, stop, _ = key.indices(len(self))
+        labels = self._labels[start : stop + 1].copy()
+        labels[:-1][(labels[:-1] == self._old) & (labels[1:] == NO_LOSS)] = self._new
+        return labels[: stop - start]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.data.loader.reply_ends import with_final_ends
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
@@ -65,6 +66,8 @@ class Sources:
 
     def corpus(self, source: OpenSource, rows_version: int) -> Corpus | None:
         """With the labels that this version of the rows has."""
+        if source.corpus and source.holds_chats and rows_version >= 2:
+            return with_final_ends(source.corpus, self.tokenizer)
         return source.corpus
 
     def _opened(self, key: str, sources: Sequence[Source]) -> list[OpenSource]:
@@ -198,11 +201,12 @@ def _check_suits(
     folder: Path, manifest: token_store.Manifest, config: Config, tokenizer: Tokenizer, cache_of: str | None = None
 ) -> None:
     contents, made_with, vocab = manifest.contents, manifest.tokenizer, config.model.vocab
-    if made_with and manifest.recipe.tokenizer_digest != tokenizer.files_digest:
+    digests = manifest.recipe.tokenizer_digest, manifest.recipe.tokenizer_settings
+    if made_with and digests != (tokenizer.files_digest, tokenizer.settings_digest):
         # Version 1 knew only the default template.
         same_chats = made_with.chat_digest in tokenizer.chat_digests[: 2 if manifest.version == 1 else 1]
         own, again = folder / token_store.TOKENIZER, f"Prepare it again with --tokenizer {tokenizer.name}"
-        if made_with.fingerprint != tokenizer.fingerprint:
+        if made_with.fingerprint not in tokenizer.fingerprints[: 2 if manifest.version < 4 else 1]:
             # An imported model knows only its own tokenizer's ids.
             other = "." if config.model.init_from else f", or set data.tokenizer={own}."
             raise InputError(

@@ -12,12 +12,12 @@ from jaxtrain.config import Config, check_layout
 from jaxtrain.data.loader import fingerprints
 from jaxtrain.data.loader.fingerprints import Fingerprint
 from jaxtrain.data.loader.phases import Phases
-from jaxtrain.data.loader.reply_ends import reply_ends
+from jaxtrain.data.loader.reply_ends import label_blocks, stop_tokens
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
 from jaxtrain.data.loader.sources import Sources, naming, tokenizer_notes
 from jaxtrain.data.raw.files import counted
-from jaxtrain.data.store.shards import Corpus
+from jaxtrain.data.store.shards import Corpus, Shard
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import SYNTHETIC, Source
@@ -69,9 +69,13 @@ def open_training_data(
             earlier_rows = sum(len(each.rows) for each in cut if each.corpus)
             corpus = sources.corpus(source, rows_version)
             cut.append(_cut(source.source, corpus, index, config, earlier_rows, rows_version))
-    tokenizer = sources.tokenizer
-    tokenizer.stop_on(reply_ends((shard for each in cut if each.corpus for shard in each.corpus.shards), tokenizer))
-    return TrainingData(config, cut, sources.tokenizer, rows_version)
+    tokenizer, holds_chats = sources.tokenizer, any(source.holds_chats for source in sources.train)
+    tokenizer.stop_on(stop_tokens(_shards_of(cut), tokenizer, holds_chats))
+    return TrainingData(config, cut, tokenizer, rows_version)
+
+
+def _shards_of(sources: list[_CutSource]) -> list[Shard]:
+    return [shard for each in sources if each.corpus for shard in each.corpus.shards]
 
 
 def _cut(
@@ -249,6 +253,12 @@ class TrainingData:
             lines.append(f"{source.name}: {size}, {counted(len(source.rows), 'row')}; {epochs}{share}")
             lines += [f"{source.name}: {note}" for note in (*source.corpus.notes, *source.rows.notes)]
         return lines + self._schedule.describe(self.config, total_steps) + tokenizer_notes(self.config, self.tokenizer)
+
+    def added_targets(self) -> set[int]:
+        """The tokenizer's added tokens that carry a loss, from up to 134 million tokens a file."""
+        added = list(self.tokenizer.added_ids)
+        blocks = label_blocks(_shards_of(self._sources))
+        return {token for labels in blocks for token in np.unique(labels[np.isin(labels, added)]).tolist()}
 
     def unigram_entropy(self) -> float | None:
         """The loss, in nats, of a model that knows only how often each token occurs; None for synthetic data.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
-from jaxtrain.data.raw.forms import MEDIA, known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place
+from jaxtrain.data.raw.forms import known_fields, makes_a_row, no_form
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, Unused
 from jaxtrain.errors import InputError
 
 _BATCH_ROWS = 256
@@ -19,11 +19,13 @@ def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> It
         import pyarrow
     except ImportError:
         raise InputError(f"{path}: reading {kind} needs pyarrow. Run: pip install pyarrow") from None
-    number, wanted = 0, known_fields(text_field).union(MEDIA)
+    number, wanted = 0, known_fields(text_field)
     try:
         schema, batches = (_open_parquet if source.format == "parquet" else _open_arrow)(file, wanted)
         if not makes_a_row(schema.names, text_field):
             raise InputError(f"{path}: {no_form(schema.names, text_field)}")
+        first = Place(path, 1, "row")
+        yield from ((first, Unused(first, name)) for name in schema.names if name not in wanted)
         decoders = {field.name: _decoder(field.type) for field in schema if field.name in wanted}
         for batch in batches:
             for row in batch.to_pylist():
@@ -44,7 +46,7 @@ def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> It
         raise InputError(f"{where}: not readable as {kind} ({str(error)[:200]}). Copy or export it again.") from None
 
 
-def _open_parquet(file: io.BufferedReader, wanted: set[str]) -> tuple[Any, Iterator[Any]]:
+def _open_parquet(file: io.BufferedReader, wanted: frozenset[str]) -> tuple[Any, Iterator[Any]]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
@@ -52,7 +54,7 @@ def _open_parquet(file: io.BufferedReader, wanted: set[str]) -> tuple[Any, Itera
     return table.schema_arrow, table.iter_batches(batch_size=_BATCH_ROWS, columns=columns, use_threads=False)
 
 
-def _open_arrow(file: io.BufferedReader, wanted: set[str]) -> tuple[Any, Iterator[Any]]:
+def _open_arrow(file: io.BufferedReader, wanted: frozenset[str]) -> tuple[Any, Iterator[Any]]:
     """`datasets` writes Arrow's stream format, and most other programs its file format."""
     import pyarrow.ipc
 

@@ -16,7 +16,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.csv_header import TOP_LINES, Header, candidates, find_header
 from jaxtrain.files.opening import read_lines
 
-_TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
+_TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "context", "input", "rejected_response")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
 
 
@@ -29,7 +29,7 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
         seen = [cell for cell in next((each.cells for each in candidates(top, path) if any(each.cells)), []) if cell]
         raise InputError(f"{path}: {no_form(seen, text_field)} The first line must name the columns.")
     _, above, delimiter, names = header
-    for name in (name for name in known_fields(text_field) if names.count(name) > 1):
+    for name in (name for name in names if name in known_fields(text_field) and names.count(name) > 1):
         raise InputError(f"{path}, line {header.line}: two columns are named {name}. Rename one.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     is_spaced = f"{delimiter} " in top[above - 1].strip()  # As in `id, text`.
@@ -95,8 +95,6 @@ def _find_header(top: list[str], path: Path, text_field: str) -> Header | None:
 
 
 def _value(name: str, cell: str) -> Any:
-    if name == "label":
-        return cell.strip().lower() != "false" and cell
     if cell and (name in STRUCTURED or (name in _TEXT_OR_MESSAGES and _PYTHON_MESSAGES.match(cell))):
         # pandas writes lists and objects as Python does, not as JSON.
         for parse in (json.loads, _python_literal):

@@ -8,8 +8,8 @@ from pathlib import Path
 from jaxtrain.data.raw.data_file import DataFile, sibling
 from jaxtrain.errors import InputError
 from jaxtrain.files.remote import RemotePath
-from jaxtrain.locks import locked
-from jaxtrain.paths import cache_folder
+from jaxtrain.paths import cache_folder, private_cache
+from jaxtrain.storage.exclusion import alone
 from jaxtrain.text import size
 
 _BLOCK_BYTES = 64 << 20
@@ -22,15 +22,15 @@ def on_disk(file: DataFile) -> DataFile:
         return file
     originals = {path.relative_to(file.path.parent).as_posix(): path for path in _parts(file)}
     versions = [(str(path), path.version()) for path in originals.values() if isinstance(path, RemotePath)]
-    folder = cache_folder() / "downloads" / hashlib.sha256(ascii(versions).encode()).hexdigest()[:32]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / ".lock", wait=True):
+        folder = private_cache("downloads") / hashlib.sha256(ascii(versions).encode()).hexdigest()[:32]
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with alone(folder / ".lock", wait=True):
             for name, original in originals.items():
                 _download(original, folder / name)
     except OSError as error:
         advice = f"Set JAXTRAIN_CACHE to a folder that can hold a copy of {file.path}."
-        raise InputError(f"{error.filename or folder}: {error.strerror}. {advice}") from None
+        raise InputError(f"{error.filename or cache_folder()}: {error.strerror}. {advice}") from None
     return DataFile(folder / file.path.name, file.format)
 
 

@@ -18,6 +18,8 @@ from jaxtrain.files.remote import RemotePath, path_of
 from jaxtrain.settings.data import BUILT_IN
 
 MANIFEST = "store.json"
+# Inside a store, a newer one that is taking its place: see `store/replacing.py`.
+SUCCESSOR = ".jaxtrain-successor"
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -206,7 +208,7 @@ def _in_folder(
     if real == leave_out or real in above:
         return
     if (folder / MANIFEST).exists():
-        yield DataFile(folder, "store")
+        yield DataFile(folder / SUCCESSOR if (folder / SUCCESSOR / MANIFEST).exists() else folder, "store")
         return
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__MACOSX":

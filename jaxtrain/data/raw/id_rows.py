@@ -4,26 +4,35 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.raw.examples import PROMPTS, first_filled
+from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, WEIGHTS, numbers_in
 from jaxtrain.data.raw.records import LARGEST_ID, NO_LOSS, Ids, Pair, Place, RowError, decoded, shown
 
-LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 BESIDE_IDS = ("labels", "attention_mask", "position_ids", *LOSS_MASKS)
+_PROMPT_LENGTHS = ("prompt_length", "prompt_ids_len")
+OTHER_FIELDS = ("seq_lengths", "shift_labels", *_PROMPT_LENGTHS)
 PAIR_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
 def read_ids(row: dict[str, Any], place: Place) -> list[Ids]:
     """One document, or several if the row was packed."""
+    if row.get("shift_labels") is not None and row.get("labels") is None:
+        raise RowError("shift_labels is not read. Give labels, aligned with input_ids.")
     ids = _integers(row, "input_ids")
     beside = {name: _integers(row, name) for name in BESIDE_IDS if row.get(name) is not None}
+    weights = {name: numbers_in(row[name]) for name in (*WEIGHTS, *EXAMPLE_WEIGHTS) if name in row}
+    beside |= {name: np.array(each, np.int32) for name, each in weights.items() if isinstance(each, list)}
     for name, values in beside.items():
         if len(values) != len(ids):
             raise RowError(f"{len(ids)} input_ids but {len(values)} {name}. Give one for each id.")
         if "mask" in name and values.max(initial=0) > 1:
             raise RowError(f"{name} may hold only 0 and 1. Give each document its own row.")
-    labels = beside.get("labels")
-    if labels is None and (masks := [beside[name] for name in LOSS_MASKS if name in beside]):
-        labels = np.where(np.all(masks, axis=0), ids, np.int32(NO_LOSS))
-    kept = beside.get("attention_mask", np.ones_like(ids)) == 1
+    labels, kept = beside.get("labels"), beside.get("attention_mask", np.ones_like(ids)) == 1
+    masks = [values for name, values in beside.items() if name in LOSS_MASKS or (name in weights and not values.all())]
+    if labels is None and not masks and (length := first_filled(row, _PROMPT_LENGTHS)):
+        masks = [np.cumsum(kept) > _integers({length: [numbers_in(row[length])]}, length)[0]]
+    if masks:
+        labels = np.where(np.all(masks, axis=0), ids if labels is None else labels, np.int32(NO_LOSS))
     if row.get("seq_lengths") is not None:
         lengths = _integers(row, "seq_lengths")
         if lengths.sum() not in (len(ids), kept.sum()):
@@ -42,7 +51,12 @@ def read_ids(row: dict[str, Any], place: Place) -> list[Ids]:
 
 
 def read_id_pair(row: dict[str, Any], place: Place) -> Pair:
-    prompt, *answers = (_integers({"prompt_ids": []} | row, name) for name in PAIR_IDS)
+    given = first_filled(row, ("prompt_ids", "prompt_input_ids"))
+    prompt = _integers(row, given) if given else np.empty(0, np.int32)
+    answers = [_integers(row, name) for name in PAIR_IDS[1:]]
+    # With no prompt of their own, the sides are whole texts, which begin alike.
+    if not given and (text := first_filled(row, PROMPTS)) and answers[0][:2].tolist() != answers[1][:2].tolist():
+        raise RowError(f"{text} is not tokenised, but the answers are, so they would have no prompt. Add prompt_ids.")
     unlabelled = np.full_like(prompt, NO_LOSS)
     return Pair(place, *(Ids(place, np.append(prompt, ids), np.append(unlabelled, ids)) for ids in answers))
 

@@ -1,5 +1,6 @@
 """Brings messages and tools from OpenAI's, ShareGPT's and TRL's spellings to the one that chat templates read."""
 
+import itertools
 from typing import Any
 
 from jaxtrain.data.raw.records import Message, RowError, decoded, shown
@@ -9,11 +10,16 @@ MAX_MESSAGES = 10_000
 EXAMPLE = '{"role": "user", "content": "..."}'
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # Each says whether a message carries a loss.
-_LOSS_FLAGS = ("weight", "train", "training", "loss")
+_LOSS_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask")
+# Roles whose content is a call: ShareGPT's and ms-swift's.
+_CALLERS = ("function_call", "tool_call")
+# Roles that templates know, and that are never the model's.
+_CONTEXT_ROLES = ("system", "developer", "user", "tool", "ipython", "environment", "context", "documents", "control")
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "assistant", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "ai", "model", "assistant"), "assistant"),
+    **dict.fromkeys(_CALLERS, "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool"), "tool"),
     "system": "system",
 }
 
@@ -26,7 +32,33 @@ def read_messages(value: Any, name: str) -> list[Message]:
         raise RowError(f"{name} must be a list of {EXAMPLE}, not {shown(value)}.")
     if len(messages) > MAX_MESSAGES:
         raise RowError(f"{name} has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split the chat.")
-    return [_read_message(message) for message in messages]
+    read: list[Message] = []
+    for given in itertools.chain.from_iterable(map(_as_messages, messages)):
+        message = _read_message(given)
+        # ms-swift gives each call of one reply a message of its own.
+        if isinstance(given, dict) and given.get("role") == "tool_call" and read and read[-1]["role"] == "assistant":
+            read[-1] |= {"tool_calls": read[-1].get("tool_calls", []) + message.get("tool_calls", [])}
+        else:
+            read.append(message)
+    return read
+
+
+def _as_messages(given: Any) -> list[Any]:
+    """ms-swift's ShareGPT form has a whole turn in each entry."""
+    if isinstance(given, dict) and given.keys() >= {"human", "assistant"} and not given.keys() & {"role", "from"}:
+        return [{"role": role, "content": given[role]} for role in ("system", "human", "assistant") if given.get(role)]
+    return [given]
+
+
+def check_roles(messages: list[Message]) -> None:
+    """A speaker that nothing knows would carry no loss, so it may not stand where a reply belongs."""
+    roles = [message["role"] for message in messages]
+    for before, role, after in zip(roles, roles[1:], [*roles[2:], "user"], strict=False):
+        if before in ("user", "tool") and after in ("user", "tool") and role not in ("assistant", *_CONTEXT_ROLES):
+            raise RowError(
+                f"a message of the role {shown(role)} answers a question, but only an assistant's is trained on. "
+                'Give it "role": "assistant", with "weight": 0 if it is only context.'
+            )
 
 
 def spells_messages(text: str) -> bool:
@@ -72,7 +104,7 @@ def _read_message(given: Any) -> Message:
         raise RowError(f"a message must look like {EXAMPLE}, not {shown(given)}.")
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
-    if role == "function_call":
+    if role in _CALLERS:
         message["tool_calls"] = message.pop("content", None)
     elif "function_call" in message:
         call = message.pop("function_call")
@@ -80,9 +112,7 @@ def _read_message(given: Any) -> Message:
     # Some templates have a role of their own named `observation` or `function`, but all newer ones read `tool`.
     message["role"] = _ROLES.get(role.lower(), role)
     if calls := _objects(message.pop("tool_calls", None), "tool_calls"):
-        message["tool_calls"] = [
-            _read_call(call, wrap=role == "function_call" or "function_call" in given) for call in calls
-        ]
+        message["tool_calls"] = [_read_call(call, wrap=role in _CALLERS or "function_call" in given) for call in calls]
     message |= _read_content(message)
     # As in `transformers`: templates differ in the name that they read.
     if (reasoning := next((message[name] for name in REASONING if name in message), None)) is not None:

@@ -13,8 +13,9 @@ from typing import Any
 from jaxtrain.data.raw.arrow_rows import arrow_rows
 from jaxtrain.data.raw.csv_rows import csv_rows
 from jaxtrain.data.raw.data_file import DataFile
-from jaxtrain.data.raw.forms import read_row
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Objective, Place, ReadOptions, Record, Text
+from jaxtrain.data.raw.forms import read_row, unused_fields
+from jaxtrain.data.raw.pieces import piece_spans
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Objective, Place, ReadOptions, Record, Text, Unused
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import read_lines
 from jaxtrain.settings.data import TextDocuments
@@ -24,10 +25,9 @@ MAX_DEPTH = 64
 MAX_BLANK_CHARACTERS = 1 << 22
 # Longer documents are tokenised in pieces, so that they need little memory and use every core.
 PIECE_CHARACTERS = 1 << 15
-# Tokenizers never join a word to the space after it, so a cut there changes no token.
-_LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
-_LAST_LINE_END = re.compile(r".*\n(?=\S)", re.DOTALL)
 _FIRST_RECORDS = 100
+# So many sets of field names in a file are searched for unused fields.
+_MOST_SHAPES = 1000
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 
@@ -47,8 +47,12 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
         rows = csv_rows(file, source.path, options)
     else:
         rows = arrow_rows(source, file, options.text_field)
+    seen: set[tuple[str, ...]] = set()
     for place, row in rows:
-        for record in [row] if isinstance(row, Broken) else read_row(row, place, options):
+        if type(row) is dict and (names := tuple(row)) not in seen and len(seen) < _MOST_SHAPES:
+            seen.add(names)
+            yield from unused_fields(row, place, options)
+        for record in [row] if isinstance(row, Broken | Unused) else read_row(row, place, options):
             if isinstance(record, Text) and len(record.text) > PIECE_CHARACTERS:
                 yield from _pieces(record)
             else:
@@ -61,20 +65,15 @@ def suited_objective(source: DataFile, options: ReadOptions) -> Objective:
     for objective in (options.objective, other):
         with contextlib.suppress(OSError, InputError), source.path.open("rb") as file:
             records = read_records(source, file, dataclasses.replace(options, objective=objective))
-            if any(not isinstance(record, Broken) for record in itertools.islice(records, _FIRST_RECORDS)):
+            if any(not isinstance(record, Broken | Unused) for record in itertools.islice(records, _FIRST_RECORDS)):
                 return objective
     return options.objective
 
 
 def _pieces(whole: Text) -> Iterator[Text]:
-    text, start = whole.text, 0
-    while len(text) - start > PIECE_CHARACTERS:
-        limit = start + PIECE_CHARACTERS
-        cut = _LAST_WORD_END.match(text, start, limit) or _LAST_LINE_END.match(text, start, limit)
-        stop = cut.end() if cut else limit
-        yield Text(whole.place, text[start:stop], opens=whole.opens and start == 0, closes=False)
-        start = stop
-    yield Text(whole.place, text[start:], opens=whole.opens and start == 0, closes=whole.closes)
+    text = whole.text
+    for start, stop in piece_spans(text, PIECE_CHARACTERS):
+        yield Text(whole.place, text[start:stop], whole.opens and start == 0, whole.closes and stop == len(text))
 
 
 def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[Text]:

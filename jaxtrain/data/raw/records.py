@@ -15,6 +15,7 @@ NO_LOSS = -100
 LARGEST_ID = 2**31 - 1
 MAX_ROW_CHARACTERS = 64 << 20
 
+Row = dict[str, Any]
 Message = dict[str, Any]
 Objective = Literal["next_token", "dpo"]
 
@@ -79,7 +80,7 @@ class ChatText:
     text: str
     replies: list[tuple[int, int]]
     """The characters that carry a loss."""
-    remarks: list[str]
+    remarks: list["Remark"]
 
 
 @dataclass(slots=True)
@@ -104,6 +105,12 @@ class Remark:
     text: str
     dropped: Droppable | None = None
     """Set if a part of the row is lost, which a run accepts only under this name in `data.accept_dropped`."""
+
+
+class Unused(Remark):
+    """Its text is the name of a field that nothing reads. It is told once a file, and not counted."""
+
+    __slots__ = ()
 
 
 @dataclass(slots=True)

@@ -4,7 +4,6 @@ Entry `k` of a checksum file is the CRC-32 of all bytes before block `k`. A CRC 
 one call checks any number of blocks in a row.
 """
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32  # The same sums as zlib's, ten times as fast.
 
 from jaxtrain.data.store.shards import MappedArray, kept_open
+from jaxtrain.storage.writing import in_own_folder, replacing
 
 # About a short row. It divides a page of memory, so checking a row touches no page that reading it does not.
 BLOCK_BYTES = 1024
@@ -30,15 +30,12 @@ def checksums_size(array_bytes: int) -> int:
 def write_checksums(array: Path) -> int:
     """Writes the array's checksum file, and returns that file's own CRC-32."""
     target = array.with_name(checksums_name(array.name))
-    draft, running = target.with_name(f".{target.name}"), 0
-    with array.open("rb") as source, draft.open("wb") as file:
+    running = 0
+    with array.open("rb") as source, replacing(target, in_own_folder) as file:
         file.write(bytes(4))
         while part := memoryview(source.read(_READ_BYTES)):
             starts = range(0, len(part), BLOCK_BYTES)
             file.write(np.array([running := crc32(part[at : at + BLOCK_BYTES], running) for at in starts], "<u4").data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(target)
     return checksum_of(target)
 
 

@@ -14,7 +14,6 @@ Version 4 adds what was dropped from rows, the fields that were not used, and th
 """
 
 import json
-import os
 import re
 import shlex
 import zlib
@@ -29,6 +28,7 @@ from jaxtrain.data.raw.files import MANIFEST, counted
 from jaxtrain.data.store.blocks import Checked, checksums_name, checksums_size
 from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
+from jaxtrain.storage.writing import in_own_folder, starting, write_file
 
 VERSION = 4
 # It lists every input file, of which this allows over a million.
@@ -37,6 +37,8 @@ SKIPPED = "skipped.txt"
 SKIPPED_ROWS_SHOWN = 3
 ENDS, LABELS, TOKENIZER = "ends.int64", "labels.int32", "tokenizer"
 ARRAYS = {"tokens.uint16": "<u2", "tokens.uint32": "<u4", ENDS: "<i8", LABELS: "<i4"}
+OWN_FILES = (*ARRAYS, *dict.fromkeys(map(checksums_name, ARRAYS)), SKIPPED)
+is_manifest = starting(rb'\s*\{\s*"format": "jaxtrain token store"')
 _EARLIER_LOSSES = (
     ("does not print .* messages$", "messages"),
     ("does not print .*system messages$", "system"),
@@ -70,6 +72,7 @@ class Recipe(_Record):
     bad_rows: str = "error"
     objective: str = "next_token"
     encoding: str = "utf-8"
+    tokenizer_settings: str = ""
 
 
 class TokenizerRecord(_Record):
@@ -79,6 +82,7 @@ class TokenizerRecord(_Record):
     eos_id: int | None
     is_default: bool = False
     """Nobody named it, so it is `bytes`."""
+    files: list[Annotated[str, Field(pattern=r"^tokenizer(/[^/.][^/]*)+$")]] = []
 
 
 class Contents(_Record):
@@ -104,6 +108,8 @@ class Contents(_Record):
     """For each, the number of rows that it applies to, and the first."""
     dropped: dict[str, str] = {}
     """For the remarks that tell of a loss, its name in `data.accept_dropped`."""
+    unused: list[str] = []
+    """The names of the fields that nothing read."""
     skipped_rows: NonNegativeInt = 0
     skipped_bytes: NonNegativeInt = 0
     first_skipped: list[str] = []
@@ -174,13 +180,9 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    draft = folder / f".{MANIFEST}"
+    """Whoever writes to the folder has made sure that it is a store's."""
     fields = manifest.model_dump()
-    with draft.open("w") as file:
-        json.dump(fields | {"crc32": _checksum(fields)}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(folder / MANIFEST)
+    write_file(folder / MANIFEST, json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode(), in_own_folder)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -240,12 +242,20 @@ def _notes(folder: Path, manifest: Manifest) -> list[str]:
         notes.append(f"{counted(contents.skipped_rows, 'bad row')} left out; {folder / SKIPPED} lists all")
         notes += [f"left out: {line}" for line in contents.first_skipped]
     notes += map(contents.remark, contents.remarks)
+    if contents.unused:
+        names = (name if name.isprintable() else ascii(name) for name in contents.unused)
+        notes.append(f"fields not used: {', '.join(names)}")
     if manifest.tokenizer and manifest.tokenizer.eos_id is None and {"text", "completion"} & set(contents.kinds):
         notes.append(f"the tokenizer {manifest.tokenizer.name} has no end token, so none marks a text's end")
     if manifest.may_be_misread and "chat" in contents.kinds:
         notes.append(
             "warning: an earlier jaxtrain made this store, and misread weights, reasoning and some tool calls. "
             "If its chats have any, run jaxtrain prepare on them again"
+        )
+    if manifest.version < 4 and "pair" in contents.kinds:
+        notes.append(
+            "warning: an earlier jaxtrain made this store, and lost prompts under messages, conversation, context or "
+            "query. If its pairs have theirs there, run jaxtrain prepare on them again"
         )
     if contents.has_labels:
         notes.append(f"a loss on {contents.targets:,} of {counted(contents.tokens, 'token')} in all")

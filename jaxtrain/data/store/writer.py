@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.raw.records import NO_LOSS, Broken, Place, Remark
-from jaxtrain.data.store.blocks import checksums_name
+from jaxtrain.data.raw.records import NO_LOSS, Broken, Place, Remark, Unused
 from jaxtrain.data.store.checking import with_block_files
 from jaxtrain.data.store.token_store import (
     ARRAYS,
     ENDS,
     LABELS,
+    OWN_FILES,
     SKIPPED,
     SKIPPED_ROWS_SHOWN,
     Contents,
@@ -53,7 +53,7 @@ class StoreWriter:
         self.folder, self.manifest = folder, manifest
         write_manifest(folder, manifest)
         sizes = manifest.contents.sizes
-        for name in (*ARRAYS, *map(checksums_name, ARRAYS), SKIPPED):
+        for name in OWN_FILES:
             if sizes.get(name):
                 os.truncate(folder / name, sizes[name])
             else:  # Unlinked, not emptied: a run may have the old array mapped.
@@ -75,8 +75,9 @@ class StoreWriter:
         earlier = old if file != old.file else self.manifest.before_this_file
         self.manifest = self.manifest.model_copy(update={"contents": new, "before_this_file": earlier})
 
-    def commit(self) -> None:
+    def commit(self, **facts: object) -> None:
         """Makes what has been appended count."""
+        self.manifest = self.manifest.model_copy(update=facts)
         for name, size in self.manifest.contents.sizes.items():
             if size:
                 with (self.folder / name).open("ab") as file:
@@ -131,7 +132,8 @@ def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
     starts = np.append(ends, old.last_end) - old.tokens
     is_target[starts[(starts >= 0) & (starts < len(tokens))]] = False
     remarks, dropped = dict(old.remarks), dict(old.dropped)
-    for remark in batch.remarks:
+    unused = dict.fromkeys(old.unused + [each.text[:80] for each in batch.remarks if isinstance(each, Unused)])
+    for remark in (each for each in batch.remarks if not isinstance(each, Unused)):
         is_new_loss = remark.dropped and remark.dropped not in dropped.values()
         if remark.text in remarks or len(remarks) < _MOST_REMARKS or is_new_loss:
             dropped |= {remark.text: remark.dropped} if remark.dropped else {}
@@ -155,5 +157,6 @@ def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
         "checksums": (tokens_sum, labels_sum, zlib.crc32(ends.data, old.checksums[2])),
         "remarks": remarks,
         "dropped": dropped,
+        "unused": list(unused)[:_MOST_REMARKS],
     }
     return old.model_copy(update=changes)

@@ -19,7 +19,7 @@ from jaxtrain.data.raw.records import (
     Text,
 )
 from jaxtrain.data.store.writer import Encoded
-from jaxtrain.data.tokenising.tokenizer import Tokenizer
+from jaxtrain.data.tokenising.tokenizer import TAIL_TOKENS, Tokenizer
 from jaxtrain.errors import InputError
 
 _NOTHING = np.empty(0, np.int32)
@@ -29,7 +29,7 @@ _KINDS: dict[type, str] = {Text: "text", Completion: "completion", ChatText: "ch
 class _Document(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray | None = None
-    remarks: Sequence[str] = ()
+    remarks: Sequence[Remark] = ()
 
 
 def with_chats_rendered(records: Sequence[Record], tokenizer: Tokenizer) -> list[Record]:
@@ -73,8 +73,8 @@ def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Encoded:
             continue
         documents += results
         owners += [record] * len(results)
-        if texts := [text for result in results for text in result.remarks]:
-            remarks += [Remark(record.place, text) for text in dict.fromkeys(texts)]
+        if said := [remark for result in results for remark in result.remarks]:
+            remarks += {remark.text: remark for remark in said}.values()
     labels = None
     if any(each.labels is not None for each in documents):
         labels = np.concatenate(
@@ -130,21 +130,32 @@ def _as_pair(pair: Pair, sides: list[Any]) -> list[Any]:
 
 
 def _labels_from(ids: np.ndarray, first: int) -> np.ndarray:
-    return np.where(np.arange(len(ids)) >= first, ids, NO_LOSS)
+    labels = ids.astype(np.int32)
+    labels[:first] = NO_LOSS
+    return labels
 
 
 class _Frame:
     """Gives a document one start and one end token. A text made with a chat template spells out its own."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._start, self._eos = np.array(tokenizer.start_ids, np.int32), tokenizer.eos_id
-        self._end = np.array([] if self._eos is None else [self._eos], np.int32)
+        self._tokenizer, self._start, self._eos = tokenizer, tokenizer.start_ids, tokenizer.eos_id
+        self._start_array = np.array(self._start, np.int32)
+        self._end_array = np.array([] if self._eos is None else [self._eos], np.int32)
 
     def __call__(self, ids: np.ndarray, opens: bool = True, closes: bool = True) -> np.ndarray:
-        start = self._start
-        needs_start = opens and len(start) and ids[: len(start)].tolist() != start.tolist()
-        needs_end = closes and not (len(ids) and int(ids[-1]) == self._eos)
-        return np.concatenate((start if needs_start else _NOTHING, ids, self._end if needs_end else _NOTHING))
+        start, end = self._start_array if opens else _NOTHING, self._end_array if closes else _NOTHING
+        while len(start) and ids[: len(start)].tolist() == self._start:
+            ids = ids[len(start) :]
+        if (
+            closes
+            and self._eos in (tail := ids[-TAIL_TOKENS:].tolist())
+            and self._tokenizer.closing_id(tail) == self._eos
+        ):
+            end = _NOTHING
+            while ids[-2:].tolist() == [self._eos] * 2:
+                ids = ids[:-1]
+        return np.concatenate((start, ids, end))
 
 
 def _encode_texts(texts: list[Text], tokenizer: Tokenizer) -> list[_Document]:
@@ -156,7 +167,7 @@ def _encode_texts(texts: list[Text], tokenizer: Tokenizer) -> list[_Document]:
 def _encode_completions(rows: list[Completion], tokenizer: Tokenizer) -> list[_Document]:
     """As in TRL, the completion begins where the whole text's tokens stop being those of the prompt alone."""
     frame, documents = _Frame(tokenizer), []
-    encoded = tokenizer.encode_texts([text for row in rows for text in (row.prompt, row.prompt + row.completion)])
+    encoded = tokenizer.encode_texts([text for row in rows for text in (row.prompt, _joined(row, tokenizer.bos_token))])
     for prompt, whole in zip(encoded[0::2], encoded[1::2], strict=True):
         prompt, whole = frame(prompt, closes=False), frame(whole)
         differs = np.append(prompt[: len(whole)] != whole[: len(prompt)], True)
@@ -164,17 +175,20 @@ def _encode_completions(rows: list[Completion], tokenizer: Tokenizer) -> list[_D
     return documents
 
 
+def _joined(row: Completion, bos: str) -> str:
+    """A completion that was templated apart from its prompt has a start token of its own."""
+    return row.prompt + (row.completion.removeprefix(bos) if row.prompt and row.completion != bos else row.completion)
+
+
 def _encode_chats(chats: list[ChatText], tokenizer: Tokenizer) -> list[_Document]:
     """The template alone supplies the special tokens, as in `transformers`."""
-    documents = []
     encoded = tokenizer.encode_marked([chat.text for chat in chats], [chat.replies for chat in chats])
-    for chat, (ids, in_reply) in zip(chats, encoded, strict=True):
-        endless = [] if tokenizer.closing_id(ids[in_reply].tolist()) is not None else [_ENDLESS]
-        documents.append(_Document(ids, np.where(in_reply, ids, NO_LOSS), chat.remarks + endless))
-    return documents
+    return [
+        _Document(ids, np.where(in_reply, ids, np.int32(NO_LOSS)), chat.remarks)
+        for chat, (ids, in_reply) in zip(chats, encoded, strict=True)
+    ]
 
 
-_ENDLESS = "warning: the chat template ends the reply with no special token of this tokenizer, so nothing will stop it"
 _ENCODERS: dict[type, Any] = {
     Text: _encode_texts,
     Completion: _encode_completions,

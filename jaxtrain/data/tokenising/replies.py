@@ -6,20 +6,37 @@ import re
 from typing import Any
 
 from jaxtrain.data.raw.records import Message, RowError
-from jaxtrain.data.tokenising.chat import CLOSE, OPEN, STAND_IN, ChatTemplate, unmarked
+from jaxtrain.data.tokenising.chat import CLOSE, OPEN, STAND_IN, STAND_IN_REPLY, ChatTemplate, unmarked
+from jaxtrain.data.tokenising.marks import with_name
 
 Span = tuple[int, int]
-_STAND_IN_REPLY = {"role": "assistant", "content": STAND_IN}
 
 
 class RenderedChat:
-    def __init__(self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> None:
+    def __init__(
+        self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any], null_content: bool = False
+    ) -> None:
+        """With `null_content`, the template gets None as the content of a message that holds only calls."""
         self.template, self.messages, self.variables = template, messages, variables
-        self._marked = template.render(messages, variables)
+        self._null_content = null_content
+        self._marked = template.render(self._spelled(messages), variables)
         self.text = unmarked(self._marked)
 
-    def render(self, messages: list[Message], prompting: bool = False) -> str:
-        return unmarked(self.template.render(messages, self.variables, prompting))
+    def with_messages(self, messages: list[Message]) -> "RenderedChat":
+        return RenderedChat(self.template, messages, self.variables, self._null_content)
+
+    def render(self, messages: list[Message], prompting: bool = False, variables: dict[str, Any] | None = None) -> str:
+        return unmarked(self.template.render(self._spelled(messages), variables or self.variables, prompting))
+
+    def _spelled(self, messages: list[Message]) -> list[Message]:
+        if not self._null_content:
+            return messages
+        return [each | {"content": each["content"] or None} if "tool_calls" in each else each for each in messages]
+
+    def is_marked_enough(self, indices: list[int]) -> bool:
+        """Whether the template's `generation` markers alone say where these replies are."""
+        turns, marks = sum(message["role"] == "assistant" for message in self.messages), self._marked.count(OPEN)
+        return marks > 0 and turns in (marks, len(indices))
 
     def replies(self, indices: list[int]) -> list[Span]:
         """Where these messages lie in the text, each with the token that ends its turn."""
@@ -27,18 +44,26 @@ class RenderedChat:
             return [span for span in map(self._reply, indices) if span]
         marks = [mark.start() - count for count, mark in enumerate(re.finditer(f"[{OPEN}{CLOSE}]", self._marked))]
         spans = [
-            span if self.template.special.search(self.text, *span) else self._closed(*span)
+            span if self._holds_its_end(*span) else self._closed(*span)
             for span in zip(marks[0::2], marks[1::2], strict=False)
         ]
         turns = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
         if indices == turns:
             return spans
         if len(spans) == len(turns):
-            return [span for span, index in zip(spans, turns, strict=True) if index in indices]
+            wanted = set(indices)
+            return [span for span, index in zip(spans, turns, strict=True) if index in wanted]
         # The marks are not one to a message, so they cannot say which message each belongs to.
         found = [span for span in map(self._reply, indices) if span]
         shared = [(max(mark[0], span[0]), min(mark[1], span[1])) for mark in spans for span in found]
         return [(start, stop) for start, stop in shared if start < stop]
+
+    def _holds_its_end(self, start: int, stop: int) -> bool:
+        """Of a marked reply. A special token inside it, as around reasoning, is not its end."""
+        closing = self.template.closing
+        if closing and self.template.closes_replies and self.text.startswith(closing, stop):
+            return False
+        return bool(self.template.special.search(self.text, start, stop))
 
     def _reply(self, index: int) -> Span | None:
         """Swaps the reply for a stand-in.
@@ -47,7 +72,7 @@ class RenderedChat:
         """
         text, messages = self.text, self.messages
         if not messages[index].get("tool_calls"):
-            swapped = [*messages[:index], _STAND_IN_REPLY, *messages[index + 1 :]]
+            swapped = [*messages[:index], STAND_IN_REPLY, *messages[index + 1 :]]
             before, found, after = self.render(swapped).partition(STAND_IN)
             if not found:
                 return None
@@ -62,11 +87,11 @@ class RenderedChat:
         stop = self._follow(messages[: index + 1], index)
         if stop is None:
             return None
-        start = self._follow([*messages[:index], _STAND_IN_REPLY], index - 1) if index else None
+        start = self._follow([*messages[:index], STAND_IN_REPLY], index - 1) if index else None
         if start is None:
-            start = _shared(text, self.render([*messages[:index], _STAND_IN_REPLY]))
+            start = _shared(text, self.render([*messages[:index], STAND_IN_REPLY]))
         start = self._from_prompt(index, start)
-        closing = self.template.closing
+        closing = self.template.closing or ""
         if closing.strip() and (last := text.rfind(closing, start, stop)) >= 0:
             return self._closed(start, last)
         ends = [token.end() for token in self.template.special.finditer(text, start, stop)]
@@ -106,7 +131,7 @@ class RenderedChat:
 
     def _closed(self, start: int, stop: int) -> Span:
         """Extends a reply over what ends its turn, so that the model learns to stop."""
-        text, eos, closing = self.text, self.template.eos_token, self.template.closing
+        text, eos, closing = self.text, self.template.eos_token, self.template.closing or ""
         if end_token := self.template.special.match(text, stop):
             stop = end_token.end()
             # Some templates close the reply with one token and the turn with another.
@@ -126,13 +151,6 @@ def _changes(message: Message) -> list[Message]:
         *reversed(renamed),
         message | {"content": (content.rstrip() if isinstance(content, str) else "") + STAND_IN},
     ]
-
-
-def with_name(call: dict[str, Any], suffix: str) -> dict[str, Any]:
-    """A tool, or a call of one, with a longer name."""
-    if isinstance(call.get("function"), dict):
-        return call | {"function": with_name(call["function"], suffix)}
-    return call | {"name": f"{call.get('name', '')}{suffix}"}
 
 
 def _shared(text: str, other: str) -> int:

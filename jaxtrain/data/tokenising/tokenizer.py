@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -11,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxtrain.data.raw.pieces import piece_spans
 from jaxtrain.data.raw.records import RowError
-from jaxtrain.data.tokenising.library import Backend, Spans, load_backend
+from jaxtrain.data.tokenising.library import Backend, Spans
 from jaxtrain.data.tokenising.tokenizer_files import (
     TOOL_USE,
     TokenizerFiles,
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<EOS>", "[SEP]")
 # A reply's end token, and the line ends that may follow it.
 TAIL_TOKENS = 3
+# The library needs up to 260 bytes a character, so a longer prompt or chat is encoded in pieces, a few at a time.
+LONGEST_PIECE, _PIECES_AT_A_TIME = 1 << 18, 4
 _REPLY_ENDS = "reply_end_ids"
 _PROBE = "The quick Brown fox's 12345 naïve  jumps,\n\n\tover 東京 🙂"
 
@@ -52,8 +56,9 @@ class Tokenizer:
         self._templates: dict[str, ChatTemplate] = {}
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a prompt: with the start token, if this tokenizer adds one, and no end token."""
-        return [*self.start_ids, *self.encode_texts([text])[0].tolist()]
+        """The ids of a prompt: with one start token, if this tokenizer adds one, and no end token."""
+        ids, start = self.encode_texts([text])[0].tolist(), self.start_ids
+        return ids if ids[: len(start)] == start else start + ids
 
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
         return self._backend.library.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
@@ -64,7 +69,8 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         """Writes the files that `transformers`, and `load_tokenizer`, read."""
-        self._files.save(Path(folder), self._eos_token)
+        definition = self._backend.changed_definition or self._files.definition
+        dataclasses.replace(self._files, definition=definition).save(Path(folder), self._eos_token)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -92,12 +98,25 @@ class Tokenizer:
         """Changes with any byte that could change a token. It needs no parsing."""
         return self._files.digest
 
+    @property
+    def settings_digest(self) -> str:
+        return self._files.settings_digest
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers whose ids mean the same, however their files were saved."""
-        facts = [sorted(self._backend.vocabulary.items()), self.start_ids, self.eos_id]
+        return self._fingerprint_with(self.start_ids)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """That, and any other by which a release that ignored `add_bos_token` knew it."""
+        plain = self._backend.file_start_ids
+        return [self.fingerprint] + ([] if plain == self.start_ids else [self._fingerprint_with(plain)])
+
+    def _fingerprint_with(self, start_ids: list[int]) -> str:
+        facts = [sorted(self._backend.vocabulary.items()), start_ids, self.eos_id]
         with contextlib.suppress(InputError):  # A word list with no unknown token cannot encode every text.
-            facts.append(self.encode(_PROBE))
+            facts.append(start_ids + self.encode_texts([_PROBE])[0].tolist())
         return _digest(json.dumps(facts))
 
     @property
@@ -122,25 +141,48 @@ class Tokenizer:
             )
         if source not in self._templates:
             variables = self._files.special_tokens | ({"eos_token": self._eos_token} if self._eos_token else {})
-            special = {token.content for token in self._backend.added_tokens.values() if token.special}
-            self._templates[source] = ChatTemplate(source, variables, special | set(variables.values()))
+            added = self._backend.added_tokens.values()
+            special = {token.content for token in added if token.special} | set(variables.values())
+            self._templates[source] = ChatTemplate(source, variables, special, (token.content for token in added))
         return self._templates[source]
+
+    @cached_property
+    def added_ids(self) -> set[int]:
+        """The tokens that are never split, special or not."""
+        return set(self._backend.added_tokens)
+
+    @property
+    def bos_token(self) -> str:
+        return self._files.special_tokens.get("bos_token", "")
+
+    def is_space(self, token: int) -> bool:
+        """An id that the tokenizer does not know is none."""
+        return token < self.vocab_size and not self.decode([token], special_tokens=True).strip()
 
     def closing_id(self, reply: Sequence[int]) -> int | None:
         """The added token with which these ids end, any line ends after it aside."""
         for token in reversed(reply[-TAIL_TOKENS:]):
-            is_space = not self.decode([token], special_tokens=True).strip()
-            if not is_space:
+            if not self.is_space(token):
                 return token if token == self.eos_id or token in self._backend.added_tokens else None
         return None
 
-    @property
+    @cached_property
     def turn_end_ids(self) -> list[int]:
-        """The token with which the chat template ends a reply, if there is one."""
+        """The token with which the chat template ends a final reply, if there is one."""
         with contextlib.suppress(InputError):
-            closing = self._backend.encode([self.chat_template.closing])[0].tolist()
-            return [token for token in [self.closing_id(closing)] if token is not None]
+            return self._ending(self.chat_template.turn_openers[0] or self.chat_template.closing)
         return []
+
+    @property
+    def earlier_turn_end_ids(self) -> list[int]:
+        """The same, for a reply that a question follows."""
+        with contextlib.suppress(InputError):
+            return self._ending(self.chat_template.earlier_closing)
+        return []
+
+    def _ending(self, text: str | None) -> list[int]:
+        token = self.closing_id(self._run(self._backend.encode, [text or ""])[0].tolist())
+        return [] if token is None else [token]
 
     @property
     def reply_end_ids(self) -> list[int]:
@@ -149,9 +191,10 @@ class Tokenizer:
         return [token for token in saved if isinstance(token, int)] if isinstance(saved, list) else []
 
     def stop_on(self, ids: Iterable[int]) -> None:
-        if new := {token for token in ids if token != self.eos_id}:
-            settings = self._files.settings | {_REPLY_ENDS: sorted(new.union(self.reply_end_ids))}
-            self._files = dataclasses.replace(self._files, settings=settings)
+        """Sets `reply_end_ids`."""
+        settings = {key: value for key, value in self._files.settings.items() if key != _REPLY_ENDS}
+        ends = sorted({token for token in ids if token != self.eos_id})
+        self._files = dataclasses.replace(self._files, settings=settings | ({_REPLY_ENDS: ends} if ends else {}))
 
     @property
     def splits_as_qwen2(self) -> bool:
@@ -174,27 +217,43 @@ class Tokenizer:
 
     def encode_texts(self, texts: Sequence[str], continued: Sequence[bool] = ()) -> list[np.ndarray]:
         """Ids with no special token added. A `continued` text is a later piece of a document."""
-        # Some tokenizers put a space before a text. Behind a newline, which is then dropped, a later piece gets none.
-        later = [index for index, is_later in enumerate(continued) if is_later]
-        led = list(texts)
-        for index in later:
-            led[index] = "\n" + texts[index]
-        ids = self._run(self._backend.encode, led)
-        lead = self.encode_texts(["\n"])[0] if later else np.empty(0)
-        for index in later:
-            separable = np.array_equal(ids[index][: len(lead)], lead)
-            ids[index] = ids[index][len(lead) :] if separable else self.encode_texts([texts[index]])[0]
-        return ids
+        return [ids for ids, *_ in self._encode(texts, None, continued or [False] * len(texts))]
 
-    def encode_marked(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_marked(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, ...]]:
         """Ids with no special token added, and whether each touches one of its text's spans of characters."""
-        marked = self._run(self._backend.encode_marked, texts, spans)
-        if any(mask is None for _, mask in marked):
-            raise InputError(
-                f"the tokenizer {self.name} changes the text of a chat from this row on, and tokenizers 1.0 gives no "
-                "offsets by which to find the replies. Run: pip install 'tokenizers<1'"
-            )
-        return marked
+        return self._encode(texts, spans, [False] * len(texts))
+
+    def _encode(
+        self, texts: Sequence[str], spans: Sequence[Spans] | None, continued: Sequence[bool]
+    ) -> list[tuple[np.ndarray, ...]]:
+        """For each text its ids, and its mask if there are spans."""
+        long = {index for index, text in enumerate(texts) if len(text) > LONGEST_PIECE}
+        # Some tokenizers put a space before a text. Behind a newline, which is then dropped, a later piece gets none.
+        led = ["" if index in long else "\n" * continued[index] + text for index, text in enumerate(texts)]
+        shifted = spans and [_shifted(each, -int(lead)) for each, lead in zip(spans, continued, strict=True)]
+        found = self._encode_whole(led, shifted)
+        lead = self._encode_whole(["\n"], None)[0][0] if any(continued) else np.empty(0)
+        for index in itertools.compress(itertools.count(), continued):
+            if np.array_equal(found[index][0][: len(lead)], lead):
+                found[index] = tuple(array[len(lead) :] for array in found[index])
+            else:
+                found[index] = self._encode_whole([texts[index]], spans and [spans[index]])[0]
+        for index in long:
+            found[index] = self._encode_in_pieces(texts[index], None if spans is None else spans[index])
+        return found
+
+    def _encode_in_pieces(self, text: str, spans: Spans | None) -> tuple[np.ndarray, ...]:
+        pieces, found = list(piece_spans(text, LONGEST_PIECE)), []
+        for first in range(0, len(pieces), _PIECES_AT_A_TIME):
+            some = pieces[first : first + _PIECES_AT_A_TIME]
+            shifted = None if spans is None else [_shifted(spans, start) for start, _ in some]
+            found += self._encode([text[start:stop] for start, stop in some], shifted, [start > 0 for start, _ in some])
+        return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+    def _encode_whole(self, texts: Sequence[str], spans: Sequence[Spans] | None) -> list[tuple[np.ndarray, ...]]:
+        if spans is None:
+            return [(ids,) for ids in self._run(self._backend.encode, texts)]
+        return self._run(self._backend.encode_marked, texts, spans)
 
     def _run(self, encode: Any, *arguments: Any) -> Any:
         try:
@@ -209,9 +268,13 @@ class Tokenizer:
     @cached_property
     def _backend(self) -> Backend:
         try:
-            return load_backend(self._files)
+            return Backend(self._files)
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"{self.name}: not a tokenizer ({error}). Give a Hugging Face tokenizer.json.") from None
+
+
+def _shifted(spans: Spans, origin: int) -> Spans:
+    return [(start - origin, stop - origin) for start, stop in spans] if origin else spans
 
 
 def _digest(text: str) -> str:

@@ -24,6 +24,8 @@ _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 TOOL_USE = "tool_use"
 _OLDER_FORMS = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_SWITCHES = ("add_bos_token", "add_prefix_space")
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 CONVERT = "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER) in transformers writes one."
 _TEMPLATE_FILES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
@@ -65,6 +67,27 @@ class TokenizerFiles:
             if isinstance(token, dict) and isinstance(token.get("content"), str)
         ]
 
+    @property
+    def extra_special_tokens(self) -> list[str]:
+        """Those with no role such as `bos_token`. `transformers` 4 and 5 keep them under different keys."""
+        found = [self.settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
+        listed = [each.values() if isinstance(each, dict) else each for each in found if isinstance(each, dict | list)]
+        texts = (token.get("content") if isinstance(token, dict) else token for each in listed for token in each)
+        return [text for text in texts if isinstance(text, str) and text]
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """The settings that override `tokenizer.json`. The generic class, which `save` names, has none."""
+        if self.settings.get("tokenizer_class") == _GENERIC_CLASS:
+            return {}
+        return {key: self.settings[key] for key in _SWITCHES if isinstance(self.settings.get(key), bool)}
+
+    @property
+    def settings_digest(self) -> str:
+        """Of what could change a token, and is not in `digest`, by which earlier stores know their tokenizer."""
+        facts = [self.switches, self.extra_special_tokens, self.settings.get("split_special_tokens") is True]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32] if any(facts) else ""
+
     @functools.cached_property
     def digest(self) -> str:
         facts: list[Any] = [self.special_tokens, self.added_tokens, self.chat_template, self.model_eos_id]
@@ -74,7 +97,7 @@ class TokenizerFiles:
     def save(self, folder: Path, eos_token: str | None) -> None:
         # The generic class, in transformers 4 and 5 alike, takes tokenizer.json as it is and rebuilds nothing.
         settings = {key: value for key, value in self.settings.items() if key not in ("auto_map", "chat_template")}
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos_token}
+        settings |= {"tokenizer_class": _GENERIC_CLASS, "eos_token": eos_token}
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
         if isinstance(extra := settings.get("extra_special_tokens"), list):  # transformers 4 fails on a list there.
             del settings["extra_special_tokens"]
@@ -157,8 +180,11 @@ def _read(spec: str, find: Callable[[str], Path | None]) -> TokenizerFiles:
     if definition is None:
         raise InputError(f"tokenizer {spec}: holds no {_DEFINITION}. {CONVERT}")
     settings = _read_json(find(_SETTINGS))
-    if not settings.get("eos_token"):
+    # As in `transformers`, settings with no list of added tokens are older than these two files, which then win.
+    if not (settings.get("eos_token") and "added_tokens_decoder" in settings):
         settings |= _read_json(find("special_tokens_map.json"))
+    if "added_tokens_decoder" not in settings and (older := _read_json(find("added_tokens.json"))):
+        settings["added_tokens_decoder"] = {str(index): {"content": text} for text, index in older.items()}
     model_eos = None if settings.get("eos_token") else _read_json(find("config.json")).get("eos_token_id")
     if isinstance(model_eos, list):
         model_eos = next(iter(model_eos), None)
@@ -199,7 +225,7 @@ def _read_json(path: Path | None) -> dict[str, Any]:
     return read_json(path) if path else {}
 
 
-def byte_spellings() -> dict[str, int]:
+def _byte_spellings() -> dict[str, int]:
     """Byte-level vocabularies spell a printable byte as itself, and the others as the characters from 256 on."""
     unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     return {chr(256 + unprintable.index(byte) if byte in unprintable else byte): byte for byte in range(256)}
@@ -208,7 +234,7 @@ def byte_spellings() -> dict[str, int]:
 @functools.cache
 def byte_tokenizer_files() -> TokenizerFiles:
     """`bytes` as a byte-level BPE with no merges. Written out here, so that no library release changes its digest."""
-    vocabulary = byte_spellings()
+    vocabulary = _byte_spellings()
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     flags = dict.fromkeys(_FLAGS, False)
     definition = {

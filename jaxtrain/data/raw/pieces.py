@@ -1,0 +1,19 @@
+"""Where a long text is cut, so that tokenising it needs little memory and uses every core."""
+
+import re
+from collections.abc import Iterator
+
+# Tokenizers never join a word to the space after it, so a cut there changes no token.
+_LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
+_LAST_LINE_END = re.compile(r".*\n(?=\S)", re.DOTALL)
+
+
+def piece_spans(text: str, longest: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    while len(text) - start > longest:
+        limit = start + longest
+        cut = _LAST_WORD_END.match(text, start, limit) or _LAST_LINE_END.match(text, start, limit)
+        stop = cut.end() if cut else limit
+        yield start, stop
+        start = stop
+    yield start, len(text)
