@@ -118,7 +118,9 @@ def _carried_over(
 
 
 class TrainingData:
-    def __init__(self, config: Config, sources: list[_CutSource], tokenizer: Tokenizer, rows_version: int) -> None:
+    def __init__(
+        self, config: Config, sources: list[_CutSource], tokenizer: Tokenizer, rows_version: int = ROWS_VERSION
+    ) -> None:
         from jaxtrain.data.loader import order  # Grain imports JAX, which `prepare` and the checks of files do without.
 
         self.config, self.tokenizer = config, tokenizer
