@@ -31,7 +31,7 @@ def check_suits_checkpoint(checkpoint: Checkpoint, config: Config, tokenizer: To
             f"{checkpoint.folder} was trained on ready-made ids that are not bytes, and this run's text would be read "
             "as bytes. Set data.tokenizer to the tokenizer that made them."
         )
-    if then["fingerprint"] == now["fingerprint"]:
+    if then["fingerprint"] in tokenizer.fingerprints:
         return
     is_known = then["stored"] or then.get("fits") or checkpoint.config.data.tokenizer
     if config.data.tokenizer and not (is_known and tokenizer.ids_unlike(load_tokenizer(checkpoint.tokenizer_spec))):
