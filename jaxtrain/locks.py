@@ -6,7 +6,6 @@ Not the `filelock` package: where `flock` is missing, it falls back to a marker 
 import contextlib
 import errno
 import fcntl
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,12 +22,9 @@ class NoLocks(OSError):
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, wait: bool = False, required: bool = False) -> Iterator[None]:
-    """Where there are no locks, warns and goes on, or raises `NoLocks` if one is `required`.
-
-    The file stays, and means nothing by itself.
-    """
-    with path.open("ab") as file, contextlib.ExitStack() as release:
+def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
+    """Raises `NoLocks` where there are none. The file stays, and means nothing by itself."""
+    with path.open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
@@ -36,9 +32,8 @@ def locked(path: Path, *, wait: bool = False, required: bool = False) -> Iterato
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            if required:
-                raise NoLocks(error.errno, "its file system has no locks (mount it with `flock`)") from None
-            print(f"warning: {path.parent} cannot be locked, so nothing keeps a second writer out.", file=sys.stderr)
-        else:
-            release.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child would keep it after the file closes.
-        yield
+            raise NoLocks(error.errno, "its file system has no locks (mount it with `flock`)") from None
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it after the file closes.

@@ -56,7 +56,7 @@ def _write(probe: Path, rank: int) -> dict[str, Any]:
             file.flush()
             os.fsync(file.fileno())
         seconds = time.perf_counter() - began
-        with locked(probe / f"{rank}.lock", required=True):
+        with locked(probe / f"{rank}.lock"):
             return {"gbps": PROBE_BYTES / seconds / 1e9, "free_gib": shutil.disk_usage(probe).free / 2**30}
     except OSError as error:
         return {"error": error.strerror or str(error)}

@@ -24,7 +24,7 @@ def alone(lock: Path, *, wait: bool = False) -> Iterator[Confirm]:
     holder = Holder(None, LEASE_S, (lambda line: None) if wait else lambda line: print(line, file=sys.stderr))
     with contextlib.ExitStack() as held:
         try:
-            held.enter_context(locked(lock, wait=wait, required=True))
+            held.enter_context(locked(lock, wait=wait))
             confirm = None
         except NoLocks:
             confirm = _take_lease(held, _LeaseFile(lock.with_name(lock.name + LEASE_SUFFIX)), holder, wait)
