@@ -1,8 +1,6 @@
 """The speed and memory of `prepare`, beside the tokenizer library's own, the loader's speed, and the loop's wait.
 
-python benchmarks/data.py [--tokenizer NAME] [--megabytes 6] [--repeats 3] [--prepare-only] [--beside PYTHON]
-
-Run under tokenizers 0.2x, `--beside` names a Python that has 1.0, and `prepare` is timed there too.
+python benchmarks/data.py [--tokenizer NAME] [--megabytes 6] [--repeats 3] [--prepare-only]
 """
 
 import argparse
@@ -29,22 +27,11 @@ from jaxtrain.settings.data import BUILT_IN
 
 DOCUMENT_CHARACTERS = 3000
 LIBRARY_BATCH = 1000
-IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0
 PEAK_MEMORY = """
 import re, sys
 from jaxtrain.data import prepare
 prepare(*sys.argv[1:], overwrite=True)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
-TIMED_PREPARE = """
-import sys, time, tokenizers
-from jaxtrain.data import prepare
-from jaxtrain.job.cpu_memory import owning_the_process
-clock = getattr(time, sys.argv[1])
-with owning_the_process():
-    start = clock()
-    prepare(*sys.argv[2:], overwrite=True)
-print(tokenizers.__version__, clock() - start)
 """
 
 
@@ -78,7 +65,7 @@ def compare_prepare(rows: Path, texts: list[str], tokenizer: Path, repeats: int,
 
     def library(method: str) -> None:
         loaded = tokenizers.Tokenizer.from_file(str(tokenizer))
-        encode = getattr(loaded.compile() if IS_COMPILED else loaded, method)
+        encode = getattr(loaded, method)
         for start in range(0, len(texts), LIBRARY_BATCH):
             encode(texts[start : start + LIBRARY_BATCH])
 
@@ -86,34 +73,20 @@ def compare_prepare(rows: Path, texts: list[str], tokenizer: Path, repeats: int,
     runs = {
         "prepare": lambda: prepare(rows, rows.with_name("store"), tokenizer, overwrite=True),
         "encode_batch": lambda: library("encode_batch"),
-    } | ({} if IS_COMPILED else {"encode_batch_fast": lambda: library("encode_batch_fast")})
+        "encode_batch_fast": lambda: library("encode_batch_fast"),
+    }
     rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(repeats)]
     print(f"prepare: {spread([tokens / 1e6 / times['prepare'] for times in rounds])} million tokens/s")
     for name in list(runs)[1:]:
         ratios = spread([times[name] / times["prepare"] for times in rounds])
-        print(f"  over the speed of {name}: {ratios}{'' if IS_COMPILED else '; target 0.8'}")
+        print(f"  over the speed of {name}: {ratios}; target 0.8")
 
 
-def compare_releases(other_python: str, rows: Path, tokenizer: Path, repeats: int, clock: Callable) -> None:
-    def timed(python: str) -> tuple[str, float, list[int]]:
-        command = [python, "-c", TIMED_PREPARE, clock.__name__, rows, rows.with_name("timed"), tokenizer]
-        version, seconds = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
-        manifest = json.loads((rows.with_name("timed") / "store.json").read_text())
-        return version, float(seconds), manifest["contents"]["checksums"]
-
-    rounds = [(timed(sys.executable), timed(other_python)) for _ in range(repeats)]
-    here, there = rounds[0]
-    if here[2] != there[2]:
-        sys.exit(f"tokenizers {here[0]} and {there[0]} give different tokens")
-    ratios = spread([slow[1] / fast[1] for slow, fast in rounds])
-    print(f"  under tokenizers {there[0]}, over its speed under {here[0]}: {ratios}; target 5")
-
-
-def compare_memory(folder: Path, texts: list[str], tokenizer: Path, python: str) -> None:
+def compare_memory(folder: Path, texts: list[str], tokenizer: Path) -> None:
     peaks = []
     for times in (1, 10):
         rows = write_rows(folder / "large.jsonl", texts, times)
-        command = [python, "-c", PEAK_MEMORY, rows, folder / "large", tokenizer]
+        command = [sys.executable, "-c", PEAK_MEMORY, rows, folder / "large", tokenizer]
         peaks.append(int(subprocess.run(command, check=True, capture_output=True).stdout) / 1024)
     print(f"  peak memory: {peaks[0]:.0f} MiB, and {peaks[1]:.0f} MiB at ten times the input")
 
@@ -170,11 +143,8 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=6)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="time by CPU seconds, on a busy machine")
-    parser.add_argument("--beside", metavar="PYTHON", help="a Python with jaxtrain and tokenizers 1.0")
     parser.add_argument("--prepare-only", action="store_true", help="leave out the loader and the loop")
     args = parser.parse_args()
-    if IS_COMPILED and not args.tokenizer:
-        parser.error("tokenizers 1.0 trains no tokenizer. Give --tokenizer, such as openai-community/gpt2.")
     clock = time.process_time if args.cpu_time else time.perf_counter
 
     def seconds(work: Callable[[], object]) -> float:
@@ -189,11 +159,7 @@ def main() -> None:
         tokenizer = write_tokenizer(args.tokenizer, texts, folder)
         compare_prepare(write_rows(folder / "rows.jsonl", texts), texts, tokenizer, args.repeats, seconds)
         if sys.platform == "linux":
-            compare_memory(folder, texts, tokenizer, sys.executable)
-        if args.beside:
-            compare_releases(args.beside, folder / "rows.jsonl", tokenizer, args.repeats, clock)
-            if sys.platform == "linux":
-                compare_memory(folder, texts, tokenizer, args.beside)
+            compare_memory(folder, texts, tokenizer)
         if args.prepare_only:
             return
         store = str(folder / "store")

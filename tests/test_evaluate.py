@@ -7,6 +7,7 @@ import torch
 from jaxtrain import evaluate
 from jaxtrain.config import load_config, resolve
 from jaxtrain.step.evaluation import rows_per_batch
+from tests.data.helpers import write_rows
 from tests.engine.saved_runs import Bench, logged, run_train, write_documents
 from tests.huggingface_models import save_model
 
@@ -53,6 +54,19 @@ def test_the_run_logs_the_same_loss_and_other_data_can_be_named(trained, capsys)
     assert evaluate.main([str(folder / "run"), "--step", "1", f"data.eval={folder}/two.jsonl"]) == 0
     name, loss, _, tokens = capsys.readouterr().out.splitlines()[-1].split()
     assert (name, float(loss), int(tokens)) == ("eval", pytest.approx(expected["two"][0], abs=1e-4), expected["two"][1])
+
+
+@pytest.mark.slow
+def test_a_folder_is_measured_on_the_chosen_answers_of_long_pairs(tmp_path, capsys):
+    reference = save_model(tmp_path / "model", max_position_embeddings=512)
+    pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "q" * 100, "chosen": "ab", "rejected": "c"}])
+    arguments = [str(tmp_path / "model"), f"data.eval={pairs}", "--mesh", "dp=1", "--json"]
+    assert evaluate.main(arguments) == 2
+    assert "data.tokenizer=bytes" in capsys.readouterr().err
+    assert evaluate.main([*arguments, "data.tokenizer=bytes"]) == 0
+    ids = torch.tensor([[*b"q" * 100, *b"ab", 256]])
+    expected = reference(ids, labels=torch.where(torch.arange(103) < 100, -100, ids)).loss.item()
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(

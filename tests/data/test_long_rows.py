@@ -5,9 +5,10 @@ import random
 import pytest
 
 from jaxtrain.data import load_tokenizer, prepare
+from jaxtrain.data.raw import readers
 from jaxtrain.data.raw.forms import read_row
 from jaxtrain.data.raw.records import Place, ReadOptions
-from jaxtrain.data.tokenising import long_chats, tokenizer
+from jaxtrain.data.tokenising import job, long_chats, tokenizer
 from jaxtrain.data.tokenising.chat import ChatTemplate
 from jaxtrain.data.tokenising.chat_text import chat_text
 from jaxtrain.data.tokenising.library import Backend
@@ -89,7 +90,9 @@ LONG = prose(2000)
 def test_a_long_prompt_reaches_the_library_in_pieces_that_change_no_token(tmp_path, monkeypatch, style, row):
     path, folder = write_rows(tmp_path / "a.jsonl", [row]), write_tokenizer(tmp_path / "t", templates.PLAIN, style)
     prepare(path, tmp_path / "whole", folder)
-    monkeypatch.setattr(tokenizer, "LONGEST_PIECE", 200)
+    for module in (readers, tokenizer):
+        monkeypatch.setattr(module, "LONGEST_UNCUT", 200)
+    monkeypatch.setattr(job, "BATCH_CHARACTERS", 400)
     sizes = []
     for method in (Backend.encode, Backend.encode_marked):
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+# A prompt or a chat is cut only if it is longer than this, so that a cut inside a word is rare.
+LONGEST_UNCUT = 1 << 18
 # Tokenizers never join a word to the space after it, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\n(?=\S)", re.DOTALL)

@@ -14,8 +14,18 @@ from jaxtrain.data.raw.arrow_rows import arrow_rows
 from jaxtrain.data.raw.csv_rows import csv_rows
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.forms import read_row, unused_fields
-from jaxtrain.data.raw.pieces import piece_spans
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Objective, Place, ReadOptions, Record, Text, Unused
+from jaxtrain.data.raw.pieces import LONGEST_UNCUT, piece_spans
+from jaxtrain.data.raw.records import (
+    MAX_ROW_CHARACTERS,
+    Broken,
+    Completion,
+    Objective,
+    Place,
+    ReadOptions,
+    Record,
+    Text,
+    Unused,
+)
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import read_lines
 from jaxtrain.settings.data import TextDocuments
@@ -55,6 +65,8 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
         for record in [row] if isinstance(row, Broken | Unused) else read_row(row, place, options):
             if isinstance(record, Text) and len(record.text) > PIECE_CHARACTERS:
                 yield from _pieces(record)
+            elif isinstance(record, Completion) and len(record.prompt) + len(record.completion) > LONGEST_UNCUT:
+                yield from _completion_pieces(record)
             else:
                 yield record
 
@@ -74,6 +86,17 @@ def _pieces(whole: Text) -> Iterator[Text]:
     text = whole.text
     for start, stop in piece_spans(text, PIECE_CHARACTERS):
         yield Text(whole.place, text[start:stop], whole.opens and start == 0, whole.closes and stop == len(text))
+
+
+def _completion_pieces(whole: Completion) -> Iterator[Text | Completion]:
+    place, prompt, completion = whole.place, whole.prompt, whole.completion
+    *before, (joint, _) = piece_spans(prompt, LONGEST_UNCUT)
+    (_, end), *after = piece_spans(completion, LONGEST_UNCUT)
+    for start, stop in before:
+        yield Text(place, prompt[start:stop], opens=start == 0, closes=False, has_loss=False)
+    yield Completion(place, prompt[joint:], completion[:end], opens=not before, closes=not after)
+    for start, stop in after:
+        yield Text(place, completion[start:stop], opens=False, closes=stop == len(completion))
 
 
 def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[Text]:

@@ -50,15 +50,18 @@ class Text:
     text: str
     opens: bool = True
     closes: bool = True
+    has_loss: bool = True
 
 
 @dataclass(slots=True)
 class Completion:
-    """One text, of which only the second part carries a loss."""
+    """One text, of which only the second part carries a loss. Of a long one, the piece where the parts meet."""
 
     place: Place
     prompt: str
     completion: str
+    opens: bool = True
+    closes: bool = True
 
 
 @dataclass(slots=True)

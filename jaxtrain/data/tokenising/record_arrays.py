@@ -84,7 +84,7 @@ def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Encoded:
         tokens=np.concatenate([_NOTHING, *(each.ids for each in documents)], dtype=np.int32),
         labels=labels,
         stops=np.cumsum([len(each.ids) for each in documents], dtype=np.int64),
-        closes=np.array([not isinstance(record, Text) or record.closes for record in owners], bool),
+        closes=np.array([getattr(record, "closes", True) for record in owners], bool),
         places=[record.place for record in owners],
         kinds={_KINDS[type(each)] for owner in owners for each in (owner, *_sides(owner))},
         empty=len(records) - len(kept),
@@ -161,15 +161,21 @@ class _Frame:
 def _encode_texts(texts: list[Text], tokenizer: Tokenizer) -> list[_Document]:
     frame = _Frame(tokenizer)
     encoded = tokenizer.encode_texts([text.text for text in texts], [not text.opens for text in texts])
-    return [_Document(frame(ids, text.opens, text.closes)) for text, ids in zip(texts, encoded, strict=True)]
+    framed = (frame(ids, text.opens, text.closes) for text, ids in zip(texts, encoded, strict=True))
+    return [
+        _Document(ids, None if text.has_loss else _labels_from(ids, len(ids)))
+        for text, ids in zip(texts, framed, strict=True)
+    ]
 
 
 def _encode_completions(rows: list[Completion], tokenizer: Tokenizer) -> list[_Document]:
     """As in TRL, the completion begins where the whole text's tokens stop being those of the prompt alone."""
     frame, documents = _Frame(tokenizer), []
-    encoded = tokenizer.encode_texts([text for row in rows for text in (row.prompt, _joined(row, tokenizer.bos_token))])
-    for prompt, whole in zip(encoded[0::2], encoded[1::2], strict=True):
-        prompt, whole = frame(prompt, closes=False), frame(whole)
+    bos = tokenizer.bos_token
+    texts = [text for row in rows for text in (row.prompt, _joined(row, bos))]
+    encoded = tokenizer.encode_texts(texts, [not row.opens for row in rows for _ in range(2)])
+    for row, prompt, whole in zip(rows, encoded[0::2], encoded[1::2], strict=True):
+        prompt, whole = frame(prompt, row.opens, closes=False), frame(whole, row.opens, row.closes)
         differs = np.append(prompt[: len(whole)] != whole[: len(prompt)], True)
         documents.append(_Document(whole, _labels_from(whole, int(differs.argmax()))))
     return documents

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxtrain.data.raw.pieces import piece_spans
+from jaxtrain.data.raw.pieces import LONGEST_UNCUT, piece_spans
 from jaxtrain.data.raw.records import RowError
 from jaxtrain.data.tokenising.library import Backend, Spans
 from jaxtrain.data.tokenising.tokenizer_files import (
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<EOS>", "[SEP]")
 # A reply's end token, and the line ends that may follow it.
 TAIL_TOKENS = 3
-# The library needs up to 260 bytes a character, so a longer prompt or chat is encoded in pieces, a few at a time.
-LONGEST_PIECE, _PIECES_AT_A_TIME = 1 << 18, 4
+# The library needs up to 260 bytes a character, so a long pair or chat is encoded in pieces, a few at a time.
+_PIECES_AT_A_TIME = 2
 _REPLY_ENDS = "reply_end_ids"
 _PROBE = "The quick Brown fox's 12345 naïve  jumps,\n\n\tover 東京 🙂"
 
@@ -217,7 +217,7 @@ class Tokenizer:
 
     def encode_texts(self, texts: Sequence[str], continued: Sequence[bool] = ()) -> list[np.ndarray]:
         """Ids with no special token added. A `continued` text is a later piece of a document."""
-        return [ids for ids, *_ in self._encode(texts, None, continued or [False] * len(texts))]
+        return [found[0] for found in self._encode(texts, None, continued or [False] * len(texts))]
 
     def encode_marked(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, ...]]:
         """Ids with no special token added, and whether each touches one of its text's spans of characters."""
@@ -227,7 +227,9 @@ class Tokenizer:
         self, texts: Sequence[str], spans: Sequence[Spans] | None, continued: Sequence[bool]
     ) -> list[tuple[np.ndarray, ...]]:
         """For each text its ids, and its mask if there are spans."""
-        long = {index for index, text in enumerate(texts) if len(text) > LONGEST_PIECE}
+        long = {index for index, text in enumerate(texts) if len(text) > LONGEST_UNCUT}
+        if not (long or any(continued)):
+            return self._encode_whole(texts, spans)
         # Some tokenizers put a space before a text. Behind a newline, which is then dropped, a later piece gets none.
         led = ["" if index in long else "\n" * continued[index] + text for index, text in enumerate(texts)]
         shifted = spans and [_shifted(each, -int(lead)) for each, lead in zip(spans, continued, strict=True)]
@@ -239,15 +241,18 @@ class Tokenizer:
             else:
                 found[index] = self._encode_whole([texts[index]], spans and [spans[index]])[0]
         for index in long:
-            found[index] = self._encode_in_pieces(texts[index], None if spans is None else spans[index])
+            found[index] = self._encode_in_pieces(
+                texts[index], None if spans is None else spans[index], continued[index]
+            )
         return found
 
-    def _encode_in_pieces(self, text: str, spans: Spans | None) -> tuple[np.ndarray, ...]:
-        pieces, found = list(piece_spans(text, LONGEST_PIECE)), []
+    def _encode_in_pieces(self, text: str, spans: Spans | None, is_continued: bool) -> tuple[np.ndarray, ...]:
+        pieces, found = list(piece_spans(text, LONGEST_UNCUT)), []
         for first in range(0, len(pieces), _PIECES_AT_A_TIME):
             some = pieces[first : first + _PIECES_AT_A_TIME]
             shifted = None if spans is None else [_shifted(spans, start) for start, _ in some]
-            found += self._encode([text[start:stop] for start, stop in some], shifted, [start > 0 for start, _ in some])
+            continued = [is_continued or start > 0 for start, _ in some]
+            found += self._encode([text[start:stop] for start, stop in some], shifted, continued)
         return tuple(map(np.concatenate, zip(*found, strict=True)))
 
     def _encode_whole(self, texts: Sequence[str], spans: Sequence[Spans] | None) -> list[tuple[np.ndarray, ...]]:
