@@ -65,6 +65,7 @@ def test_a_system_message_beside_a_pairs_sides_keeps_its_question(tmp_path):
     ("row", "expected"),
     [
         ({"messages": [*chat("a"), {"role": "ai", "content": "cat"}]}, ONE_TURN),
+        ({"messages": [{"role": " User.", "content": "a"}, GOOD | {"weight": "1"}]}, ONE_TURN),
         ({"conversation": [{"human": "a", "assistant": "cat"}]}, ONE_TURN),
         ({"query": "a", "response": "cat", "history": [["a", "dog"]]}, SECOND_ONLY),
         ({"messages": chat("a", "cat"), "history": [["a", "dog"]]}, SECOND_ONLY),
@@ -172,12 +173,16 @@ LONG = "Which of the rivers is longest?"
         (templates.PLAIN, {"messages": chat("a", "b"), "images": ["a.png"]}, "media"),
         (templates.PLAIN, {"prompt": "a", "completion": "b", "context": LONG}, "fields"),
         (templates.PLAIN, {"task": LONG, "chosen": "The Nile", "rejected": "The Alps"}, "fields"),
+        (templates.PLAIN, {"query": None, "chosen": "Nile", "rejected": "Alps"}, "fields"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
 )
 def test_a_run_refuses_to_lose_part_of_a_row_unless_it_is_accepted(tmp_path, capsys, template, row, kinds):
     tokenizer = write_byte_tokenizer(tmp_path / "t", template, ["<|start|>", "<|end|>"])
-    raw, run = training_on(tmp_path, row), [f"data.tokenizer={tokenizer}", "model.vocab=300", *[DPO] * ("task" in row)]
+    raw, run = (
+        training_on(tmp_path, row),
+        [f"data.tokenizer={tokenizer}", "model.vocab=300", *[DPO] * ("chosen" in row)],
+    )
     assert main([str(tmp_path / "a.jsonl"), "--tokenizer", str(tokenizer), "--out", str(tmp_path / "out")]) == 0
     assert f"data.accept_dropped={kinds}" in capsys.readouterr().out
     for data in ([raw], [f"data.train={tmp_path}/out"]):

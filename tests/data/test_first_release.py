@@ -2,8 +2,14 @@
 
 import json
 
+import pytest
+
 from jaxtrain.data import describe_difference, load_tokenizer, open_training_data, prepare
+from jaxtrain.data.raw.files import find_files, stamps
+from jaxtrain.data.store.token_store import read_manifest, write_manifest
+from jaxtrain.errors import InputError
 from tests.data.helpers import chat, config_for, open_data, stored, write_rows
+from tests.data.test_new_runs import DPO, settled
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c | tojson }}{% endfor %}"
@@ -53,3 +59,37 @@ def test_a_store_of_chats_opens_with_a_warning_and_prepare_makes_it_again(tmp_pa
     assert stored(store, "labels") == labels
     assert any("run jaxtrain prepare on them again" in line for line in open_data(store).summary(1))
     assert not any("warning" in note for note in prepare(path, store)["notes"])
+
+
+def as_version_3(store, **changes):
+    manifest = read_manifest(store)
+    parts = {name: getattr(manifest, name).model_copy(update=update) for name, update in changes.items()}
+    write_manifest(store, manifest.model_copy(update={"version": 3, **parts}))
+    return f"data.train={store}"
+
+
+def test_a_new_run_refuses_an_earlier_store_that_is_known_to_be_wrong(tmp_path):
+    pair, path, store = {"chosen": "Nile.", "rejected": "Alps."}, tmp_path / "a.jsonl", tmp_path / "store"
+    prepare(write_rows(path, [pair]), store)
+    settled(as_version_3(store), DPO)
+    # As if the file had held its prompt all along.
+    write_rows(path, [pair | {"query": "Which river?"}])
+    with pytest.raises(InputError, match=r"misread some of its rows\. Prepare it again"):
+        settled(as_version_3(store, recipe={"stamps": stamps(find_files([str(path)]).files)}), DPO)
+    prepare(path, store)
+    settled(f"data.train={store}", DPO)
+
+
+@pytest.mark.parametrize(
+    ("remark", "refusal"),
+    [
+        ("ends the reply with no special token of this tokenizer, so nothing will stop it", "Prepare it again"),
+        ("does not print the arguments of tool calls", "accept_dropped=tool_calls would"),
+        ("does not print parts of system messages", "accept_dropped=system would"),
+    ],
+)
+def test_an_earlier_stores_warnings_are_refusals_now(tmp_path, remark, refusal):
+    prepare(write_rows(tmp_path / "a.jsonl", WEIGHTED), tmp_path / "store")
+    remarks = {f"warning: the chat template {remark}": (1, "a.jsonl, line 1")}
+    with pytest.raises(InputError, match=refusal):
+        settled(as_version_3(tmp_path / "store", contents={"remarks": remarks}))

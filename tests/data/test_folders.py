@@ -77,6 +77,12 @@ def test_a_title_is_not_taken_for_the_header(tmp_path, content):
     assert documents_of(folder_of(tmp_path, {"a.csv": content}), tmp_path) == as_bytes("a", "b")
 
 
-def test_a_title_over_unknown_columns_is_refused(tmp_path):
+def test_one_column_may_hold_commas_and_stand_in_a_fence(tmp_path):
+    folder = folder_of(tmp_path, {"a.csv": "```csv\ntext\nYes, please\n1,5 km\n```\n"})
+    assert documents_of(folder, tmp_path) == as_bytes("Yes, please", "1,5 km")
+
+
+@pytest.mark.parametrize("title", ["Text", "Text,"])
+def test_a_title_over_unknown_columns_is_refused(tmp_path, title):
     with pytest.raises(InputError, match="line 2: 2 cells where the header has 1"):
-        documents_of(folder_of(tmp_path, {"a.csv": "Text,\nid,body\n1,a\n"}), tmp_path)
+        documents_of(folder_of(tmp_path, {"a.csv": f"{title}\nid,body\n1,a\n"}), tmp_path)

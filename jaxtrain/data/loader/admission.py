@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from jaxtrain.config import Config
 from jaxtrain.data.loader.sources import OpenSource, Sources, list_source, naming, read_options, tokenizer_spec
-from jaxtrain.data.raw.files import counted
+from jaxtrain.data.raw.files import find_files, stamps
 from jaxtrain.data.raw.readers import read_records
-from jaxtrain.data.raw.records import Chat, Completion, Text
+from jaxtrain.data.raw.records import Chat, Completion, ReadOptions, Text
+from jaxtrain.data.store.token_store import Manifest, read_manifest
+from jaxtrain.data.tokenising.preparation import cached_store
+from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import CONVERT
 from jaxtrain.errors import InputError
 from jaxtrain.files.remote import path_of
@@ -48,11 +51,8 @@ def check_sources(config: Config, sources: Sources, opened: Sequence[OpenSource]
             is_default = made_with and made_with.is_default and sources.tokenizer.name != config.model.init_from
             if is_default and not _may_use_bytes(config):
                 raise _no_tokenizer(config, each.source)
-            for text in (text for text in manifest.contents.remarks if text.endswith("nothing will stop it")):
-                raise InputError(
-                    f"{each.source.path} was made by an earlier release, with replies that no token ends, so the model "
-                    f"would not learn to stop ({counted(manifest.contents.remarks[text][0], 'row')}). Prepare it again."
-                )
+            if manifest.version < 4 and (fault := _fault_of_older(manifest, sources.tokenizer)):
+                raise InputError(f"{each.source.path} was made by an earlier release, which {fault}. Prepare it again.")
     _check_nothing_is_dropped(config, opened)
 
 
@@ -105,6 +105,22 @@ def _no_tokenizer(config: Config, source: Source) -> InputError:
         f"{source.path} holds text, but no tokenizer is named, and {cause}. Name its folder or Hub name with "
         f"data.tokenizer (--tokenizer for prepare); data.tokenizer={BYTES} would use the text's bytes.{convert}"
     )
+
+
+def _fault_of_older(manifest: Manifest, tokenizer: Tokenizer) -> str | None:
+    """What the store itself records; or, if its files are small and still there, what reading them again shows."""
+    recipe, contents = manifest.recipe, manifest.contents
+    if any(text.endswith("nothing will stop it") for text in contents.remarks):
+        return "gave replies no end token, so the model would not learn to stop"
+    is_small = all(len(stamp.split()) == 1 for stamp in recipe.stamps)
+    with contextlib.suppress(InputError, OSError):
+        if is_small and contents.kinds != ["text"] and stamps(files := find_files(recipe.files).files) == recipe.stamps:
+            options = ReadOptions(
+                **recipe.model_dump(include={"text_field", "text_documents", "bad_rows", "objective"})
+            )
+            if read_manifest(cached_store(files, tokenizer, options)).contents.checksums != contents.checksums:
+                return "misread some of its rows"
+    return None
 
 
 def _check_nothing_is_dropped(config: Config, opened: Sequence[OpenSource]) -> None:

@@ -16,6 +16,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.csv_header import TOP_LINES, Header, candidates, find_header
 from jaxtrain.files.opening import read_lines
 
+_FENCE = "```"
 _TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "context", "input", "rejected_response")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
 
@@ -39,6 +40,8 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
     lower_names = [name.lower() for name in names]
     if len(names) > 1 and not any(names[1:]):  # A spreadsheet pads a title to the width of the table under it.
         names = names[:1]
+    is_one_column = len(header.cells) == 1 and not _has_more_columns(top[above:], delimiter)
+    is_fenced = top[0].startswith(_FENCE)
     while True:
         place = Place(path, above + reader.line_num + 1)
         try:
@@ -49,6 +52,10 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
             return
         if not any(cell.strip() for cell in cells) or [cell.strip().lower() for cell in cells] == lower_names:
             continue
+        if is_fenced and cells == [_FENCE]:
+            continue
+        if is_one_column and any(cells[1:]):  # No header says what the delimiter is, so a comma need not be one.
+            cells = [delimiter.join(cells)]
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             cause = f"{len(cells)} cell{'s' * (len(cells) != 1)} where the header has {len(names)}"
             yield place, Broken(place, f"{cause}. Give one for each column, in quotes if it holds {delimiter!r}.")
@@ -73,6 +80,13 @@ def is_other_table(path: Path, options: ReadOptions) -> bool:
     with path.open("rb") as file:
         top = list(itertools.islice(_lines(file, path, options), TOP_LINES))
     return not _find_header(top, path, options.text_field)
+
+
+def _has_more_columns(lines: list[str], delimiter: str) -> bool:
+    """Whether these lines under a lone name look like a table under its title, and not like prose with commas."""
+    rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(cells)]
+    has_prose = any(cell.startswith(" ") for cells in rows for cell in cells[1:])
+    return len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and not has_prose
 
 
 def _lines(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[str]:

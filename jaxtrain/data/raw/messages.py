@@ -1,8 +1,10 @@
 """Brings messages and tools from OpenAI's, ShareGPT's and TRL's spellings to the one that chat templates read."""
 
 import itertools
+import unicodedata
 from typing import Any
 
+from jaxtrain.data.raw.loss_marks import numbers_in
 from jaxtrain.data.raw.records import Message, RowError, decoded, shown
 
 # Finding the replies renders a chat once or more for each of them.
@@ -72,10 +74,10 @@ def spells_messages(text: str) -> bool:
 
 
 def carries_loss(message: Message) -> bool:
-    flags = {name: message[name] for name in _LOSS_FLAGS if name in message}
+    flags = {name: numbers_in(message[name]) for name in _LOSS_FLAGS if name in message}
     for name, value in flags.items():
         if value not in (0, 1):
-            raise RowError(f"a message's {name} is {shown(value)}. It must be 1 to train on it, or 0 not to.")
+            raise RowError(f"a message's {name} is {shown(message[name])}. It must be 1 to train on it, or 0 not to.")
     return message["role"] == "assistant" and all(flags.values()) and not message.get("masked")
 
 
@@ -110,7 +112,7 @@ def _read_message(given: Any) -> Message:
         call = message.pop("function_call")
         message["tool_calls"] = message.get("tool_calls") or call
     # Some templates have a role of their own named `observation` or `function`, but all newer ones read `tool`.
-    message["role"] = _ROLES.get(role.lower(), role)
+    message["role"] = _ROLES.get(role) or _ROLES.get(unicodedata.normalize("NFKC", role).strip(" .:").lower(), role)
     if calls := _objects(message.pop("tool_calls", None), "tool_calls"):
         message["tool_calls"] = [_read_call(call, wrap=role in _CALLERS or "function_call" in given) for call in calls]
     message |= _read_content(message)

@@ -130,12 +130,17 @@ def _other_prompts(row: Row, used: tuple[str, ...], shared: Part, place: Place) 
     common = shared if isinstance(shared, str) else ""
     if _SPEAKER.search(common):
         return []
-    return [
+    remarks = [
         Remark(place, f"warning: the pair has no prompt, unless {name[:40]} is; if so, rename it to prompt", "fields")
         for name in row
         if name not in used + CHAT_FIELDS
         and any(is_prose(text) and len(text) > len(common) for text in texts_in(row[name]))
     ]
+    if remarks or shared:
+        return remarks
+    if empty := next((name for name in PROMPTS if name in row), None):
+        return [Remark(place, f"warning: the pair's {empty} is empty, so its answers have no question", "fields")]
+    return [Remark(place, "the pair has no prompt, so its sides are scored as whole texts")]
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
