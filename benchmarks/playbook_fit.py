@@ -26,7 +26,8 @@ def main() -> None:
         for state, network in fitted.network_states.items():
             changes = {"name": f"playbook-{state}", "source": CREDIT.format(state=state), "network": network}
             profile = fitted.model_copy(update=changes | {"network_states": {}})
-            planner.save_cluster(profile, REPOSITORY / f"jaxtrain/planner/hardware/clusters/{profile.name}.yaml")
+            (file := REPOSITORY / f"jaxtrain/planner/hardware/clusters/{profile.name}.yaml").unlink(missing_ok=True)
+            planner.save_cluster(profile, file)
         return
     held_out = planner.cross_validate(runs, "h100")
     print(f"Each group left out: {held_out}")

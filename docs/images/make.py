@@ -44,6 +44,7 @@ if __name__ == "__main__":
     }
     for name, picture in pictures.items():
         path = HERE / f"{name}.png"
+        path.unlink(missing_ok=True)  # The palette's copy lacks the mark that lets jaxtrain replace it.
         picture.save(path, scale=1.5)
         # A palette makes the file several times smaller.
         image = Image.open(path).convert("RGB")

@@ -15,6 +15,7 @@ from jaxtrain.job import user_code
 from jaxtrain.paths import expand_home
 from jaxtrain.planner.calibration.fitting import is_measured
 from jaxtrain.planner.calibration.measured import PREDICTED_COLUMNS, trainer_of
+from jaxtrain.storage import profile_file
 
 DEFAULT_CLUSTER = "h100"
 DEFAULT_TOP = 5
@@ -120,6 +121,7 @@ def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | Non
     base, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv)
     if path.exists() and path.samefile(expand_home(csv)):
         raise InputError(f"--out {out} would overwrite the runs. --out cluster.yaml would work.")
+    profile_file.check_is_free(path)
     trainer = trainer_of(runs, base, trainer)
     fitted = planner.calibrate(runs, base, trainer, name=path.stem)
     planner.save_cluster(fitted, path)

@@ -67,9 +67,11 @@ def test_kernel_rates_that_are_not_given_follow_the_data_sheet(tmp_path):
     old = planner.load_cluster(tmp_path / "lab.yaml")
     assert (old.version, old.kernel_rates.memory_gbps, old.kernel_rates.multiprocessors) == (2, 1400, 108)
     assert old.kernel_rates.matmul_tflops == pytest.approx(720 * 312 / 989)
-    planner.save_cluster(old.replace(kernels={"matmul_tflops": 250}), tmp_path / "lab.yaml")
-    assert "version: 2" in (tmp_path / "lab.yaml").read_text()
-    rates = planner.load_cluster(tmp_path / "lab.yaml").replace(gpu={"memory_gbps": 3350}).kernel_rates
+    planner.save_cluster(old.replace(kernels={"matmul_tflops": 250}), tmp_path / "tuned.yaml")
+    with pytest.raises(InputError, match="was not written by jaxtrain"):
+        planner.save_cluster(old, tmp_path / "lab.yaml")
+    assert "version: 2" in (tmp_path / "tuned.yaml").read_text()
+    rates = planner.load_cluster(tmp_path / "tuned.yaml").replace(gpu={"memory_gbps": 3350}).kernel_rates
     assert (rates.matmul_tflops, rates.memory_gbps, rates.kernel_us) == (250, 2800, 2.5)
 
 

@@ -14,6 +14,7 @@ from jaxtrain.paths import expand_home
 from jaxtrain.planner.hardware.kernel_rates import H100_MEMORY_GBPS, H100_TFLOPS, KernelRates
 from jaxtrain.settings.messages import describe
 from jaxtrain.settings.section import NonNegative, Positive, Section, Size
+from jaxtrain.storage import profile_file
 
 GIB = 2**30
 VERSION = 2
@@ -201,12 +202,7 @@ def save_cluster(cluster: Cluster, path: str | Path) -> None:
     settings = {key: value for key, value in cluster.model_dump(mode="json").items() if value not in (None, {})}
     # Without the section that version 2 added, earlier releases can read the file too.
     settings["version"] = VERSION if "kernels" in settings else 1
-    target = expand_home(path)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(dump_yaml(settings), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give the path of a file that can be written.") from None
+    profile_file.write(expand_home(path), dump_yaml(settings))
 
 
 def cluster_for_device(device_kind: str) -> Cluster | None:
