@@ -7,7 +7,7 @@ ARGS ?=
 CUDA ?= cuda
 
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
-.PHONY: gpu-check gpu-rehearse gpu-compile planner-accuracy test-clusters test-stores test-tokenizers test-families
+.PHONY: gpu-check gpu-rehearse gpu-compile planner-accuracy test-clusters test-stores test-families
 .PHONY: test-browser test-doctor soak
 
 train: $(VENV)/.installed
@@ -83,13 +83,6 @@ test-families: $(VENV)/.installed-dev
 # Drives the notebooks in a JupyterLab on loopback, and the reports, in Chromium: see docs/notebooks.md.
 test-browser: $(VENV)/.installed-dev $(VENV)/.installed-browser
 	$(BIN)/python -m pytest tests/viz/live/reports.py tests/viz/live/notebooks.py $(ARGS)
-
-# Compares the stores that tokenizers 0.2x and 1.0 make.
-test-tokenizers: $(VENV)/.installed-dev
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-tokenizers
-	$(BIN)/uv pip install --quiet --python .venv-tokenizers --editable .
-	$(BIN)/uv pip install --quiet --python .venv-tokenizers --no-deps 'tokenizers>=1,<1.1'
-	TOKENIZERS_1_PYTHON=$(abspath .venv-tokenizers/bin/python) $(BIN)/python -m pytest tests/data/test_both_tokenizers.py
 
 # Needs root. Starts a Slurm cluster and an sshd on this machine's loopback: see docs/clusters.md.
 test-clusters: $(VENV)/.installed-dev

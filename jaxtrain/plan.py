@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from jaxtrain.cli import command, config_from, run_parser
 from jaxtrain.errors import InputError
+from jaxtrain.files.opening import UTF8
 from jaxtrain.job import user_code
 
 # What each mode has no use for.
 UNUSED = {
     "--calibrate": ("run", "mesh", "platform", "gpus", "top", "compile"),
     "--predict": ("run", "mesh", "platform", "gpus", "top", "compile", "out"),
-    "a search": ("out", "trainer", "platform"),
+    "a search": ("out", "trainer", "platform", "encoding"),
 }
 
 
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="whose runs the CSV holds: jaxtrain or nanotron (default: told from its columns)",
     )
+    parser.add_argument("--encoding", help="of a CSV with no byte-order mark, such as windows-1252 (default: utf-8)")
     return parser
 
 
@@ -62,9 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxtrain.engine import planning
 
     if mode == "--calibrate":
-        answer = planning.calibrate(args.calibrate, args.out, args.cluster, args.trainer)
+        answer = planning.calibrate(args.calibrate, args.out, args.cluster, args.trainer, args.encoding or UTF8)
     elif mode == "--predict":
-        answer = planning.predict(args.predict, args.cluster, args.trainer)
+        answer = planning.predict(args.predict, args.cluster, args.trainer, args.encoding or UTF8)
     else:
         options = {name: getattr(args, name) for name in ("mesh", "gpus", "cluster", "top", "imports")}
         answer = planning.search(config_from(args), args.run, compiled=args.compile, **options)

@@ -115,10 +115,10 @@ def _counts(text: str) -> list[int]:
     return counts
 
 
-def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | None) -> Answer:
+def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | None, encoding: str) -> Answer:
     """Fits the cluster's profile to the runs, and writes it to `out`."""
     path = expand_home(out)
-    base, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv)
+    base, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv, encoding)
     if path.exists() and path.samefile(expand_home(csv)):
         raise InputError(f"--out {out} would overwrite the runs. --out cluster.yaml would work.")
     profile_file.check_is_free(path)
@@ -133,9 +133,9 @@ def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | Non
     )
 
 
-def predict(csv: str, cluster: str | None, trainer: str | None) -> Answer:
+def predict(csv: str, cluster: str | None, trainer: str | None, encoding: str) -> Answer:
     """The runs again, with predictions added."""
-    hardware, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv)
+    hardware, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv, encoding)
     trainer = trainer_of(runs, hardware, trainer)
     pairs = zip(runs, planner.predict_runs(runs, hardware, trainer), strict=True)
     rows = [run.row.cells | dict(zip(PREDICTED_COLUMNS, it or [None] * 3, strict=True)) for run, it in pairs]

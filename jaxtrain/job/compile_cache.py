@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 
-from jaxtrain.paths import cache_folder, real_path
+from jaxtrain.paths import private_cache, real_path
 
 # No program is ever written to this subfolder, so every process always misses. XLA keeps its tuning results there.
 TUNING_ONLY = "tuning-only"
@@ -17,7 +17,11 @@ def configure(platform: str, processes: int, notify: Callable[[str], None]) -> N
     given = jax.config.values["jax_compilation_cache_dir"]
     if given == "":  # JAX's way to say no cache.
         return
-    folder = given if given and "://" in given else str(real_path(given or cache_folder() / "xla"))
+    try:
+        folder = given if given and "://" in given else str(real_path(given or private_cache("xla")))
+    except OSError as error:
+        notify(f"{error.filename}: {error.strerror}, so compiled programs are not cached. Set JAXTRAIN_CACHE.")
+        return
     if _must_compile_together(platform, processes):
         if not folder.endswith(f"/{TUNING_ONLY}"):
             folder = f"{folder.rstrip('/')}/{TUNING_ONLY}"

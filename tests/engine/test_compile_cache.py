@@ -36,6 +36,13 @@ def test_only_several_gpu_processes_cache_no_program(configured, tmp_path, monke
     assert configured("~/xla", "gpu", 2) == (f"{tmp_path}/xla", True)
 
 
+def test_the_default_folder_is_private(configured, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path))
+    (tmp_path / "xla").mkdir(0o755)
+    assert configured(None, "cpu", 1) == (f"{tmp_path}/xla", True)
+    assert (tmp_path / "xla").stat().st_mode & 0o777 == 0o700
+
+
 def test_one_process_keeps_source_locations():
     devices.simulate(1)
     assert "test_compile_cache.py" in jax.jit(lambda x: x + 1).lower(1.0).as_text(debug_info=True)
