@@ -50,6 +50,13 @@ def test_a_pair_has_its_prompt_once_under_any_trainers_name(tmp_path, row):
     assert texts_of(tmp_path, row, objective="dpo") == PAIR
 
 
+def test_a_pairs_prompt_is_not_taken_for_a_chat_to_tune_on(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "of", "red"), **TEXTS}])
+    assert prepare(path, tmp_path / "out")["objective"] == "dpo"
+    with pytest.raises(InputError, match=r"only train\.objective=dpo"):
+        settled(f"data.train={path}")
+
+
 def test_a_system_message_beside_a_pairs_sides_keeps_its_question(tmp_path):
     system = {"role": "system", "content": "of"}
     for row in (

@@ -17,7 +17,19 @@ from jaxtrain.data.raw.examples import (
 )
 from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, VERDICTS, WEIGHTS
 from jaxtrain.data.raw.messages import read_messages
-from jaxtrain.data.raw.records import Broken, Place, ReadOptions, Record, Remark, Row, RowError, Text, Unused, shown
+from jaxtrain.data.raw.records import (
+    Broken,
+    Chat,
+    Place,
+    ReadOptions,
+    Record,
+    Remark,
+    Row,
+    RowError,
+    Text,
+    Unused,
+    shown,
+)
 
 NEEDS_DPO = "a preference row, which only train.objective=dpo trains on (--objective dpo for prepare)."
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -109,7 +121,13 @@ def _read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
         elif loss_marks.is_weighted_out(row, name, has_ids):
             return [Remark(place, f"left out, since {name} is 0")]
     records = form.read(row, form.fields, place)
+    if form.read is read_chat and held[-1].is_pair and not _ends_in_reply(records[0]):  # It is the pair's prompt.
+        raise RowError(NEEDS_DPO)
     return [*records, *remarks] if remarks else records
+
+
+def _ends_in_reply(chat: Record) -> bool:
+    return isinstance(chat, Chat) and [message["role"] for message in chat.messages[-1:]] == ["assistant"]
 
 
 def _marks_among(names: tuple[str, ...], used: Form, held: list[Form]) -> list[str]:
