@@ -55,13 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     mode = "--calibrate" if args.calibrate is not None else "--predict" if args.predict is not None else "a search"
     for name in UNUSED[mode]:
         if getattr(args, name) not in (None, []):
-            given = args.run[0] if name == "run" else f"--{name}"
-            raise InputError(f"{given} has no effect with {mode}. Leave it out.")
+            unused = args.run[0] if name == "run" else f"--{name}"
+            raise InputError(f"{unused} has no effect with {mode}. Leave it out.")
     if mode == "--calibrate" and not args.out:
         raise InputError("--calibrate needs a file for the profile. --out cluster.yaml would work.")
     user_code.import_all(args.imports)
 
     from jaxtrain.engine import planning
+    from jaxtrain.engine.settling import with_planned_length
 
     if mode == "--calibrate":
         answer = planning.calibrate(args.calibrate, args.out, args.cluster, args.trainer, args.encoding or UTF8)
@@ -69,7 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         answer = planning.predict(args.predict, args.cluster, args.trainer, args.encoding or UTF8)
     else:
         options = {name: getattr(args, name) for name in ("mesh", "gpus", "cluster", "top", "imports")}
-        answer = planning.search(config_from(args), args.run, compiled=args.compile, **options)
+        given = config_from(args)
+        config = with_planned_length(given, lambda line: print(line, file=sys.stderr))
+        run = args.run + [f"data.seq_len={config.data.seq_len}"] * (config != given)
+        answer = planning.search(config, run, compiled=args.compile, **options)
     print(json.dumps(answer.document, indent=2) if args.json else answer.text)
     if answer.remark:
         print(answer.remark, file=sys.stderr)

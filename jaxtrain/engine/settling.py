@@ -19,7 +19,7 @@ from jaxtrain.data.loader import admission
 from jaxtrain.data.loader.fingerprints import Fingerprint, rows_version
 from jaxtrain.data.loader.row_length import fitting_length
 from jaxtrain.data.loader.rows import ROWS_VERSION
-from jaxtrain.data.loader.sources import tokenizer_notes
+from jaxtrain.data.loader.sources import is_quick_to_open, tokenizer_notes
 from jaxtrain.errors import InputError
 from jaxtrain.paths import expand_home, real_path
 from jaxtrain.settings.data import DataConfig
@@ -82,6 +82,19 @@ def settle_new_run(config: Config, sources: Sources, notify: Notify) -> Config:
     admission.check_sources(config, sources, opened)
     admission.check_nothing_held_out_trains(config, sources)
     return _with_length(config, fitting_length(config, opened, "data.seq_len" in config.unset), notify)
+
+
+def with_planned_length(config: Config, notify: Notify) -> Config:
+    """For `plan`: the length that a run's rows would grow to, where the data is at hand and quick to read."""
+    if "data.seq_len" not in config.unset or not config.data.train:
+        return config
+    with contextlib.suppress(InputError, OSError):  # A plan needs no data. The run reports what is wrong with it.
+        if not all(is_quick_to_open(source, config) for source in config.data.train_sources + config.data.eval_sources):
+            notify(f"This is for data.seq_len={config.data.seq_len}. Longer chats make it grow, as `preview` shows.")
+            return config
+        sources = Sources(config)
+        return _with_length(config, fitting_length(config, sources.train + sources.eval, may_grow=True), notify)
+    return config
 
 
 def settle_evaluation(config: Config, may_grow: bool, notify: Notify) -> tuple[Config, dict[str, EvalData]]:

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from jaxtrain import plan
 from jaxtrain.config import load_config
 from jaxtrain.data import Sources, open_training_data, prepare
 from jaxtrain.data.raw import files
@@ -196,3 +197,9 @@ def test_a_glob_that_takes_in_a_held_out_split_is_refused(tmp_path, names):
         write_ids(tmp_path / f"{name}.jsonl", [[1, number]])
     with pytest.raises(InputError, match=rf"{names[1]}\.jsonl is named as held-out data"):
         settled(f"data.train={tmp_path}/*.jsonl")
+
+
+def test_a_plan_is_for_the_length_that_the_run_will_have(tmp_path, capsys):
+    assert plan.main([training_on(tmp_path, asked(200)), "--gpus", "1", "--top", "1"]) == 0
+    assert "data.seq_len=256" in capsys.readouterr().out
+    assert plan.main([f"data.train={tmp_path}/gone.jsonl", "--gpus", "1", "--top", "1"]) == 0

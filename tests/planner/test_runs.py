@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from jaxtrain import planner
+from jaxtrain import plan, planner
 from jaxtrain.errors import InputError
 
 CLEAN = """\
@@ -97,3 +97,12 @@ def test_a_name_stays_text_on_its_way_through(name, tmp_path):
     assert written["name"] in (name, f"'{name}")
     assert not written["name"].startswith(("=", "+", "-", "@"))
     assert written["loss"] == "-1.5"
+
+
+def test_a_table_in_a_code_page_is_refused_until_the_flag_names_it(tmp_path, capsys):
+    (path := tmp_path / "runs.csv").write_bytes(("Läufe\n" + EUROPEAN).encode("cp1252"))
+    command = ["--predict", str(path), "--cluster", "playbook-slow"]
+    assert plan.main(command) == 2
+    assert "line 1: not UTF-8 text" in capsys.readouterr().err
+    assert plan.main([*command, "--encoding", "windows-1252"]) == 0
+    assert capsys.readouterr().out == planner.predicted_csv(read(tmp_path, CLEAN), "playbook-slow")

@@ -14,7 +14,7 @@ from jaxtrain.data.loader.reply_ends import with_final_ends
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
-from jaxtrain.data.raw.files import Listing, counted, find_files
+from jaxtrain.data.raw.files import HASHED_BYTES, Listing, counted, find_files
 from jaxtrain.data.raw.readers import suited_objective
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.data.store import token_store
@@ -26,6 +26,7 @@ from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import UTF8
+from jaxtrain.paths import is_url
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.
@@ -92,6 +93,14 @@ def read_options(source: Source, config: Config) -> ReadOptions:
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:
     return find_files([source.path], None, read_options(source, config), held_out)
+
+
+def is_quick_to_open(source: Source, config: Config) -> bool:
+    """On this machine, and either tokenised or small."""
+    if source.path == SYNTHETIC or is_url(source.path):
+        return source.path == SYNTHETIC
+    listing = list_source(source, config)
+    return not listing.is_raw or sum(file.path.stat().st_size for file in listing.files) <= HASHED_BYTES
 
 
 def objective_of(sources: Sequence[Source], config: Config) -> str:
