@@ -4,7 +4,8 @@ model:
   preset: gpt-oss-20b
 train:
   tokens: 1e10
-  micro_batch: 16
-  recompute: full
+  micro_batch: 8
+  recompute: selective
+  recompute_layers: 21
 parallel:
   zero: 3

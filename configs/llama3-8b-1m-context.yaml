@@ -1,4 +1,5 @@
 # Rows of a million tokens, with ring attention, on 64 H100s.
+# Add data.train=YOUR_FILES data.tokenizer=meta-llama/Meta-Llama-3-8B.
 mesh: tp=4,cp=16
 model:
   preset: llama3-8b

@@ -6,6 +6,7 @@ train:
   tokens: 160e9
   micro_batch: 2
   recompute: selective
+  offload: optimizer
 optimizer:
   schedule: wsd
 parallel:

@@ -92,7 +92,7 @@ def test_measured_rates_replace_the_assumed_ones_and_the_slowest_process_counts(
     profile = diagnosis.make_profile(h100s(700, 650), inside, 2, 1, kernels)
     measured = {"kernel_us": 3, "host_gbps": 40, "matmul_tflops": 650, "memory_gbps": 2680}
     assert profile.kernels.given() == measured | {"node_collective_us": 20, "all_to_all_share": 0.5}
-    assert profile.kernel_rates.pallas_forward_64_tflops == 280 and "rates: Pallas attention." in profile.source
+    assert profile.kernel_rates.pallas_forward_64_tflops == 305 and "rates: Pallas attention." in profile.source
 
 
 @pytest.mark.slow
@@ -101,4 +101,4 @@ def test_every_timing_yields_rates_that_a_profile_takes_or_says_that_it_did_not_
     rates, failed = timings.measure()
     assert failed == ["grouped matmuls", "cuDNN attention", "Pallas attention"]
     rates |= timings.attention("cudnn", BlockwiseAttention()) | timings.grouped_matmul(BlockLoop())
-    assert len(rates) == 10 and load_cluster("h100").replace(kernels=rates).kernels.given() == rates
+    assert len(rates) == 11 and load_cluster("h100").replace(kernels=rates).kernels.given() == rates

@@ -1,7 +1,7 @@
 """Check jaxtrain's kernels and measure its speed on one GPU. See docs/gpu-check.md.
 
 python -m benchmarks.gpu_check                                  every part
-python -m benchmarks.gpu_check --wheels wheels kernels step     two parts, on an offline machine
+python -m benchmarks.gpu_check --wheels wheels train kernels    two parts, on an offline machine
 python -m benchmarks.gpu_check step train.micro_batch=8         with a setting for the models that are timed
 """
 

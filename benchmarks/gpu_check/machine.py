@@ -1,5 +1,6 @@
 """Starting JAX as a run does, and what this machine has."""
 
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -11,13 +12,15 @@ import jax
 
 from benchmarks.gpu_check.job import Context, Unavailable
 from jaxtrain import planner
-from jaxtrain.config import load_config
+from jaxtrain.config import load_config, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.job import devices
-from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
-from jaxtrain.kernels.selection import HOPPER, has_triton
+from jaxtrain.kernels.attention import Use
+from jaxtrain.kernels.cudnn_sizes import HOPPER
+from jaxtrain.methods import attention, experts
+from jaxtrain.methods.lineup import Contest, Lineup
 
-NOTED_PACKAGES = ("jax", "flax", "optax", "orbax", "numpy", "grain", "torch", "triton", "nvidia-cudnn", "nvidia-cublas")
+NOTED_PACKAGES = ("jax", "flax", "optax", "orbax", "numpy", "grain", "torch", "triton", "tokamax", "nvidia-cu")
 
 
 def start(context: Context) -> Any:
@@ -34,16 +37,18 @@ def describe(context: Context) -> None:
         cause = str(error).partition("). ")[0]
         raise InputError(f"{cause}). Without a GPU, --rehearse and `make gpu-compile` check what they can.") from None
     names = sorted({each.name for each in importlib.metadata.distributions() if each.name})
-    facts = {
+    cluster = planner.cluster_for_device(device.device_kind)
+    found = {
         "device": device.device_kind,
+        "count": jax.device_count(),
         "compute_capability": getattr(device, "compute_capability", None),
-        "has_profile": context.rehearsal or peak_flops() is not None,
+        "profile": "h100" if context.rehearsal else cluster and cluster.name,
         "runtime": device.client.platform_version,
         "python": platform.python_version(),
         "packages": {name: importlib.metadata.version(name) for name in names if name.startswith(NOTED_PACKAGES)},
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
-    Path(context.scratch, "machine.json").write_text(json.dumps(facts))
+    Path(context.scratch, "machine.json").write_text(json.dumps(found))
 
 
 def peak_flops() -> float | None:
@@ -52,21 +57,34 @@ def peak_flops() -> float | None:
     return cluster.peak_flops("bf16") if cluster else None
 
 
-def attention_kernel(name: str, packed: bool) -> Any:
-    """Raises `Unavailable` only where the kernel is known not to run. Any other trouble is a failure."""
-    device = jax.devices()[0]
-    if name == "blockwise":
-        return BlockwiseAttention()
-    if name == "cudnn":
-        if device.platform != "gpu":
-            raise Unavailable("cuDNN is not available here: it needs a GPU")
-        if packed and float(device.compute_capability) < HOPPER:
-            raise Unavailable("cuDNN's packed attention needs Hopper or later")
-        from jaxtrain.kernels.cudnn_attention import CudnnAttention
+def capability() -> float:
+    """A rehearsal goes by Hopper's limits."""
+    return float(getattr(jax.devices()[0], "compute_capability", HOPPER))
 
-        return CudnnAttention()
-    if not has_triton():
-        raise Unavailable(f"JAX {jax.__version__} has no Triton backend")
-    from jaxtrain.kernels.pallas_attention import PallasAttention
 
-    return PallasAttention(interpret=device.platform != "gpu")
+def method_of(contest: Contest, name: str) -> Any:
+    """Raises `Unavailable` only where the method is known not to run. Any other trouble is a failure."""
+    (method,) = (each for each in contest.methods if each.name == name)
+    if method.limit:
+        raise Unavailable(f"it {method.limit}")
+    if method is contest.twin or jax.devices()[0].platform == "gpu":
+        return method.build()
+    if name != "pallas":
+        raise Unavailable("it needs a GPU")
+    return dataclasses.replace(method.build(), interpret=True)
+
+
+def attention_kernel(name: str, use: Use) -> Any:
+    return method_of(attention.contest([use], capability(), deterministic=False), name)
+
+
+def grouped_matmul(name: str, precision: str, k: int, n: int) -> Lineup:
+    """With that method, for matrices of k × n."""
+    settings = f"model.preset=qwen3-30b-a3b model.hidden={k} model.mlp={n} train.precision={precision}"
+    config = resolve(load_config(*settings.split(), f"train.grouped_matmul={name}", mesh="dp=1"))
+    return Lineup(grouped_matmul=method_of(experts.grouped_matmul_contest(config, capability()), name))
+
+
+def facts(context: Context) -> dict[str, Any]:
+    """What `describe` found, for a job that must not start JAX itself."""
+    return json.loads(Path(context.scratch, "machine.json").read_text())

@@ -23,24 +23,33 @@ class Job(NamedTuple):
 
 
 PARTS = {
+    "train": [Job("commands.dense")],
     "kernels": [
         Job("twins.attention", ("cudnn", "packed")),
         Job("twins.attention", ("cudnn", "unpacked")),
         Job("twins.attention", ("pallas", "packed", "unpacked")),
         Job("twins.matmuls_and_steps"),
-        Job("twins.experts"),
+        Job("twins.experts", ("mosaic",)),
     ],
-    "step": [
-        Job("training.beside_the_peer", share=3),
-        Job("torch_peer.train", share=3, is_peer=True),
-        Job("training.command", share=2),
+    "sizes": [
+        Job("hazards.sums_and_workspaces"),
+        Job("hazards.deterministic", ("first",), share=2),
+        Job("hazards.deterministic", ("second",), share=2),
     ],
+    "memory": [Job("hazards.full_pool"), *(Job("hazards.offloaded", (it,)) for it in ("none", "both"))],
+    "lora": [Job("commands.lora")],
+    "step": [Job("training.beside_the_peer"), Job("torch_peer.train", is_peer=True)],
     "fp8": [Job("training.fp8")],
     "experts": [Job("training.experts")],
     "rates": [
         Job("rates.matmuls_and_overheads"),
-        Job("rates.attention", ("cudnn",)),
-        Job("rates.attention", ("pallas",)),
-        Job("rates.attention", ("blockwise",)),
+        *(Job("rates.attention", (name,)) for name in ("cudnn", "pallas", "blockwise")),
+        *(Job("rates.grouped_matmuls", (name,)) for name in ("mosaic", "loop")),
     ],
+    "libraries": [
+        Job("twins.attention", ("tokamax", "packed", "unpacked")),
+        Job("rates.attention", ("tokamax",)),
+        *(Job(job, (name,)) for name in ("tokamax", "cudnn") for job in ("twins.experts", "rates.grouped_matmuls")),
+    ],
+    "links": [Job("commands.across_gpus", (axis,)) for axis in ("ep", "tp")],
 }

@@ -14,21 +14,19 @@ from jax import Array, lax
 from benchmarks.gpu_check import machine, samples
 from benchmarks.gpu_check.job import Context
 from jaxtrain.kernels import fp8
-from jaxtrain.kernels.attention import Documents, Mask, Options
+from jaxtrain.kernels.attention import Documents, Mask, Options, Use
 from jaxtrain.kernels.blocks import sort_into_blocks
-from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import matmul
-from jaxtrain.step.expert_choice import is_hopper, mosaic_kernel
 
 # Rows, summed width and columns: a square, then the MLPs of llama3-1b and llama3-8b.
 MATMULS = [(8192, 8192, 8192), (16384, 2048, 8192), (8192, 4096, 14336)]
-# Experts, rows, summed width and columns: Mixtral's, and one of eight ranks' share of Qwen3's.
-GROUPED_MATMULS = [(8, 16384, 4096, 14336), (16, 65536, 2048, 768)]
+# Experts, rows, summed width and columns: Mixtral's, one of eight ranks' share of Qwen3's, and gpt-oss's.
+GROUPED_MATMULS = [(8, 16384, 4096, 14336), (16, 65536, 2048, 768), (32, 65536, 2880, 2880)]
 
 
-def seconds(context: Context, function: Callable[..., Any], *arguments: Any) -> float:
+def seconds(context: Context, function: Callable[..., Any], *arguments: Any, **options: Any) -> float:
     """The median of five rounds. A round's calls are queued together, which hides the time to launch each."""
-    compiled, calls, rounds = jax.jit(function), context.size(10, 1), []
+    compiled, calls, rounds = jax.jit(function, compiler_options=options), context.size(10, 1), []
     jax.block_until_ready(compiled(*arguments))
     for _ in range(5):
         start = time.perf_counter()
@@ -44,8 +42,12 @@ def matmuls_and_overheads(context: Context) -> None:
     for shape in context.size(MATMULS, [(64, 32, 64)]):
         _matmuls(context, *shape)
     _overheads(context)
+
+
+def grouped_matmuls(context: Context, name: str) -> None:
+    machine.start(context)
     for shape in context.size(GROUPED_MATMULS, [(4, 64, 32, 16)]):
-        _grouped_matmuls(context, *shape)
+        _grouped_matmuls(context, name, *shape)
 
 
 def _both_passes(multiply: Callable[[Array, Array], Array], x: Array, w: Array, d_out: Array) -> tuple[Array, ...]:
@@ -69,13 +71,14 @@ def _matmuls(context: Context, m: int, k: int, n: int) -> None:
         facts["both_passes_tflops"] = 3 * teraflops / seconds(context, scaled, x, w, d_out)
 
 
-def _grouped_matmuls(context: Context, experts: int, rows: int, k: int, n: int) -> None:
+def _grouped_matmuls(context: Context, name: str, experts: int, rows: int, k: int, n: int) -> None:
     """Only the real rows count as work. The experts' loads fall from 1.5 to 0.5 times the even share."""
-    with context.result(f"grouped matmul, {experts} experts, {rows} × {k} × {n}") as facts:
+    with context.result(f"{name} grouped matmul, {experts} experts, {rows} × {k} × {n}") as facts:
         loads = np.linspace(1.5, 0.5, experts)
         expert_of_row = np.random.default_rng(0).choice(experts, rows, p=loads / loads.sum())
-        kernel = mosaic_kernel() if is_hopper(jax.devices()[0]) else BlockLoop()
-        sizes, facts["kernel"] = (experts, kernel.block_size(rows, experts), rows, rows), kernel.name
+        lineup = machine.grouped_matmul(name, "bf16", k, n)
+        kernel, options = lineup.grouped_matmul, lineup.compiler_options
+        sizes = experts, kernel.block_size(rows, experts), rows, rows
         shuffle, blocks = jax.jit(lambda chosen: sort_into_blocks(chosen, *sizes))(expert_of_row[:, None])
         slots, teraflops = len(shuffle.choice_s), 2 * rows * k * n / 1e12
         x, w, d_out = samples.normal((slots, k), (experts, k, n), (slots, n))
@@ -83,9 +86,9 @@ def _grouped_matmuls(context: Context, experts: int, rows: int, k: int, n: int) 
         def multiply(x: Array, w: Array) -> Array:
             return kernel(matmul, x, [w], blocks, 1)[0]
 
-        facts["tflops"] = teraflops / seconds(context, multiply, x, w)
+        facts["tflops"] = teraflops / seconds(context, multiply, x, w, **options)
         both = functools.partial(_both_passes, multiply)
-        facts["both_passes_tflops"] = 3 * teraflops / seconds(context, both, x, w, d_out)
+        facts["both_passes_tflops"] = 3 * teraflops / seconds(context, both, x, w, d_out, **options)
 
 
 def _overheads(context: Context) -> None:
@@ -117,7 +120,7 @@ def attention(context: Context, name: str) -> None:
         for head_dim in context.size([64, 128], [16]):
             layout = f"{documents} documents a row" if documents > 1 else "unpacked"
             with context.result(f"{name} attention, {layout}, head {head_dim}") as facts:
-                kernel = machine.attention_kernel(name, packed=documents > 1)
+                kernel = machine.attention_kernel(name, Use("bfloat16", head_dim, head_dim, documents > 1))
                 ids = samples.document_ids(length, [documents] * rows)
                 facts |= _attention(context, kernel, ids, samples.attention_inputs(rows, length, heads, head_dim))
 

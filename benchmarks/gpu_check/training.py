@@ -1,6 +1,5 @@
 """Whole training steps on packed text: dense, in FP8 and with experts."""
 
-import contextlib
 import json
 import statistics
 import time
@@ -12,19 +11,12 @@ import numpy as np
 
 from benchmarks.gpu_check import machine, steps, twins
 from benchmarks.gpu_check.job import Context
-from jaxtrain import train
+from benchmarks.gpu_check.models import COMMON, DENSE, EXPERTS
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
 from jaxtrain.parallel.flops import model_flops_per_token
 from jaxtrain.step.program import StepProgram
 
-# With no warm-up, a usual learning rate makes the first losses too erratic to compare.
-COMMON = "train.precision=bf16 optimizer.lr=1e-5 optimizer.schedule=constant optimizer.warmup_steps=0"
-DENSE = "model.preset=llama3-1b train.global_batch=32"
-EXPERTS = "model.preset=qwen3-30b-a3b model.layers=4 model.experts=32 model.vocab=32768 train.global_batch=32"
-TINY = "model.layers=2 model.hidden=32 model.heads=4 model.kv_heads=2 model.mlp=32 model.vocab=257 data.seq_len=32"
-TINY_DENSE = f"{DENSE} {TINY} train.global_batch=8"
-TINY_EXPERTS = f"{EXPERTS} {TINY} train.global_batch=8 model.head_dim=8 model.experts=4 model.top_k=2"
 FP8_LOSS_TOLERANCE = 2e-2
 
 
@@ -32,12 +24,12 @@ def beside_the_peer(context: Context) -> None:
     """Leaves the config, first weights and batches in the shared folder, for the peer."""
     machine.start(context)
     with context.result("jaxtrain") as facts:
-        _train(_config(context, context.size(DENSE, TINY_DENSE)), facts, Path(context.scratch))
+        _train(_config(context, DENSE.of(context)), facts, Path(context.scratch))
 
 
 def fp8(context: Context) -> None:
     machine.start(context)
-    config = _config(context, context.size(DENSE, TINY_DENSE))
+    config = _config(context, DENSE.of(context))
     for precision in ("fp8", "bf16"):
         with context.result(precision) as facts:
             _train(config.replace(train={"precision": precision}), facts)
@@ -51,31 +43,7 @@ def experts(context: Context) -> None:
     with context.result("fp32 gradients beside the CPU's") as facts:
         facts |= twins.gradients_beside_the_cpu(context, "model.preset=tiny-moe")
     with context.result("bf16") as facts:
-        _train(_config(context, context.size(EXPERTS, TINY_EXPERTS)), facts)
-
-
-def command(context: Context) -> None:
-    """`jaxtrain train` as a user types it, at the planner's pick."""
-    folder = Path(context.scratch, "run")
-    settings = f"{context.size(DENSE, TINY_DENSE)} {COMMON} train.steps={steps.STEPS} checkpoint.every=0".split()
-    known_gpu = json.loads(Path(context.scratch, "machine.json").read_text())["has_profile"]
-    options = ["--mesh", "auto" if known_gpu else "dp=1", "--platform", context.platform, "--out", str(folder)]
-    with context.result("jaxtrain train") as facts:
-        # In this process, so that the time limit ends it.
-        with Path(context.scratch, "output").open("w") as output, contextlib.redirect_stdout(output):
-            status = train.main([*settings, *context.changes, *options])
-        facts["log"] = Path(output.name).read_text()[-6000:]
-        if status:
-            raise RuntimeError(f"exit status {status}")
-        rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-        rows = [row for row in rows if "loss" in row]
-        timed = rows[steps.WARM_UP_STEPS :]
-        facts["tokens_per_s"] = statistics.median(row["tokens_per_s"] for row in timed)
-        if timed[0].get("mfu"):
-            facts["mfu"] = statistics.median(row["mfu"] for row in timed)
-        facts["config"] = (folder / "config.yaml").read_text().splitlines()
-        facts |= {"losses": [row["loss"] for row in rows], "ok": len(rows) == steps.STEPS}
-        facts["ok"] &= bool(np.isfinite(np.array(facts["losses"], float)).all())
+        _train(_config(context, EXPERTS.of(context)), facts)
 
 
 def _config(context: Context, model: str) -> Any:
@@ -85,7 +53,7 @@ def _config(context: Context, model: str) -> Any:
 def _train(config: Any, facts: dict[str, Any], peer_folder: Path | None = None) -> None:
     """Fills in `facts` as it goes, so that a step that runs out of memory still leaves its compiler's figures."""
     program, batches = StepProgram(config), _batches(config)
-    facts |= {"attention": program.attention_kernel.name, "notices": program.notices}
+    facts |= {"attention": program.lineup.attention.name, "notices": program.notices}
     facts["config"] = config.model_dump(mode="json", include={"model", "train", "optimizer"})
     state, history = program.init_state(), []
     if peer_folder:

@@ -5,25 +5,27 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from benchmarks.gpu_check import machine, samples
-from benchmarks.gpu_check.job import Context, Unavailable
+from benchmarks.gpu_check.job import Context
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
 from jaxtrain.engine.verification import answer, compare
-from jaxtrain.kernels import fp8, selection
+from jaxtrain.kernels import fp8
 from jaxtrain.kernels.attention import Documents, Mask, Options, Use
-from jaxtrain.parallel import exchange
-from jaxtrain.step import expert_choice, expert_trials
+from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
+from jaxtrain.methods import attention_check, expert_check
+from jaxtrain.parallel.placement import DTYPES
 from jaxtrain.step.program import StepProgram
 
+# The type, and the widths of keys and of values.
 RING_CASES = {
-    "cudnn": [("bfloat16", 64), ("bfloat16", 128), ("float16", 128)],
-    "pallas": [("bfloat16", 64), ("float16", 256), ("float32", 48)],
+    "cudnn": [("bfloat16", 64, 64), ("float16", 128, 128), ("bfloat16", 72, 72), ("bfloat16", 192, 128)],
+    "pallas": [("bfloat16", 64, 64), ("float16", 256, 256), ("float32", 48, 48)],
+    "tokamax": [("bfloat16", 64, 64), ("bfloat16", 128, 128)],
 }
 # The widths of Qwen3's experts, of Mixtral's, and of gpt-oss's, which 128 does not divide.
-GROUPED_CASES = [("bfloat16", 2048, 768), ("bfloat16", 4096, 14336), ("float16", 2880, 2880)]
+GROUPED_CASES = [("bf16", 2048, 768), ("bf16", 4096, 14336), ("fp16", 2880, 2880)]
 BF16_TOLERANCE = 2e-2
 # Leaving out the rounding to FP8 would show as 4% or more.
 FP8_TOLERANCE = 1e-2
@@ -35,14 +37,13 @@ def attention(context: Context, name: str, *layouts: str) -> None:
     machine.start(context)
     for layout in layouts:
         packed = layout == "packed"
-        for dtype, head_dim in context.size(RING_CASES[name], RING_CASES[name][:1]):
-            with context.result(f"{name} attention, {layout}, two ring hops, {dtype}, head {head_dim}") as facts:
-                problem = selection.disagreement(
-                    machine.attention_kernel(name, packed), Use(dtype, head_dim, head_dim, packed)
-                )
-                facts |= _verdict(problem)
+        for dtype, keys, values in context.size(RING_CASES[name], RING_CASES[name][:1]):
+            with context.result(f"{name} attention, {layout}, two ring hops, {dtype}, {keys} and {values}") as facts:
+                use = Use(dtype, keys, values, packed)
+                facts |= _verdict(attention_check.disagreement(machine.attention_kernel(name, use), use))
         with context.result(f"{name} attention, {layout}, at training size") as facts:
-            facts |= _whole_rows(machine.attention_kernel(name, packed), packed, *context.size((4096, 32), (128, 4)))
+            kernel = machine.attention_kernel(name, Use("bfloat16", 64, 64, packed))
+            facts |= _whole_rows(kernel, packed, *context.size((4096, 32), (128, 4)))
 
 
 def _whole_rows(kernel: Any, packed: bool, length: int, heads: int) -> dict[str, Any]:
@@ -55,22 +56,18 @@ def _whole_rows(kernel: Any, packed: bool, length: int, heads: int) -> dict[str,
         out, lse = kernel.forward(q, k, v, Mask(True, documents), Options())
         return out, lse, *kernel.backward(q, k, v, Mask(True, documents), Options(), out, lse, d_out)
 
-    twin = machine.attention_kernel("blockwise", packed)
+    twin = BlockwiseAttention()
     found, expected = (jax.jit(functools.partial(both_passes, each))(*inputs) for each in (kernel, twin))
     return _agreement(["out", "lse", "d_q", "d_k", "d_v"], found, expected, BF16_TOLERANCE)
 
 
-def experts(context: Context) -> None:
-    device = machine.start(context)
-    for dtype, k, n in GROUPED_CASES:
-        with context.result(f"grouped matmul beside the block loop, {dtype}, {k} × {n}") as facts:
-            if not expert_choice.is_hopper(device):
-                raise Unavailable("the grouped matmul kernel needs a Hopper GPU")
-            facts |= _verdict(expert_trials.grouped_disagreement(expert_choice.mosaic_kernel(), dtype, k, n, [device]))
-    with context.result("ragged all-to-all beside all-to-alls of a fixed size") as facts:
-        if device.platform != "gpu" or jax.device_count() == 1:
-            raise Unavailable("the ragged all-to-all needs several GPUs")
-        facts |= _verdict(expert_trials.exchange_disagreement(exchange.ragged, Mesh(jax.devices(), exchange.EP)))
+def experts(context: Context, name: str) -> None:
+    mesh = jax.sharding.Mesh([machine.start(context)], "dp")
+    for precision, k, n in GROUPED_CASES:
+        with context.result(f"{name} grouped matmul beside the loop, {precision}, {k} × {n}") as facts:
+            lineup, dtype = machine.grouped_matmul(name, precision, k, n), DTYPES[precision]
+            options = lineup.compiler_options
+            facts |= _verdict(expert_check.grouped_disagreement(lineup.grouped_matmul, dtype, k, n, mesh, options))
 
 
 def _verdict(problem: str | None) -> dict[str, Any]:
@@ -104,7 +101,7 @@ def gradients_beside_the_cpu(context: Context, settings: str) -> dict[str, Any]:
     config = _small_config(context, settings)
     program = StepProgram(config)
     found = compare("dp=1", *_answers(program, StepProgram(config, jax.devices("cpu")[:1])))
-    facts = {"attention": program.attention_kernel.name, "notices": program.notices}
+    facts = {"attention": program.lineup.attention.name, "notices": program.notices}
     return facts | {"ok": found.ok, "largest_error": max(found.errors.values()), "errors": found.errors}
 
 
@@ -115,7 +112,7 @@ def _gradients_beside_blockwise(context: Context, settings: str) -> dict[str, An
     names = list(expected.gradients)
     # Two kernels' roundings each pass through both layers, forward and backward.
     facts = _agreement(names, *([each.gradients[n] for n in names] for each in (found, expected)), 2 * BF16_TOLERANCE)
-    chosen = {"attention": program.attention_kernel.name, "notices": program.notices}
+    chosen = {"attention": program.lineup.attention.name, "notices": program.notices}
     return facts | chosen | {"ok": facts["ok"] and not program.notices}
 
 

@@ -40,7 +40,7 @@ def main():
         return lambda: jnp.dot(x, x).block_until_ready()
 
     facts = {
-        "version": f"jaxtrain {__version__}, JAX {jax.__version__}, {program.attention_kernel.name} attention",
+        "version": f"jaxtrain {__version__}, JAX {jax.__version__}, {program.lineup.attention.name} attention",
         "compiled_bytes": protocol.compiled_bytes(program.compile_step()),
         "device_kind": jax.devices()[0].device_kind,
     }

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import AttentionKernel, Mask, Options
-from jaxtrain.kernels.cudnn_attention import CudnnAttention
+from jaxtrain.kernels.cudnn_attention import CudnnAttention, call_of
 
 # XLA then compiles a call to a function that it does not know.
 COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}
@@ -19,20 +20,31 @@ BLOCK = 128
 QUERY_OFFSETS = 6  # The place among cuDNN's operands.
 
 
+@dataclasses.dataclass(frozen=True)
 class CudnnStandIn(CudnnAttention):
-    """cuDNN compiles only with a driver. An opaque call takes its operands, and all the work around it is real."""
+    """cuDNN compiles only with a driver. An opaque call takes its operands and its workspace; all around it is real."""
+
+    deterministic: bool = False
 
     def launch_forward(self, *operands: Array, **settings: Any) -> Sequence[Array]:
-        (q, _, v), offsets = operands[:3], operands[QUERY_OFFSETS]
-        rows, length, heads, _ = q.shape
-        slots = offsets.shape[1] - 1 if offsets.ndim == 2 else 1
+        q, _, v = operands[:3]
+        (rows, length, heads, _), slots = q.shape, max(_slots(operands), 1)
         out = jax.ShapeDtypeStruct((rows, length, heads, v.shape[3]), q.dtype)
         return _call(
             "forward", operands, settings, [out, jax.ShapeDtypeStruct((rows * slots, heads, length), jnp.float32)]
         )
 
     def launch_backward(self, *operands: Array, **settings: Any) -> Sequence[Array]:
-        return _call("backward", operands, settings, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[:3]])
+        stores_scores = cudnn_sizes.stores_scores(self.deterministic, self.capability)
+        size = call_of(operands[0], operands[2]).workspace_bytes(_slots(operands), stores_scores)
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[:3]]
+        return _call("backward", operands, settings, [*results, jax.ShapeDtypeStruct((int(size),), jnp.uint8)])[:3]
+
+
+def _slots(operands: Sequence[Array]) -> int:
+    """For each row, or 0 if the rows are not packed."""
+    offsets = operands[QUERY_OFFSETS]
+    return offsets.shape[1] - 1 if offsets.ndim == 2 else 0
 
 
 def _call(

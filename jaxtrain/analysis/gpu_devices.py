@@ -3,8 +3,6 @@
 import importlib.util
 from typing import Any, NamedTuple
 
-from jax.experimental import topologies
-
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.yaml_file import parse_yaml
 from jaxtrain.job.xla import not_set_by_user
@@ -49,10 +47,12 @@ def description(gpu: Described) -> str:
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
           cuda_compute_capability {{ major: {gpu.capability} {features} }}
           runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0" driver_version: "12.9.0"
+          dnn_version: "9.26.1" reserved_shared_memory_per_block: 1024 max_blocks_per_multiprocessor: 32
+          thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64 mem_clock_ghz: 2.619
           device_interconnect_info {{ active_links: {gpu.links} }}
         }}
         platform_name: "CUDA"
-        dnn_version_info {{ major: 9 minor: 10 }}
+        dnn_version_info {{ major: 9 minor: 26 }}
         runtime_version {{ major: 12 minor: 9 }}
         device_description_str: "{gpu.name}"
     """
@@ -71,6 +71,8 @@ def described_devices(target: str, count: int) -> list[Any]:
             f"--target {target} needs XLA's GPU compiler, though no GPU. "
             "Install the cuda extra: pip install '.[cuda]' in jaxtrain's folder."
         )
+    from jax.experimental import topologies
+
     hosts = -(-count // GPUS_PER_HOST)
     # NVLink domains × hosts in each × GPUs in each. XLA schedules by the links that it takes a collective to cross.
     topology = topologies.get_topology_desc(

@@ -17,11 +17,13 @@ from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.gpu_schedule import Schedule, Traffic
 from jaxtrain.config import Config
 from jaxtrain.job.xla import GPU_MEMORY_FRACTION, gpu_flags
+from jaxtrain.methods import rule
 from jaxtrain.planner import load_cluster
+from jaxtrain.planner.hardware.profiles import HEADROOM
 from jaxtrain.planner.hardware.rates import peak_flops
-from jaxtrain.step.attention_choice import attention_for
 from jaxtrain.step.offloading import HOST_MEMORY
 from jaxtrain.step.program import StepProgram
+from jaxtrain.step.racing import gpus_of
 
 GIB = 2**30
 # The machine code never runs, and polishing it changes neither the schedule nor the memory.
@@ -44,7 +46,7 @@ class TargetReport:
     state_bytes: int
     temp_bytes: int
     usable_bytes: int
-    """The share of the GPU's memory that a run gives to XLA."""
+    """XLA's share of the GPU's memory, less the headroom that its allocator needs."""
     matmul_types: list[str]
     collectives: list[Traffic]
     notices: list[str]
@@ -76,7 +78,7 @@ class TargetReport:
             *self.notices,
             f"Memory a GPU: {self.state_bytes / GIB:.2f} GiB of state + {self.temp_bytes / GIB:.2f} GiB temporary = "
             f"{self.total_bytes / GIB:.2f} GiB, which {'fits' if self.fits else 'does not fit'} in the "
-            f"{self.usable_bytes / GIB:.1f} GiB that XLA gets.",
+            f"{self.usable_bytes / GIB:.1f} GiB that a step may fill.",
         ]
         if self.estimate:
             return [*lines, "", *self.estimate.text(operations).splitlines()]
@@ -104,16 +106,14 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
     devices = gpu_devices.described_devices(target, config.mesh.devices)
     gpu, cluster = gpu_devices.GPUS[target], load_cluster(config.cluster.profile or target)
     peak_flops(cluster, config.train.precision)  # A GPU without this arithmetic is refused before compiling.
-    kernel, notices = attention_for(config, "gpu", check=False, compute_capability=gpu.capability)
-    options: dict[str, Any] = gpu_devices.compiler_options(gpu_flags(config.train.deterministic)) | SKIP_POLISHING
+    contests = rule.contests_of(config, gpus_of(config, devices))
+    lineup, notices = rule.usual_lineup(contests), [notice for contest in contests for notice in contest.notices]
+    kernel, options = lineup.attention, {}
     if kernel.name == "cudnn":
-        kernel, options = CudnnStandIn(), options | attention_stand_in.COMPILER_OPTIONS
+        kernel, options = CudnnStandIn(gpu.capability, config.train.deterministic), attention_stand_in.COMPILER_OPTIONS
         notices.append("An opaque call stands in for cuDNN's attention, which compiles only where there is a driver.")
-    program = StepProgram(config, devices, Labelled(kernel), **own_code)
-    with warnings.catch_warnings(), whole_tracebacks():
-        # With no device, JAX cannot load a cached program, and compiles it again.
-        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
-        compiled = _with_host_arguments(program).compile(options)
+    program = StepProgram(config, devices, dataclasses.replace(lineup, attention=Labelled(kernel)), **own_code)
+    compiled = compile_unrun(program, options)
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     schedule, estimate = Schedule(text, program.mesh.shape), None
@@ -128,13 +128,23 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
         attention=kernel.name,
         state_bytes=memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         temp_bytes=memory.temp_size_in_bytes,
-        usable_bytes=int(gpu.memory_bytes * GPU_MEMORY_FRACTION),
+        usable_bytes=int(gpu.memory_bytes * GPU_MEMORY_FRACTION * (1 - HEADROOM)),
         matmul_types=sorted(schedule.matmul_types()),
         collectives=[row for row in schedule.traffic() if row.bytes],
         notices=notices,
         estimate=estimate,
         program=text,
     )
+
+
+def compile_unrun(program: StepProgram, options: dict[str, Any]) -> jax.stages.Compiled:
+    """For described devices, with the flags that a run on GPUs has."""
+    flags = gpu_devices.compiler_options(gpu_flags(program.config.train.deterministic))
+    options = flags | SKIP_POLISHING | program.compiler_options | options
+    with warnings.catch_warnings(), whole_tracebacks():
+        # With no device, JAX cannot load a cached program, and compiles it again.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+        return _with_host_arguments(program).compile(options)
 
 
 def _with_host_arguments(program: StepProgram) -> jax.stages.Lowered:

@@ -111,9 +111,9 @@ class Run:
         return self._writer.saved_step
 
     @property
-    def source_step(self) -> int | None:
-        """The step of the checkpoint that it resumes or branches from."""
-        return self._source.step if self._source else None
+    def bookmark(self) -> Bookmark:
+        """Where it starts from."""
+        return self._bookmark
 
     @property
     def failure(self) -> str | None:

@@ -134,6 +134,7 @@ def _measure_device(device: Any) -> dict[str, Any]:
         "host": coordination.hosts()[device.process_index],
         "device": device.local_hardware_id or 0,
         "kind": device.device_kind,
+        "compute_capability": float(getattr(device, "compute_capability", 0)),
         "precision": "fp32" if on_cpu else "bf16",
         "tflops": measurements.matmul_tflops(device, *((512, jnp.float32) if on_cpu else (8192, jnp.bfloat16))),
         "memory_gbps": measurements.memory_gbps(device, 2**24 if on_cpu else 2**30),
@@ -197,6 +198,8 @@ def make_profile(
         peaks = dict.fromkeys(base.gpu.tflops, tflops)
         gpu = {"tflops": peaks, "memory_gbps": bandwidth, "memory_gib": memory, "usable_memory": 1}
         shares = {"matmul": 1, "memory": 1}
+    if capability := speeds[0].get("compute_capability"):
+        gpu["compute_capability"] = capability
     network, assumed = {}, []
     rates = _slowest([theirs for theirs, _ in kernels]) | {"matmul_tflops": tflops, "memory_gbps": bandwidth}
     if failed := sorted({name for _, theirs in kernels for name in theirs}):

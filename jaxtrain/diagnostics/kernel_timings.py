@@ -16,6 +16,8 @@ from jaxtrain.kernels.attention import AttentionKernel, Mask, Options
 from jaxtrain.kernels.blocks import sort_into_blocks
 from jaxtrain.kernels.grouped_matmul import GroupedMatmul
 from jaxtrain.kernels.matmul import matmul
+from jaxtrain.methods import attention, experts
+from jaxtrain.planner.hardware.rates import grouped_share
 
 Rates = dict[str, float]
 
@@ -29,12 +31,13 @@ class KernelTimings:
 
     def measure(self) -> tuple[Rates, list[str]]:
         """The rates, and the kinds of kernel that did not run here."""
+        capability = float(getattr(self.device, "compute_capability", 0))
         timings: dict[str, Callable[[], Rates]] = {
             "FP8 matmuls": self.fp8_matmul,
             "exact fp32 matmuls": self.exact_matmul,
-            "grouped matmuls": lambda: self.grouped_matmul(_mosaic()),
-            "cuDNN attention": lambda: self.attention("cudnn", _cudnn()),
-            "Pallas attention": lambda: self.attention("pallas", _pallas()),
+            "grouped matmuls": lambda: self.grouped_matmul(experts.mosaic_kernel()),
+            "cuDNN attention": lambda: self.attention("cudnn", attention.build("cudnn", capability)),
+            "Pallas attention": lambda: self.attention("pallas", attention.build("pallas", capability)),
             "small kernels": self.overheads,
             "copies to the host": self.host_copy,
         }
@@ -51,7 +54,8 @@ class KernelTimings:
         # The summed dimension comes last in both, as the FP8 units want it.
         multiply = functools.partial(jnp.einsum, "mk,nk->mn", preferred_element_type=jnp.bfloat16)
         wide, narrow = (self._noise(self.size, self.size, dtype=dtype) for dtype in (jnp.bfloat16, fp8.E4M3))
-        return {"fp8_speed_up": _seconds(multiply, wide, wide) / _seconds(multiply, narrow, narrow)}
+        fast, exact = (_seconds(functools.partial(multiply, precision=it), narrow, narrow) for it in (None, "highest"))
+        return {"fp8_speed_up": _seconds(multiply, wide, wide) / fast, "fp8_gradient_share": min(fast / exact, 1)}
 
     def exact_matmul(self) -> Rates:
         side = self.size // 2
@@ -61,17 +65,18 @@ class KernelTimings:
 
     def grouped_matmul(self, kernel: GroupedMatmul) -> Rates:
         """Forward and both gradients, for experts of a middling width that fill their blocks."""
-        experts, rows, k, n = 16, 8 * self.size, self.size // 4, self.size // 4
-        sizes = experts, kernel.block_size(rows, experts), rows, rows
-        chosen = jax.device_put(np.arange(rows)[:, None] % experts, self.device)
+        groups, rows, k, n = 16, 8 * self.size, self.size // 4, self.size // 4
+        sizes = groups, kernel.block_size(rows, groups), rows, rows
+        chosen = jax.device_put(np.arange(rows)[:, None] % groups, self.device)
         shuffle, blocks = jax.jit(lambda chosen: sort_into_blocks(chosen, *sizes))(chosen)
 
         def both_passes(x: Array, matrices: Array) -> Any:
             out, pull_back = jax.vjp(lambda x, matrices: kernel(matmul, x, [matrices], blocks, 1), x, matrices)
             return pull_back(out)
 
-        seconds = _seconds(both_passes, self._noise(len(shuffle.choice_s), k), self._noise(experts, k, n))
-        return {"grouped_matmul_tflops": 6 * rows * k * n / seconds / 1e12}
+        seconds = _seconds(both_passes, self._noise(len(shuffle.choice_s), k), self._noise(groups, k, n))
+        slowing = sum(1 / grouped_share(rows / groups, k, n, turned) for turned in (False, True, False))
+        return {"grouped_matmul_tflops": float(2 * rows * k * n * slowing / seconds / 1e12)}
 
     def attention(self, name: str, kernel: AttentionKernel) -> Rates:
         """Causal, so half of the pairs count. Forward is two matmuls, and backward five."""
@@ -117,24 +122,3 @@ class KernelTimings:
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     return best_seconds(functools.partial(jax.jit(function), *arguments))
-
-
-# Imported late: each may be missing from a later JAX.
-
-
-def _mosaic() -> GroupedMatmul:
-    from jaxtrain.kernels.mosaic_grouped_matmul import MosaicGroupedMatmul
-
-    return MosaicGroupedMatmul()
-
-
-def _cudnn() -> AttentionKernel:
-    from jaxtrain.kernels.cudnn_attention import CudnnAttention
-
-    return CudnnAttention()
-
-
-def _pallas() -> AttentionKernel:
-    from jaxtrain.kernels.pallas_attention import PallasAttention
-
-    return PallasAttention()

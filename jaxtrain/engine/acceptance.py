@@ -15,6 +15,7 @@ from jaxtrain import planner
 from jaxtrain.config import Config, load_config, resolve
 from jaxtrain.diagnostics import nccl_log
 from jaxtrain.diagnostics.diagnosis import Diagnosis
+from jaxtrain.engine.pace import SLOW_SHARE
 from jaxtrain.engine.training import train
 from jaxtrain.engine.verification import Answer, Verification, answer, compare, on_one_device
 from jaxtrain.job import coordination, devices
@@ -29,8 +30,6 @@ LARGEST = {"dp": math.inf, "tp": 8, "cp": 16, "pp": 4, "ep": 16}
 # The fused kernels take only 16 bits, and only fp32 shows a small fault. So both run, beside fp32 on one device.
 TOLERANCES: dict[str, dict[str, float]] = {"fp32": {}, "bf16": {"loss_tolerance": 1e-2, "gradient_tolerance": 5e-2}}
 STEPS, WARM_UP_STEPS = 12, 3
-# The planner's own error is well inside this.
-SLOW_SHARE = 0.7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +154,7 @@ def _check(config: Config, found: Sequence[Any], reference: Answer) -> AxisCheck
     program, precision = StepProgram(config, found), config.train.precision
     verification = compare(str(config.mesh), _answer(program), reference)
     verification = dataclasses.replace(verification, **TOLERANCES[precision])  # type: ignore[arg-type]
-    return AxisCheck(precision, program.attention_kernel.name, program.notices, verification)
+    return AxisCheck(precision, program.lineup.attention.name, program.notices, verification)
 
 
 def _answer(program: StepProgram) -> Answer:

@@ -9,6 +9,7 @@ from jaxtrain.analysis import gpu_devices
 from jaxtrain.analysis.gpu_target import TargetReport, compile_for
 from jaxtrain.errors import InputError
 from jaxtrain.job import devices
+from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.planner import display
 from jaxtrain.planner.hardware.profiles import GIB
 
@@ -61,9 +62,9 @@ def target_for(cluster: planner.Cluster) -> str:
     """Of the GPUs that can be compiled for, one with the same kernels. Rates and memory stay the profile's."""
     if cluster.name in gpu_devices.GPUS:
         return cluster.name
-    if "fp8" not in cluster.gpu.tflops:
+    if cluster.capability < HOPPER:
         return "a100"
-    if not cluster.kernels.has_grouped_matmul:
+    if cluster.capability > HOPPER or not cluster.kernels.has_grouped_matmul:
         return "b200"
     return "h200" if cluster.gpu.memory_gib > planner.load_cluster("h100").gpu.memory_gib else "h100"
 

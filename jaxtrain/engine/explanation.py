@@ -10,7 +10,7 @@ from jaxtrain.analysis.gpu_target import TargetReport, compile_for
 from jaxtrain.config import Config
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.job import devices, xla
-from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.layout import Layout, Split
 from jaxtrain.step.own_loss import TokenLoss
 from jaxtrain.step.own_optimizer import MakeOptimizer
@@ -107,9 +107,7 @@ def explain(
     config: Config, target: str | None = None, *, optimizer: MakeOptimizer | None = None, loss: TokenLoss | None = None
 ) -> Explanation:
     """For a resolved config, on simulated devices, whatever hardware this machine has."""
-    program = StepProgram(
-        config, devices.simulate(config.mesh.devices), BlockwiseAttention(), optimizer=optimizer, loss=loss
-    )
+    program = StepProgram(config, devices.simulate(config.mesh.devices), Lineup(), optimizer=optimizer, loss=loss)
     traced = program.trace_step()
     if target:
         report = compile_for(config, target, optimizer=optimizer, loss=loss)

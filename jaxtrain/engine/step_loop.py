@@ -14,9 +14,12 @@ import jax
 
 from jaxtrain.checkpoints.run import Bookmark, Run
 from jaxtrain.data import DataPosition, EvalData, TrainingData
-from jaxtrain.engine import reference_scores
+from jaxtrain.engine import layout_trials, reference_scores
 from jaxtrain.engine.callbacks import Callbacks
+from jaxtrain.engine.pace import Pace
+from jaxtrain.engine.parking import ParkedState
 from jaxtrain.engine.prefetch import Batch, Prefetcher
+from jaxtrain.engine.steering import FixedLayout, StateFor, TriedLayouts
 from jaxtrain.engine.stragglers import Stragglers
 from jaxtrain.job import coordination, exits
 from jaxtrain.job.faults import StopRequests, Watchdog
@@ -38,6 +41,7 @@ class _Result(NamedTuple):
 class _Launched(NamedTuple):
     step: int
     lr: float
+    rows: int
     next_position: DataPosition
     data_wait_s: float
     launch_s: float
@@ -52,11 +56,13 @@ class _Interrupted(Exception):
 class StepLoop:
     """Every process runs this, and decides only on values that all of them share."""
 
-    program: StepProgram
+    steering: FixedLayout | TriedLayouts
     data: TrainingData
     held_out: dict[str, EvalData]
     run: Run
     state: State
+    state_for: StateFor | None
+    """Makes `state` again for any layout, until a step has changed it."""
     bookmark: Bookmark
     total_steps: int
     log: Logbook
@@ -75,18 +81,43 @@ class StepLoop:
         self._compiled_rows: set[int] = set()
         self._clock = time.perf_counter()
         self._diverged = self._evaluation_is_owed = self._save_is_owed = False
-        self._trace = contextlib.ExitStack()
+        self._trace, self._pace = contextlib.ExitStack(), Pace(self.program, self.display.say)
         self._stragglers = Stragglers(coordination.all_processes(), self.program.mesh.local_devices, self.display.say)
 
+    @property
+    def program(self) -> StepProgram:
+        return self.steering.program
+
     def train(self) -> Status:
-        position = DataPosition.from_json(self.bookmark.data_position)
-        steps = range(self._first_step, self.total_steps + 1)
         self._redo_interrupted_evaluation()
         self._evaluate_given_weights()
+        reference = self._reference() if self._steps_left else None
+        with ThreadPoolExecutor(1, thread_name_prefix="metrics") as reader, self._trace:
+            while self._train_on_this_layout(reference, reader):
+                pass
+        if self._diverged:
+            return "diverged"
+        if self.bookmark.step >= self._first_step and self.run.due(self.bookmark.step, last=True):
+            with self.log.timeline.counting("saving"):
+                self._save()
+        return "finished" if self.bookmark.step >= self.total_steps and not self._evaluation_is_owed else "stopped"
+
+    @property
+    def _steps_left(self) -> int:
+        return self.total_steps - self.bookmark.step
+
+    @property
+    def _trial(self) -> TriedLayouts | None:
+        return self.steering if isinstance(self.steering, TriedLayouts) and self.steering.is_on_trial else None
+
+    def _train_on_this_layout(
+        self, reference: reference_scores.ReferenceScores | None, reader: ThreadPoolExecutor
+    ) -> bool:
+        """Returns whether the run has moved to another."""
+        position = DataPosition.from_json(self.bookmark.data_position)
+        steps = range(self.bookmark.step + 1, self.total_steps + 1)
         with (
-            Prefetcher(self.program, self.data, steps, position, self._reference() if steps else None) as batches,
-            ThreadPoolExecutor(1, thread_name_prefix="metrics") as reader,
-            self._trace,
+            Prefetcher(self.program, self.data, steps, position, reference) as batches,
             exits.leaving_on_failure(self.watchdog.process),
         ):
             for step in steps:
@@ -97,18 +128,64 @@ class StepLoop:
                     break
                 # Queued ahead of this step, so that its outcome is known as soon as the step before has ended.
                 vote = self.stops.vote(wants_save=self.run.is_overdue())
-                self._launch(step, batch, waited, reader)
+                if not self._launch_if_there_is_room(step, batch, waited, reader):
+                    return self._move()
                 # The next step overwrites the state, so it must wait if a callback could stop the run at this one.
                 self._collect(leave=0 if self.callbacks.exist else 1)
                 self.signal, is_overdue = vote()
                 self._pause_if_due(step, is_overdue)
+                if self._has_tried_enough() and not self._is_ending:
+                    return self._move()
             self._collect()
-        if self._diverged:
-            return "diverged"
-        if self.bookmark.step >= self._first_step and self.run.due(self.bookmark.step, last=True):
-            with self.log.timeline.counting("saving"):
-                self._save()
-        return "finished" if self.bookmark.step >= self.total_steps and not self._evaluation_is_owed else "stopped"
+            self._finish_timings()
+        return False
+
+    def _launch_if_there_is_room(self, step: int, batch: Batch, waited: float, reader: ThreadPoolExecutor) -> bool:
+        """Only a layout's first step can run out of memory and be taken back, since `state_for` still holds."""
+        if not (isinstance(self.steering, TriedLayouts) and self.state_for) or self.data.skips(step):
+            self._launch(step, batch, waited, reader)
+            return True
+
+        def launch_and_wait() -> None:
+            self._launch(step, batch, waited, reader)
+            self._launched[-1].result.result()
+
+        self._collect()
+        try:
+            self.steering.agreeing(launch_and_wait)
+        except MemoryError as error:
+            self._launched.clear()
+            self.steering.pass_over(str(error))
+            return False
+        self.state_for = None
+        return True
+
+    def _has_tried_enough(self) -> bool:
+        """Ends a trial that has had its steps, and says whether the run is to move."""
+        if not (trial := self._trial) or trial.timed_steps + len(self._launched) < layout_trials.TIMED_STEPS:
+            return False
+        with self._pause("comparing layouts"):
+            return trial.timed_steps > 0 and trial.conclude(self._steps_left) and self._steps_left > 0
+
+    def _move(self) -> bool:
+        with self._pause("changing the layout", "compiling"):
+            self.run.wait()  # A save under way may hold the host's memory that parking needs.
+            self.state_for = self.state_for or ParkedState(self.program, self.state).placed_for
+            del self.state
+            self.state = self.steering.enter(self.state_for, self._steps_left)
+            self.run.use(self.program)
+            self.log.use(self.program.config)
+            self._compiled_rows.clear()
+            self._pace = self._pace if self._pace.has_spoken else Pace(self.program, self.display.say)
+        return True
+
+    def _finish_timings(self) -> None:
+        if (trial := self._trial) and trial.timed_steps > 0 and not self._steps_left:
+            trial.conclude(0)
+        elif trial:
+            trial.interrupt()
+        if self._pace.is_due(is_last=True):
+            self._pace.speak()
 
     def _reference(self) -> reference_scores.ReferenceScores | None:
         if self._settings.objective != "dpo":
@@ -150,7 +227,8 @@ class StepLoop:
                 self.state, figures = self.program.step(self.state, batch.arrays, lr)
         # Another thread waits for the figures, so a step's end is timed even while this one is busy.
         result = reader.submit(_read, figures)
-        self._launched.append(_Launched(step, lr, batch.next_position, waited, time.perf_counter() - began, result))
+        launch_s = time.perf_counter() - began
+        self._launched.append(_Launched(step, lr, batch.rows, batch.next_position, waited, launch_s, result))
 
     def _collect(self, leave: int = 0) -> None:
         """Waits for all launched steps but the latest `leave`, and logs them."""
@@ -175,6 +253,10 @@ class StepLoop:
         seconds, self._clock = result.finished_at - self._clock, result.finished_at
         self.log.add_step(step, launched.lr, self.bookmark.tokens, result.figures, seconds, launched.data_wait_s)
         self._stragglers.add_step(seconds, launched.data_wait_s + launched.launch_s)
+        if not self.data.skips(step):
+            self._pace.add_step(seconds, launched.data_wait_s, launched.rows)
+            if trial := self._trial:
+                trial.add_step(seconds, launched.rows)
         is_logged = reason or step % self._settings.log_every == 0 or step == self.total_steps
         waits_for_evaluation = self._evaluates(step) and not self._diverged
         if is_logged and not waits_for_evaluation:
@@ -191,6 +273,9 @@ class StepLoop:
         if self._settings.profile_steps and step == self._settings.profile_steps[1]:
             with self._pause("writing the trace"):
                 self._trace.close()
+        if self._pace.is_due(is_last=False):
+            with self._pause("comparing the speed with the plan"):
+                self._pace.speak()
         if self._stragglers.is_due:
             with self._pause("comparing the ranks' speeds"):
                 self._stragglers.check()

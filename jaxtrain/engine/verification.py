@@ -179,8 +179,10 @@ def verify(
     from jaxtrain.engine.shrinking import differences
     from jaxtrain.huggingface.importing import import_weights
 
-    attention = "auto" if config.train.attention == "cudnn" else config.train.attention  # cuDNN has no fp32.
-    whole = config.replace(train={"precision": "fp32", "fp8_scaling": "tensor", "attention": attention})
+    # Only these kernels have an fp32 form.
+    named = {"attention": config.train.attention, "grouped_matmul": config.train.grouped_matmul}
+    kernels = {key: name if name in ("blockwise", "pallas", "loop") else "auto" for key, name in named.items()}
+    whole = config.replace(train={"precision": "fp32", "fp8_scaling": "tensor", **kernels})
     config = fitted(whole, memory_gib, updates=optimizer is not None)
     data = open_training_data(config.replace(data={"skip_steps": None}))
     batch = data.plan(1, data.start())

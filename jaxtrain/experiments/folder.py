@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.checkpoints.resuming import KEPT_KEYS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.sweep_file import Trial
@@ -73,6 +74,9 @@ class SweepFolder:
             raise writing.NotOurs(folder / LOG)
         make_folder(folder)
         document = trial.document
+        assert trial.config
+        for section, _, key in (key.partition(".") for key in trial.config.unset.intersection(KEPT_KEYS)):
+            document.get(section, {}).pop(key, None)  # The run settles it, as by the length of its chats.
         if store := document.get("checkpoint", {}).get("store"):  # Or each trial would resume the one before.
             document["checkpoint"]["store"] = f"{store}/{trial.key}"
         replace_file(folder / "settings.yaml", dump_yaml(document))
@@ -115,6 +119,7 @@ def layout_columns(config: Config, gpus_per_node: int) -> Row:
         **{"nodes": math.ceil(gpus / gpus_per_node), "gpus": gpus, **config.mesh.sizes, "zero": config.parallel.zero},
         **{"micro_batch": config.micro_batch, "micro_batches": config.micro_batches},
         **{"recompute": config.train.recompute, "schedule": config.parallel.schedule},
+        **{"seq_len": config.data.seq_len, "precision": config.train.precision},
     }
 
 

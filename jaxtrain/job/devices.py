@@ -15,7 +15,7 @@ from typing import Any
 from jaxtrain import __version__
 from jaxtrain.config import Config, MeshShape, check_layout, resolve
 from jaxtrain.errors import InputError
-from jaxtrain.job import compile_cache, elasticity, launchers, xla
+from jaxtrain.job import compile_cache, elasticity, host_memory, launchers, xla
 from jaxtrain.job.cpu_memory import keep_freed_memory
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
@@ -47,6 +47,8 @@ def start(
 
     if platform == "gpu" and config.train.deterministic:
         _ask_for_determinism()
+    if platform == "gpu":
+        _reserve_host_memory(config, process)
     available = connect(platform, process, config.cluster, simulated // process.count, notify)
     if process.count > 1:
         from jaxtrain.job import coordination
@@ -168,6 +170,21 @@ def _ask_for_determinism() -> None:
             f"train.deterministic needs {' '.join(missing)}, but {cause}. "
             "Start a new process with that in XLA_FLAGS, or set train.deterministic=false."
         )
+
+
+def _reserve_host_memory(config: Config, process: Process) -> None:
+    """JAX cannot be asked for its devices yet, so they are counted from the environment."""
+    own = launchers.own_gpus(process)
+    count, model = process.count * (len(own) if own else launchers.visible_gpus()), launchers.gpu_model()
+    try:
+        if config.mesh.auto:
+            layouts = [row.config for row in elasticity.plan_for(config, count, "gpu", model or "").rows]
+        else:
+            layouts = [resolve(config, None if config.mesh.is_concrete else count)]
+    except InputError:
+        return  # It comes again once JAX has counted the devices, unless this count was wrong.
+    if layouts:
+        host_memory.reserve(layouts)
 
 
 def _simulated_count(mesh: MeshShape, processes: int) -> int:

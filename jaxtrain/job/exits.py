@@ -36,10 +36,16 @@ def process_from(args: argparse.Namespace) -> Process:
     return process
 
 
+def memory_failure(error: BaseException) -> str | None:
+    """The cause in one line, if it is that the host, XLA's pool or NCCL found no memory."""
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "out of memory")):
+        return str(error).partition("\n")[0] or "on the host"
+    return None
+
+
 def explain(error: Exception) -> str | None:
     """One line for a failure of the machine; None for anything else, which needs its traceback."""
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        cause = str(error).partition("\n")[0] or "on the host"
+    if cause := memory_failure(error):
         return (
             f"out of memory ({cause}). Try a smaller train.micro_batch, train.recompute=full or parallel.zero=3. "
             "`jaxtrain plan` lists the layouts that fit."

@@ -65,7 +65,7 @@ class StopRequests:
 
 
 class Watchdog:
-    """Ends a process whose peers still send heartbeats but make no progress, as in a hung collective."""
+    """Ends a process that makes no progress, as in a hung collective. One device alone has none to hang in."""
 
     def __init__(self, process: Process, seconds: float) -> None:
         self.process, self._seconds = process, seconds
@@ -76,7 +76,8 @@ class Watchdog:
         self._latest = activity, time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._seconds and self.process.count > 1:
+        has_peers = self.process.count > 1 or (jax.default_backend() != "cpu" and jax.device_count() > 1)
+        if self._seconds and has_peers:
             threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         return self
 

@@ -62,10 +62,22 @@ def scheduler(env: Environment) -> str | None:
     return next((name for variable, name in _SCHEDULER_VARIABLES.items() if env.get(variable)), None)
 
 
+def visible_gpus(env: Environment = os.environ) -> int:
+    listed = env.get("CUDA_VISIBLE_DEVICES")
+    return len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def gpu_model() -> str | None:
+    """As the driver names this host's first GPU, which is also JAX's `device_kind`."""
+    for file in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")):
+        if found := re.search(r"^Model:\s*(.+)", file.read_text(), re.MULTILINE):
+            return found[1]
+    return None
+
+
 def own_gpus(process: Process, env: Environment = os.environ) -> list[int] | None:
     """Which of the GPUs that it sees this process takes; None for all of them."""
-    listed = env.get("CUDA_VISIBLE_DEVICES")
-    seen = len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
+    seen = visible_gpus(env)
     bound_by_slurm = process.launcher == "Slurm" and (
         "SLURM_GPUS_PER_TASK" in env or _number(env, "SLURM_GPUS_ON_NODE", 0) > seen
     )

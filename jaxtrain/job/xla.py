@@ -13,6 +13,7 @@ from typing import Any
 # Read without importing JAX, which `--help` does without.
 JAX_VERSION = tuple(int(part) for part in importlib.metadata.version("jax").split(".")[:2])
 
+NO_TIMEOUT_S = 2_000_000  # Beyond the longest `cluster.stall_timeout_s`.
 # An unknown flag aborts the process, so each must exist in every supported JAX; a test tries them.
 GPU_FLAGS = {
     "xla_gpu_enable_latency_hiding_scheduler": "true",
@@ -29,6 +30,10 @@ GPU_FLAGS = {
     "xla_gpu_dot_merger_threshold_mb": "0",
     # XLA overcounts a loop's buffers. Believing memory short, it gives up all overlap and repeats collectives.
     "xla_gpu_memory_limit_slop_factor": "300",
+    # By default XLA aborts a process whose GPUs reach a collective's first call 40 s apart, or a program's start 30 s
+    # apart. A stage of a pipeline can wait longer than that, and `cluster.stall_timeout_s` ends a real hang.
+    "xla_gpu_first_collective_call_terminate_timeout_seconds": str(NO_TIMEOUT_S),
+    "xla_gpu_executable_terminate_timeout": str(NO_TIMEOUT_S),
 }
 if JAX_VERSION == (0, 11):
     # With this fusion, it runs four of a layer's forward matmuls twice.

@@ -1,12 +1,13 @@
 """cuDNN's flash attention, for rows of one document and, on Hopper and later, for packed rows.
 
 JAX's public entry rounds the log-sum-exp to the input's type, has no backward that takes one, and in 0.10 gets the
-offsets of grouped keys wrong. So this file binds the two private primitives beneath it. `selection` checks them against
-the portable kernel before they are used.
+offsets of grouped keys wrong. So this file binds the two private primitives beneath it. The start-up race checks them
+against the portable kernel before they are used.
 
 There is no soft cap here. cuDNN refuses a function of the scores beside its own causal and padding masks.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from jaxtrain.errors import InputError
+from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import MASKED, NO_WINDOW, Documents, Mask, Options, Window
 from jaxtrain.kernels.packed_segments import Runs, Segments
 from jaxtrain.tracing.loops import repeat, unwritten, when
@@ -25,14 +26,16 @@ from jaxtrain.tracing.loops import repeat, unwritten, when
 Round = Callable[[Runs, Runs], tuple[Sequence[Array], Sequence[Array]]]
 
 
+@dataclasses.dataclass(frozen=True)
 class CudnnAttention:
     """Needs bf16 or fp16."""
 
+    capability: float = cudnn_sizes.HOPPER
     name = "cudnn"
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask, options: Options) -> tuple[Array, Array]:
-        fit = _Fit(q, v, mask)
-        operands = fit.queries(q), fit.widened(k), fit.widened(v), fit.mask
+        fit = _Fit(q, v, mask, self.capability)
+        operands = *fit.inputs(q, k, v), fit.mask
 
         def under(window: int) -> Sequence[Array]:
             return self._forward(*operands, _settings(q, mask, options, window) | {"is_training": True})
@@ -43,9 +46,9 @@ class CudnnAttention:
     def backward(
         self, q: Array, k: Array, v: Array, mask: Mask, options: Options, out: Array, lse: Array, d_out: Array
     ) -> tuple[Array, Array, Array]:
-        fit = _Fit(q, v, mask)
-        operands = fit.queries(q), fit.widened(k), fit.widened(v), fit.mask
-        results = _pad(lse, 2, before=fit.halo), fit.queries(out.astype(q.dtype)), fit.queries(d_out.astype(q.dtype))
+        fit = _Fit(q, v, mask, self.capability)
+        operands = *fit.inputs(q, k, v), fit.mask
+        results = _pad(lse, 2, before=fit.halo), fit.output(out.astype(q.dtype)), fit.output(d_out.astype(q.dtype))
 
         def under(window: int) -> Sequence[Array]:
             return self._backward(*operands, _settings(q, mask, options, window), *results)
@@ -56,7 +59,7 @@ class CudnnAttention:
     def _forward(self, q: Array, k: Array, v: Array, mask: Mask, settings: dict[str, Any]) -> Sequence[Array]:
         if mask.documents is None:
             return self.launch_forward(*_operands(q, k, v, None), **settings)
-        segments = Segments.of(mask.documents, mask.causal)
+        segments = Segments.of(mask.documents, cudnn_sizes.slots_per_row(q.shape[1], mask.causal))
 
         def one_round(queries: Runs, keys: Runs) -> tuple[Sequence[Array], Sequence[Array]]:
             out, statistics = self.launch_forward(*_operands(q, k, v, (queries, keys)), **settings)
@@ -70,7 +73,7 @@ class CudnnAttention:
     ) -> Sequence[Array]:
         if mask.documents is None:
             return self.launch_backward(*_operands(q, k, v, None), lse, *outputs, **settings)
-        segments = Segments.of(mask.documents, mask.causal)
+        segments = Segments.of(mask.documents, call_of(q, v).backward_slots(mask.causal))
 
         def one_round(queries: Runs, keys: Runs) -> tuple[Sequence[Array], Sequence[Array]]:
             operands = *_operands(q, k, v, (queries, keys)), segments.by_slot(lse, queries), *outputs
@@ -86,22 +89,31 @@ class CudnnAttention:
         return fused._dot_product_attention_bwd_p.bind(*operands, **settings)
 
 
+def call_of(q: Array, v: Array) -> cudnn_sizes.Call:
+    rows, length, heads, head_dim = q.shape
+    return cudnn_sizes.Call(rows, length, heads, v.shape[2], head_dim, v.shape[3])
+
+
 class _Fit:
     """Pads arrays with zeros to the shapes that cuDNN takes."""
 
-    def __init__(self, q: Array, v: Array, mask: Mask) -> None:
+    def __init__(self, q: Array, v: Array, mask: Mask, capability: float) -> None:
         # Its causal mask starts at the first key, so a halo gets queries too. With no gradient, they add nothing.
         self.halo = v.shape[1] - q.shape[1] if mask.causal else 0
-        # Packed keys and values share their offsets, as do queries and outputs, and offsets count elements.
-        self.width = 0 if mask.documents is None else max(q.shape[3], v.shape[3])
         ids = mask.documents
         self.mask = mask._replace(documents=Documents(ids.keys, ids.keys)) if ids and self.halo else mask
+        self._head_dim, self._value_dim = cudnn_sizes.padded_widths(q.shape[3], v.shape[3], bool(ids), capability)
 
-    def widened(self, x_bshd: Array) -> Array:
-        return _pad(x_bshd, 3, after=max(self.width - x_bshd.shape[3], 0))
+    def inputs(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        q = _pad(q, 1, before=self.halo)
+        return _widened(q, self._head_dim), _widened(k, self._head_dim), _widened(v, self._value_dim)
 
-    def queries(self, x_bthd: Array) -> Array:
-        return _pad(self.widened(x_bthd), 1, before=self.halo)
+    def output(self, out: Array) -> Array:
+        return _widened(_pad(out, 1, before=self.halo), self._value_dim)
+
+
+def _widened(x_bshd: Array, width: int) -> Array:
+    return _pad(x_bshd, 3, after=width - x_bshd.shape[3])
 
 
 def _pad(x: Array, axis: int, before: int = 0, after: int = 0) -> Array:
@@ -142,11 +154,6 @@ def _operands(q: Array, k: Array, v: Array, runs: tuple[Runs, Runs] | None) -> t
     nothing = jnp.zeros(0, q.dtype)
     if runs is None:
         return q, k, v, *[nothing] * 7
-    if q.size >= 2**31:
-        raise InputError(
-            f"cuDNN's packed attention takes under 2³¹ query elements a pass, not {q.size:,}. "
-            "A smaller train.micro_batch, a larger cp or train.attention=blockwise would work."
-        )
     (query_lengths, query_offsets), (key_lengths, key_offsets) = runs[0].operands(q), runs[1].operands(k)
     return q, k, v, nothing, query_lengths, key_lengths, query_offsets, key_offsets, nothing, nothing
 

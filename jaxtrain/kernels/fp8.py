@@ -1,4 +1,4 @@
-"""FP8 matmuls: e4m3 for activations and weights, e5m2 for gradients, summed in fp32.
+"""FP8 matmuls: e4m3 for activations and weights, e5m2 for gradients.
 
 Each operand is rounded to FP8 and scaled back. Scales are powers of two, so scaling back is exact in bf16 and every
 platform multiplies the same numbers. They come from the values at hand: there is no history to store.
@@ -21,6 +21,9 @@ E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 # DeepSeek-V3's tiles: activations and gradients along the summed dimension, weights in squares.
 ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 128), (128, 1), (128, 128)
 _dot = functools.partial(dot, speed=2)
+# By default cuBLASLt keeps only 14 bits of a running sum, and cuts the rest off. That would shrink a weight's gradient
+# by 7% over 64k tokens. HIGHEST still multiplies in FP8, and moves the sum to fp32 as it goes.
+_gradient_dot = functools.partial(_dot, precision=lax.Precision.HIGHEST)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -37,8 +40,8 @@ def _forward(x: Array, w: Array, scaling: Scaling) -> tuple[Array, tuple[Array, 
 
 def _backward(scaling: Scaling, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (x, w), rounded = saved, _rounder(scaling)
-    d_x = _dot(rounded(d_out, E5M2, ALONG_ROWS), rounded(w, E4M3, SQUARE), summed=(1, 1))
-    d_w = _dot(rounded(x, E4M3, ALONG_COLUMNS), rounded(d_out, E5M2, ALONG_COLUMNS), summed=(0, 0))
+    d_x = _gradient_dot(rounded(d_out, E5M2, ALONG_ROWS), rounded(w, E4M3, SQUARE), summed=(1, 1))
+    d_w = _gradient_dot(rounded(x, E4M3, ALONG_COLUMNS), rounded(d_out, E5M2, ALONG_COLUMNS), summed=(0, 0))
     return d_x.reshape(x.shape), d_w
 
 
@@ -53,8 +56,8 @@ def matmul_of_rounded(x: Array, w: Array) -> Array:
 
 def _backward_of_rounded(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (x, w), d_rows = saved, round_tensor(_rows(d_out), E5M2)
-    d_w = _dot(_rows(x), d_rows, summed=(0, 0), dtype=jnp.float32)
-    return _dot(d_rows, w, summed=(1, 1)).reshape(x.shape), d_w.astype(w.dtype)
+    d_w = _gradient_dot(_rows(x), d_rows, summed=(0, 0), dtype=jnp.float32)
+    return _gradient_dot(d_rows, w, summed=(1, 1)).reshape(x.shape), d_w.astype(w.dtype)
 
 
 matmul_of_rounded.defvjp(lambda x, w: (matmul_of_rounded(x, w), (x, w)), _backward_of_rounded)

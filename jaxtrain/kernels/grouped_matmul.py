@@ -42,7 +42,7 @@ class BlockLoop:
 
     blocks_a_group: int = 4
     """The fewest, under even routing. Padding adds under one block to a group, and half of that on average."""
-    name = "block loop"
+    name = "loop"
 
     def block_size(self, rows: int, groups: int) -> int:
         return 1 << max(rows // (self.blocks_a_group * groups), 1).bit_length() - 1

@@ -14,14 +14,21 @@ Matmul = Callable[[Array, Array], Array]
 FLOPS_PER_NS = 1e6
 
 
-def dot(left: Array, right: Array, summed: tuple[int, int], dtype: DTypeLike | None = None, speed: float = 1) -> Array:
+def dot(
+    left: Array,
+    right: Array,
+    summed: tuple[int, int],
+    dtype: DTypeLike | None = None,
+    speed: float = 1,
+    precision: lax.Precision | None = None,
+) -> Array:
     """Of two matrices, along one dimension of each, labelled with its duration for XLA's GPU scheduler.
 
     XLA's own guess for an fp32 result is some 60 times too long, so it would hide a long transfer under a short matmul.
     """
     flops = 2 * left.size * right.shape[1 - summed[1]]
     with set_xla_metadata(latency_metadata=str(round(flops / FLOPS_PER_NS / speed))):
-        return lax.dot_general(left, right, (((summed[0],), (summed[1],)), ((), ())), preferred_element_type=dtype)
+        return lax.dot_general(left, right, (((summed[0],), (summed[1],)), ((), ())), precision, dtype)
 
 
 @jax.custom_vjp

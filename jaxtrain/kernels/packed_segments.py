@@ -14,13 +14,6 @@ from jax import Array
 from jaxtrain.kernels.attention import Documents
 
 
-def slots_per_row(length: int, causal: bool) -> int:
-    """cuDNN sets aside a whole row's statistics and workspace for each slot, so long rows get fewer."""
-    if not causal:
-        return 2  # Two pieces of a row share at most one document, but cuDNN takes a bound of 1 as "not packed".
-    return max(4, min(length // 512, 2**17 // length))
-
-
 class Runs(NamedTuple):
     """The queries or the keys of each slot. Empty slots come last."""
 
@@ -51,14 +44,14 @@ class Segments:
     """Each query's segment; -1 if it has no key."""
 
     @classmethod
-    def of(cls, documents: Documents, causal: bool) -> Self:
+    def of(cls, documents: Documents, slots_per_row: int) -> Self:
         """A document's tokens must stand together, and the ids must rise along a row."""
         ids_bt, key_ids_bs = documents
         # Since ids rise, a query has keys if its id lies between the first key's and the last's.
         has_keys_bt = (ids_bt >= key_ids_bs[:, :1]) & (ids_bt <= key_ids_bs[:, -1:])
         opens_bt = jnp.pad(ids_bt[:, 1:] != ids_bt[:, :-1], ((0, 0), (1, 0)), constant_values=True) & has_keys_bt
         number_bt = jnp.where(has_keys_bt, jnp.cumsum(opens_bt, dtype=jnp.int32).reshape(ids_bt.shape) - 1, -1)
-        return cls(documents, len(ids_bt) * slots_per_row(ids_bt.shape[1], causal), number_bt)
+        return cls(documents, len(ids_bt) * int(slots_per_row), number_bt)
 
     @property
     def rounds(self) -> Array:

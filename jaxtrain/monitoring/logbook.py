@@ -46,6 +46,10 @@ class Logbook:
         if self._file and self._file.dropped:
             display.say(f"Steps after {step} were logged but not saved, so they are trained and logged again.")
 
+    def use(self, config: Config) -> None:
+        """The run goes on in another layout, which may recompute more or less."""
+        self._config = config
+
     def __enter__(self) -> Self:
         return self
 

@@ -16,7 +16,7 @@ from jaxtrain.paths import expand_home
 from jaxtrain.settings import versions
 
 FILE_NAME = "summary.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Status = Literal["finished", "stopped", "diverged"]
 
 
@@ -50,6 +50,8 @@ class Summary:
     """The share of the whole run's wall time, over all its starts, in steps that were kept."""
     time_s: dict[str, float] = dataclasses.field(default_factory=dict)
     """That wall time by its use."""
+    layouts_tried: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """Under `--mesh auto`: each one's `command`, `planned_step_time_s`, and `step_time_s` or `error`."""
 
     def save(self) -> None:
         fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -58,7 +60,7 @@ class Summary:
 
 
 def read_summary(run: str | Path) -> Summary:
-    """Of a run that has ended or stopped. Version 1 has no goodput."""
+    """Of a run that has ended or stopped. Version 1 has no goodput, and version 2 no layouts."""
     path = expand_home(run) / FILE_NAME
     advice = "Training into that folder writes it when the run ends or stops."
     try:

@@ -64,7 +64,10 @@ def all_to_all(x: Array, axes: Axes, split: int, join: int) -> Array:
 def ragged_all_to_all(
     x: Array, buffer: Array, starts: Array, sizes: Array, lands: Array, arriving: Array, axes: Axes
 ) -> Array:
-    """Each rank is sent `sizes` rows from `starts` in `x`, which land at `lands` in its `buffer`. Not on a CPU."""
+    """Each update sends `sizes` rows from `starts` in `x` to `lands` in a rank's `buffer`. Not on a CPU.
+
+    Every rank gets the same number of updates, and the first rank's come first.
+    """
     return lax.ragged_all_to_all(x, buffer, starts, sizes, lands, arriving, axis_name=_live(axes))
 
 

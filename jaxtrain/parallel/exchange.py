@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.parallel import collectives
+from jaxtrain.parallel.expert_sizes import updates_a_peer
 from jaxtrain.tracing import loops
 from jaxtrain.tracing.loops import at, repeat
 
@@ -51,8 +52,13 @@ Exchange = Callable[[Array, Array, Route, Load], Array]
 def ragged(rows: Array, buffer: Array, route: Route, load: Load) -> Array:
     """Sends only the rows themselves. XLA has this collective for GPUs, but not for CPUs."""
     own = collectives.rank(EP)
-    sent = at(route.starts, own), at(route.sizes, own), at(route.lands, own)
-    return collectives.ragged_all_to_all(rows, buffer, *sent, at(route.sizes, own, 1), EP)
+    # [sender, receiver, update]: where each update begins among the pair's rows, and how many it holds.
+    count = int(updates_a_peer(len(route.sizes)))
+    edges = route.sizes[..., None] * jnp.arange(count + 1) // count
+    offsets, sizes = at(edges, own)[:, :-1], jnp.diff(edges)
+    starts, lands = ((at(table, own)[:, None] + offsets).ravel() for table in (route.starts, route.lands))
+    leaving, arriving = at(sizes, own).ravel(), at(sizes, own, 1).ravel()
+    return collectives.ragged_all_to_all(rows, buffer, starts, leaving, lands, arriving, EP)
 
 
 def in_blocks(rows: Array, buffer: Array, route: Route, load: Load) -> Array:

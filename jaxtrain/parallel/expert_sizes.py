@@ -38,13 +38,20 @@ def headroom(experts_here: Any) -> Any:
     return np.minimum(1 + experts_here**-0.5, MOST_HEADROOM)
 
 
-def busiest_shares(experts: int, ranks: int, layers: int) -> tuple[float, ...]:
-    """For each layer, the most rows that a rank gets over the even share, under the skew that estimates assume.
+def updates_a_peer(ranks: Any) -> Any:
+    """Of a ragged exchange. XLA gives each update one block of threads, and NVLink takes hundreds of those to fill."""
+    return np.maximum(32, 256 // ranks)
 
-    The experts' loads fall linearly, in an order that is drawn anew for each layer.
-    """
+
+def skewed_loads(experts: int, layers: int) -> np.ndarray:
+    """[layer, expert], over the even share, as estimates and trials take them: falling linearly, in a seeded order."""
     random, loads = np.random.default_rng(0), np.linspace(HEAVIEST, LIGHTEST, experts)
-    return tuple(float(random.permutation(loads).reshape(ranks, -1).mean(1).max()) for _ in range(layers))
+    return np.array([random.permutation(loads) for _ in range(layers)])
+
+
+def busiest_shares(experts: int, ranks: int, layers: int) -> tuple[float, ...]:
+    """For each layer, the most rows that a rank gets under `skewed_loads`, over the even share."""
+    return tuple(skewed_loads(experts, layers).reshape(layers, ranks, -1).mean(2).max(1).tolist())
 
 
 def first_round(tokens: Any, choices: int, experts: int, ranks: Any) -> Buffers:

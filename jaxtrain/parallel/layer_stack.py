@@ -13,13 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxtrain.model.blueprint import Group
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.interleaving import beside_the_layer, interleaved
-from jaxtrain.parallel.passes import Passes, Reports, Weights
+from jaxtrain.parallel.layout import defers_gradient
+from jaxtrain.parallel.operations import Methods, run_layer
+from jaxtrain.parallel.passes import Passes, Reports, TracedLayer, Weights
 from jaxtrain.parallel.pipeline import PP, Index, Turn
 from jaxtrain.parallel.shelf import Shelf
-from jaxtrain.parallel.stacking import Stacking
-from jaxtrain.parallel.zero import Zero
+from jaxtrain.parallel.stacking import Stacking, recomputation
+from jaxtrain.parallel.zero import SCALE, Zero, widen
 from jaxtrain.tracing import loops
 
 Kind = Literal["forward", "backward", "weight"]
@@ -247,6 +250,31 @@ class LayerStack:
                 total += loops.at(sums.get(name, reduced[name]), row)
             reduced[name] = loops.put_at(reduced[name], row, self.zero.reduce(name, total))
         return stack._replace(sums=sums, reduced=reduced)
+
+
+def layers_of(
+    group: Group,
+    zero: Zero,
+    held: Weights,
+    methods: Methods,
+    tokens: Callable[[Index, Array | None], Any],
+    x: Any,
+    *,
+    defer: bool,
+    single_pass: bool,
+) -> LayerStack:
+    """Traces the group's layer for activations shaped like `x`. With `defer`, backward leaves a weight pass to do."""
+    layout, config, trained = zero.layout, zero.layout.config, zero.layout.blueprint.trained
+    stacked = {name: it for name, it in held.items() if name.removesuffix(SCALE) in group.layer.names}
+    shapes = {name: layout.splits[name].working_shape[1:] for name in group.layer.names}
+    one_layer = {name: jax.ShapeDtypeStruct(shapes.get(name, ()), it.dtype) for name, it in stacked.items()}
+    layer, names = functools.partial(run_layer, group, methods), [name for name in stacked if name in trained]
+    traced = TracedLayer(layer, one_layer, names, jax.eval_shape(lambda: tokens(0, None)), x, widen)
+    deferred = [name for name in names if defer and defers_gradient(trained[name])]
+    stacking, offloads = layout.stackings[group.name], config.train.offloads("activations")
+    modes = recomputation(config, stacking.depth)
+    parts = [Part(slots, traced.passes(mode, deferred), offloads) for mode, slots in modes]
+    return LayerStack(zero, stacking, stacked, parts, tokens, single_pass)
 
 
 def _select(active: Array | None, value: Array, otherwise: Array | int) -> Array:

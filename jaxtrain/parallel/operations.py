@@ -31,6 +31,12 @@ class Tokens(NamedTuple):
     loss_per_token: Array
     """The weight of one token in the step's loss."""
 
+    @classmethod
+    def of(cls, positions: Array, segments: Array, many_documents: bool, loss_per_token: Array) -> "Tokens":
+        # Padding comes last, so the largest id keeps the ids in order, which lets kernels skip blocks.
+        ids = jnp.where(segments > 0, segments, 2**30) if many_documents else None
+        return cls(positions, ids, segments > 0, loss_per_token)
+
 
 # (q, k, v, document ids, window, options, sinks) → output
 Attend = Callable[[Array, Array, Array, Array | None, Window | None, Options, Array | None], Array]

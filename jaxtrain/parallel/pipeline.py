@@ -12,10 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.layout import TENSOR
 from jaxtrain.parallel.timetable import Columns, timetable, wires
 from jaxtrain.schedules import Slots, Table
 from jaxtrain.tracing import loops
@@ -155,10 +153,7 @@ class _Ticks:
     def _send(self, kind: str, value: Array, row: dict[str, Any]) -> dict[str, Array]:
         """Outside every condition: a `ppermute` that some stages skip would deadlock."""
         names = {wire: f"{kind}<{wire}>" for wire in wires(self.table, kind)}
-        # XLA runs one collective at a time in a stream, and `tp` needs the usual one throughout the layers.
-        own_stream = {"_xla_gpu_collective_stream": "p2p"} if collectives.ranks(TENSOR) > 1 else {}
-        with set_xla_metadata(**own_stream):
-            return {name: collectives.shift(value, PP, wire) for wire, name in names.items() if name in row}
+        return {name: collectives.shift(value, PP, wire) for wire, name in names.items() if name in row}
 
     def _turn(self, kind: str, row: dict[str, Any]) -> Turn:
         turn = Turn(**{name: row.get(f"{kind}.{name}", 0) for name in Turn._fields[:6]}, active=None, last=self.last)

@@ -1,5 +1,6 @@
 """Puts weights and batches on the mesh, and takes weights off it again in their one-device ("portable") form."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,11 @@ BATCH_KEYS = ("inputs", "targets", "positions", "segments")
 # What a row of padding holds, where that is not 0.
 _PADDING = {"targets": -100}
 ReadRows = Callable[[int, int], Mapping[str, np.ndarray]]
+
+
+def full_precision(precision: str) -> contextlib.AbstractContextManager[None]:
+    """Left alone, a GPU multiplies fp32 matrices in TF32, whose rounding would show through any layout."""
+    return jax.default_matmul_precision("highest") if precision == "fp32" else contextlib.nullcontext()
 
 
 def partition(spec: Sequence[Axes]) -> PartitionSpec:

@@ -12,7 +12,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.parallel.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.costs.layouts import Layouts
-from jaxtrain.planner.costs.memory import STATE, host_bytes, memory_parts
+from jaxtrain.planner.costs.memory import STATE, host_bytes, memory_parts, pinned_bytes, saved_bytes
 from jaxtrain.planner.costs.timing import time_parts
 from jaxtrain.planner.costs.traffic import step_bytes
 from jaxtrain.planner.costs.work import step_flops
@@ -51,6 +51,10 @@ class Prediction(display.Displayed):
     """The arguments that gave the config before the planner chose a layout, if it came from a command line."""
     host_bytes: int = 0
     """What `train.offload` keeps in the host's memory."""
+    pinned_bytes: int = 0
+    """The pool that it takes for that."""
+    saved_bytes: int = 0
+    """What a save takes there besides."""
 
     @property
     def state_bytes(self) -> int:
@@ -182,7 +186,8 @@ def predict_all(configs: Sequence[Config], cluster: Cluster, run: tuple[str, ...
     """For resolved configs that differ only in their layout."""
     layouts = Layouts.of(configs, cluster)
     memory, time = memory_parts(layouts), time_parts(layouts, cluster)
-    flops, moved, offloaded = step_flops(layouts), step_bytes(layouts), host_bytes(layouts)
+    flops, moved = step_flops(layouts), step_bytes(layouts)
+    on_host = host_bytes(layouts), pinned_bytes(layouts), saved_bytes(layouts)
     return [
         Prediction(
             config,
@@ -192,7 +197,7 @@ def predict_all(configs: Sequence[Config], cluster: Cluster, run: tuple[str, ...
             float(flops[row]),
             float(moved[row]),
             run,
-            round(offloaded[row]),
+            *(round(sizes[row]) for sizes in on_host),
         )
         for row, config in enumerate(configs)
     ]

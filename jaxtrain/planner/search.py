@@ -18,7 +18,7 @@ from jaxtrain.planner import display
 from jaxtrain.planner.candidates import Space, held_fixed
 from jaxtrain.planner.costs.attention import portable_notice
 from jaxtrain.planner.costs.layouts import Choices, Layouts
-from jaxtrain.planner.costs.memory import host_bytes, memory_parts
+from jaxtrain.planner.costs.memory import memory_parts, pinned_bytes, saved_bytes
 from jaxtrain.planner.costs.timing import time_parts
 from jaxtrain.planner.hardware import rates
 from jaxtrain.planner.hardware.profiles import CLUSTERS, GIB, Cluster, load_cluster
@@ -36,8 +36,8 @@ BLOCK = 32768
 MUCH_FASTER = 1.1
 # The compiler can need this much more memory than is predicted.
 MEMORY_DOUBT = 0.1
-# Offloading asks something of the host, so it must gain this much. It may take what XLA pins unless it is told more.
-WORTH_OFFLOADING, MOST_HOST_BYTES = 1.03, 64 * GIB
+# Offloading asks something of the host, so it must gain this much. With a save, it may fill this share of it.
+WORTH_OFFLOADING, MOST_OF_THE_HOST = 1.03, 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,9 +206,13 @@ def _peaks(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[st
     peaks = _in_blocks(config, choices, cluster, memory_parts)
     if "train.offload" not in fixed:
         (rows,) = np.nonzero(choices.offload)
-        held = _in_blocks(config, choices.take(rows), cluster, lambda layouts: {"host": host_bytes(layouts)})
-        peaks[rows[held > MOST_HOST_BYTES]] = np.inf
+        held = _in_blocks(config, choices.take(rows), cluster, _on_host)
+        peaks[rows[held > MOST_OF_THE_HOST * cluster.gpu.host_memory_gib * GIB]] = np.inf
     return peaks
+
+
+def _on_host(layouts: Layouts) -> dict[str, Any]:
+    return {"pinned": pinned_bytes(layouts), "saved": saved_bytes(layouts)}
 
 
 def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> tuple[Choices, np.ndarray]:

@@ -41,8 +41,10 @@ class TrainConfig(Section):
     offload: Literal["none", "activations", "optimizer", "both"] = "none"
     """What waits in the host's memory: the saved activations that are no wider than the model, or the optimizer's
     state."""
-    attention: Literal["auto", "blockwise", "cudnn", "pallas"] = "auto"
+    attention: Literal["auto", "blockwise", "cudnn", "pallas", "tokamax"] = "auto"
     """The attention kernel. `auto` takes the fastest that passes its check on this device."""
+    grouped_matmul: Literal["auto", "loop", "mosaic", "tokamax", "cudnn"] = "auto"
+    """The kernel that multiplies the experts' rows, chosen likewise."""
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit, so that a resumed run does too. A CPU always does."""
     z_loss: NonNegative = 0.0
@@ -158,5 +160,8 @@ class ParallelConfig(Section):
     """Groups of layers per pipeline stage. By default 2 for the schedules that interleave, otherwise 1."""
     context: Literal["ring", "all_gather", "ulysses"] = "ring"
     """How attention crosses `cp` ranks."""
+    exchange: Literal["auto", "ragged", "blocks"] = "auto"
+    """How tokens reach their experts: only the rows in use, or in all-to-alls of a fixed size. `auto` times both."""
     tp_overlap: bool = False
-    """Split `tp`'s all-gathers and reduce-scatters into `ppermute` steps that overlap the matmuls."""
+    """Split `tp`'s all-gathers and reduce-scatters into `ppermute` steps that overlap the matmuls. Left unset, a run on
+    GPUs times both ways."""

@@ -1,6 +1,5 @@
 """One device's part of a step: the model as a pipeline stage, run over the micro-batches inside `shard_map`."""
 
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,22 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxtrain.config import Config
-from jaxtrain.kernels.attention import AttentionKernel
 from jaxtrain.kernels.cross_entropy import Objective, TokenLoss
-from jaxtrain.kernels.matmul import choose_matmul
-from jaxtrain.model.blueprint import Group
-from jaxtrain.parallel import collectives, context, pipeline, tensor, vocabulary
-from jaxtrain.parallel.expert_operations import ExpertMethods
-from jaxtrain.parallel.fp8_tensor import Fp8TensorParallel
-from jaxtrain.parallel.layer_stack import LayerStack, Part, Stack
-from jaxtrain.parallel.layout import BATCH, TENSOR, Layout, defers_gradient
-from jaxtrain.parallel.operations import Methods, Tokens, run_layer
-from jaxtrain.parallel.passes import Reports, TracedLayer, Weights
+from jaxtrain.parallel import collectives, pipeline, vocabulary
+from jaxtrain.parallel.layer_stack import Stack, layers_of
+from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
+from jaxtrain.parallel.operations import Methods, Tokens
+from jaxtrain.parallel.passes import Reports, Weights
 from jaxtrain.parallel.pipeline import Index, Turn
 from jaxtrain.parallel.placement import DTYPES
-from jaxtrain.parallel.stacking import recomputation
-from jaxtrain.parallel.zero import SCALE, Zero, widen
+from jaxtrain.parallel.zero import Zero
 from jaxtrain.schedules import assign_slots
 from jaxtrain.tracing.loops import add_at, at
 
@@ -55,15 +47,6 @@ class _Carried(NamedTuple):
     """The gradients so far of the weights outside the layers."""
     losses: Array
     """The cross-entropy and the objective so far; when scoring, each token's log-probability."""
-
-
-def layer_methods(config: Config, kernel: AttentionKernel, experts: ExpertMethods) -> Methods:
-    projections = tensor.OverlappedTensorParallel if config.parallel.tp_overlap else tensor.TensorParallel
-    if config.holds_fp8_weights:
-        projections = Fp8TensorParallel
-    attend = functools.partial(context.attend, kernel, config.parallel.context)
-    matmul = choose_matmul(config.train.precision, config.train.fp8_scaling)
-    return Methods(attend, config.data.seq_len, projections(matmul), experts)
 
 
 def run_step(
@@ -153,35 +136,29 @@ class _ModelStage:
         self.objective, self.per_token = objective, per_token
         self.zero = Zero(layout, DTYPES[config.train.precision])
         self.weights = self.zero.for_step(master)
-        _, rows, length = micro_batches["inputs"].shape
+        count, rows, length = micro_batches["inputs"].shape
         self.activations = jax.ShapeDtypeStruct((rows, length // config.mesh.tp, config.model.hidden), self.zero.dtype)
-        self.groups = {group.name: self._layers(group, methods, defer) for group in self.blueprint.groups}
-
-    def _layers(self, group: Group, methods: Methods, defer: bool) -> LayerStack:
-        layout, trained = self.zero.layout, self.blueprint.trained
-        stacked = {name: held for name, held in self.weights.items() if name.removesuffix(SCALE) in group.layer.names}
-        shapes = {name: layout.splits[name].working_shape[1:] for name in group.layer.names}
-        one_layer = {name: jax.ShapeDtypeStruct(shapes.get(name, ()), held.dtype) for name, held in stacked.items()}
-        tokens = jax.eval_shape(lambda: self._tokens(0, None))
-        layer, names = functools.partial(run_layer, group, methods), [name for name in stacked if name in trained]
-        deferred = [name for name in names if defer and defers_gradient(trained[name])]
-        traced, stacking = (
-            TracedLayer(layer, one_layer, names, tokens, self.activations, widen),
-            layout.stackings[group.name],
-        )
-        offloads, modes = self.config.train.offloads("activations"), recomputation(self.config, stacking.depth)
-        parts = [Part(slots, traced.passes(mode, deferred), offloads) for mode, slots in modes]
-        return LayerStack(self.zero, stacking, stacked, parts, self._tokens, len(self.micro_batches["inputs"]) == 1)
+        self.groups = {
+            group.name: layers_of(
+                group,
+                self.zero,
+                self.weights,
+                methods,
+                self._tokens,
+                self.activations,
+                defer=defer,
+                single_pass=count == 1,
+            )
+            for group in self.blueprint.groups
+        }
 
     def _column(self, key: str, micro_batch: Index) -> Array:
         return at(self.micro_batches[key], micro_batch)
 
     def _tokens(self, micro_batch: Index, active: Array | None) -> Tokens:
-        segments = self._column("segments", micro_batch)
-        # Padding comes last, so the largest id keeps the ids in order, which lets kernels skip blocks.
-        ids = jnp.where(segments > 0, segments, 2**30) if self.config.rows_hold_many_documents else None
-        is_token = segments > 0 if active is None else (segments > 0) & active
-        return Tokens(self._column("positions", micro_batch), ids, is_token, self.per_token)
+        columns = self._column("positions", micro_batch), self._column("segments", micro_batch)
+        tokens = Tokens.of(*columns, self.config.rows_hold_many_documents, self.per_token)
+        return tokens if active is None else tokens._replace(is_token=tokens.is_token & active)
 
     def _use(self, name: str) -> Array:
         return self.zero.for_use(name, self.weights[name])

@@ -1,6 +1,5 @@
 """The compiled step of one config on one mesh, and the state that it updates."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,22 +14,20 @@ from jax.sharding import PartitionSpec
 from jaxtrain.config import Config, check_layout
 from jaxtrain.errors import InputError
 from jaxtrain.job import xla
-from jaxtrain.kernels.attention import AttentionKernel
-from jaxtrain.parallel.expert_operations import ExpertMethods
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.flops import attention_flops_by_window
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Methods
 from jaxtrain.parallel.ordering import in_order
 from jaxtrain.parallel.passes import Reports, Weights
-from jaxtrain.parallel.placement import Placement, ReadRows, partition
+from jaxtrain.parallel.placement import Placement, ReadRows, full_precision, partition
 from jaxtrain.step import offloading, preferences
-from jaxtrain.step.attention_choice import attention_for
-from jaxtrain.step.expert_choice import experts_for
 from jaxtrain.step.loss_scale import LossScale
-from jaxtrain.step.on_device import Batch, Totals, layer_methods, run_step
+from jaxtrain.step.on_device import Batch, Totals, run_step
 from jaxtrain.step.optimizer import BuiltInOptimizer, Shapes, mirrored_weight
 from jaxtrain.step.own_loss import TokenLoss, identify_loss, token_loss
 from jaxtrain.step.own_optimizer import MakeOptimizer, OwnOptimizer
+from jaxtrain.step.racing import checked_lineup
 from jaxtrain.step.spike_guard import SpikeGuard
 
 Metrics = dict[str, Any]
@@ -46,34 +43,32 @@ class State(NamedTuple):
 
 
 class StepProgram:
-    """`config` is resolved (see `config.resolve`). `devices` fill the mesh in order, `tp` fastest."""
+    """`config` is resolved (see `config.resolve`). `devices` fill the mesh in order, `tp` fastest.
+
+    With no `lineup`, it takes the usual methods that pass their check on these devices.
+    """
 
     def __init__(
         self,
         config: Config,
         devices: Sequence[Any] | None = None,
-        attention_kernel: AttentionKernel | None = None,
+        lineup: Lineup | None = None,
         *,
         optimizer: MakeOptimizer | None = None,
         loss: TokenLoss | None = None,
-        experts: tuple[ExpertMethods, list[str]] | None = None,
     ) -> None:
         check_layout(config)
         devices = jax.devices()[: config.mesh.devices] if devices is None else devices
         if not config.mesh.is_concrete or len(devices) != config.mesh.devices:
             config.mesh.filled(len(devices))
             raise InputError(f"mesh {config.mesh} has an axis of -1. Pass the config through `resolve` first.")
-        self.config, self.layout = config, Layout(config)
+        self.lineup, self.notices = (lineup, []) if lineup else checked_lineup(config, devices)
+        self.config = config = self.lineup.applied_to(config)
+        self.layout = Layout(config)
         self.placement = Placement(self.layout, devices)
         self.mesh = self.placement.mesh
-        self.notices: list[str] = []
-        if attention_kernel is None:
-            capability = float(getattr(devices[0], "compute_capability", 0))
-            attention_kernel, self.notices = attention_for(config, devices[0].platform, compute_capability=capability)
-        self.attention_kernel = attention_kernel
-        self.experts, notices = experts or experts_for(config, devices)
-        self.notices += notices
-        self.compiler_options = xla.compiler_options(devices[0].platform, config.train.precision)
+        usual_options = xla.compiler_options(devices[0].platform, config.train.precision)
+        self.compiler_options = usual_options | self.lineup.compiler_options
         self._on_cpus = devices[0].platform == "cpu" and len(devices) > 1
         self._has_pairs = config.train.objective == "dpo"
         if loss and self._has_pairs:
@@ -160,7 +155,7 @@ class StepProgram:
         """The sum of a new optimizer's first two updates, both for these gradients. The second reads its state."""
 
         def twice(weights: Weights, gradients: Weights, lr: Array) -> Weights:
-            with self._precision():
+            with full_precision(self.config.train.precision):
                 first, state = self.optimizer.update(gradients, self.optimizer.init(weights), weights, lr)
                 second, _ = self.optimizer.update(gradients, state, optax.tree.add(weights, first), lr)
             return optax.tree.add(first, second)
@@ -224,11 +219,6 @@ class StepProgram:
     def _state_shardings(self) -> State:
         return jax.tree.map(lambda leaf: leaf.sharding, self._abstract_state)
 
-    def _precision(self) -> contextlib.AbstractContextManager[None]:
-        """Left alone, a GPU multiplies fp32 matrices in TF32, whose rounding would show through any layout."""
-        exact = self.config.train.precision == "fp32"
-        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
-
     def _on_mesh(
         self, function: Callable[..., Any], out_specs: Any, weights: Weights, batch: Batch, *scalars: Array
     ) -> Any:
@@ -239,12 +229,12 @@ class StepProgram:
             out_specs=out_specs,
             check_vma=False,  # See "Replication is tested, not typed" in docs/architecture.md.
         )
-        with self._precision():
+        with full_precision(self.config.train.precision):
             return on_each_device(weights, batch, *scalars)
 
     @property
     def _methods(self) -> Methods:
-        return layer_methods(self.config, self.attention_kernel, self.experts)
+        return self.lineup.for_layers(self.config)
 
     def _device_step(self, backward: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """One device's step, and how its results are sharded."""
@@ -308,7 +298,7 @@ class StepProgram:
             gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
         state = offloading.to_devices(state, self.waits_on_host, after=norm)
         trained = self._trained_part(state.weights)
-        with self._precision():
+        with full_precision(self.config.train.precision):
             updates, optimizer = self.optimizer.update(self._trained_part(gradients), state.optimizer, trained, lr)
         weights = optax.apply_updates(trained, updates)
         for name, weight in self.layout.blueprint.weights.items():

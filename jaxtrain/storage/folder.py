@@ -116,7 +116,3 @@ def _context() -> Any:
 
     # Only a database's manifest is ever replaced. Some file systems would copy a data file in order to rename it.
     return tensorstore.Context({"file_io_concurrency": {"limit": 128}, "file_io_locking#data": {"mode": "non_atomic"}})
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    write_file(path, content, in_own_folder)

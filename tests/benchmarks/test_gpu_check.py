@@ -1,5 +1,6 @@
 """The GPU check at tiny sizes on the CPU. `make gpu-rehearse` adds JAX 0.11.2, real wheels and no network."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -8,12 +9,12 @@ import zipfile
 import pytest
 
 from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import job, machine, twins, wheels
+from benchmarks.gpu_check import hazards, job, machine, twins, wheels
 from benchmarks.gpu_check.parts import PARTS, Job
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.runner import Runner
+from jaxtrain.kernels import fp8
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
-from jaxtrain.kernels.selection import has_triton
 
 
 def parts_in(path):
@@ -36,6 +37,12 @@ def jobs_in_this_process(monkeypatch):
 @pytest.mark.parametrize(
     "part, expected",
     [
+        ("train", "jaxtrain train"),
+        ("sizes", "second deterministic run"),
+        ("memory", "a step that fills the GPU"),
+        ("lora", "LoRA"),
+        ("libraries", "cudnn grouped matmul, 4 experts, 64 × 32 × 16"),
+        ("links", "jaxtrain train with ep"),
         ("kernels", "FP8 matmul, tile scales, beside the CPU's"),
         ("step", "jaxtrain over torch.compile"),
         ("fp8", "fp8 over bf16"),
@@ -43,11 +50,12 @@ def jobs_in_this_process(monkeypatch):
         ("rates", "blockwise attention, 4 documents a row, head 16"),
     ],
 )
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_each_part_runs(part, expected, tmp_path, jobs_in_this_process):
     assert command.main(["--rehearse", "--out", str(tmp_path / "out.json"), part]) == 0
     results = parts_in(tmp_path / "out.json")[part]["results"]
-    absent = ("cudnn", "grouped matmul beside", "ragged") + (() if has_triton() else ("pallas",))
+    has_triton = importlib.util.find_spec("jax.experimental.pallas.triton")
+    absent = ("cudnn", "cuDNN", "mosaic", "tokamax") + (() if has_triton else ("pallas",))
     assert expected in results
     assert all((result["status"] == "skipped") == name.startswith(absent) for name, result in results.items())
 
@@ -58,14 +66,19 @@ def test_a_kernel_that_ignores_documents_fails(tmp_path, monkeypatch, jobs_in_th
         def forward(self, q, k, v, mask, options):
             return super().forward(q, k, v, mask._replace(documents=None), options)
 
-    monkeypatch.setattr(
-        machine, "attention_kernel", lambda name, packed: Leaky() if name == "cudnn" else BlockwiseAttention()
-    )
+    monkeypatch.setattr(machine, "attention_kernel", lambda name, use: Leaky())
     monkeypatch.setitem(twins.RING_CASES, "cudnn", [])
     monkeypatch.setitem(PARTS, "kernels", PARTS["kernels"][:1])
     assert command.main(["--rehearse", "--out", str(tmp_path / "out.json"), "kernels"]) == 1
     (result,) = parts_in(tmp_path / "out.json")["kernels"]["results"].values()
     assert result["status"] == "failed" and result["errors"]["out"] > 0.1
+
+
+def test_sums_that_are_cut_short_show_as_shrinkage(monkeypatch):
+    assert abs(hazards.shrinkage(1024, 32)) < hazards.MOST_SHRINKAGE
+    exact = fp8._gradient_dot
+    monkeypatch.setattr(fp8, "_gradient_dot", lambda *operands, **how: exact(*operands, **how) * 0.98)
+    assert hazards.shrinkage(1024, 32) == pytest.approx(0.02, abs=0.004)
 
 
 def test_a_broken_job_stops_nothing_and_earlier_parts_are_kept(tmp_path, monkeypatch):

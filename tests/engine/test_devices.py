@@ -11,6 +11,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.job import coordination, devices, elasticity, xla
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
+from tests.layouts import small_config
 
 
 @pytest.fixture
@@ -75,7 +76,9 @@ def test_auto_asks_the_planner(eight_gpus):
 
 def test_auto_says_all_that_it_chose():
     run, said = ["model.preset=llama3-70b", "train.global_batch=509"], []
-    chosen = elasticity.fitted(load_config(*run, mesh="auto"), 56, SimpleNamespace(platform="cpu"), said.append)
+    chosen = elasticity.fitted(
+        load_config(*run, mesh="auto"), 56, SimpleNamespace(platform="cpu", device_kind="cpu"), said.append
+    )
     mesh, *settings = said[0].partition("--mesh ")[2].partition(" for ")[0].split()
     assert resolve(load_config(*run, *settings, mesh=mesh)).model_dump() == chosen.model_dump()
 
@@ -93,7 +96,7 @@ def test_auto_says_all_that_it_chose():
 def test_a_run_that_could_not_lose_a_node_is_told_at_once(mesh, more, cause, monkeypatch):
     monkeypatch.setenv(elasticity.FEWEST_PROCESSES, "2")
     warning = elasticity.shrinking_warning(
-        load_config(*more, mesh=mesh), 32, SimpleNamespace(platform="cpu"), Process(0, 4)
+        load_config(*more, mesh=mesh), 32, SimpleNamespace(platform="cpu", device_kind="cpu"), Process(0, 4)
     )
     assert cause in warning if cause else warning is None
 
@@ -150,3 +153,18 @@ def test_a_node_stays_together_when_ranks_are_dealt_out_in_turn(monkeypatch):
     assert devices.crossing_warning(4, nodes) is None
     assert "tp=4 would stay inside one" in devices.crossing_warning(8, nodes)
     assert "tp=2 would stay inside one" in devices.crossing_warning(4, [0] * 6 + [1] * 6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "started", "refusal"),
+    [("", False, None), ("--xla_gpu_deterministic_ops=false", False, "say otherwise"), ("", True, "already started")],
+)
+def test_deterministic_sets_its_flags_before_jax_starts_or_says_why_not(monkeypatch, flags, started, refusal):
+    def connect(*_):
+        raise ConnectionError(os.environ["XLA_FLAGS"])
+
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(xla, "has_started", lambda: started)
+    monkeypatch.setattr(devices, "connect", connect)
+    with pytest.raises(InputError if refusal else ConnectionError, match=refusal or "deterministic_ops=true"):
+        devices.start(small_config("dp=1", "train.deterministic=true"), "gpu")

@@ -6,7 +6,8 @@ import pytest
 
 from jaxtrain.engine.verification import compare
 from jaxtrain.kernels.pallas_attention import PallasAttention
-from jaxtrain.step.attention_choice import attention_for
+from jaxtrain.methods import rule
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.step.program import StepProgram
 from tests.layouts import answer_of, awkward_batch, random_weights, small_config
 from tests.reference_model import reference_answer
@@ -26,8 +27,8 @@ def cpus_stand_for_h100s(monkeypatch):
 
 
 def lowered_for_cuda(config):
-    kernel, _ = attention_for(config, "gpu", check=False)
-    return StepProgram(config, attention_kernel=kernel).trace_step().lower(lowering_platforms=("cuda",)).as_text()
+    kernel = rule.usual_lineup(rule.contests_of(config, rule.Gpus(9.0))).attention
+    return StepProgram(config, lineup=Lineup(kernel)).trace_step().lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_the_step_lowers_for_cuda(mesh, settings, kernels, operand):
 
 def test_pallas_in_a_ring_matches_one_device():
     config = small_config("cp=2", "data.seq_len=48 train.global_batch=3 model.layers=1")
-    program = StepProgram(config, attention_kernel=PallasAttention(interpret=True, blocks=(16, 8)))
+    program = StepProgram(config, lineup=Lineup(PallasAttention(interpret=True, blocks=(16, 8))))
     batch, weights = awkward_batch(config), random_weights(config)
     found = compare("pallas", answer_of(program, batch, weights), reference_answer(config.model, weights, batch))
     assert found.ok, str(found)

@@ -1,10 +1,16 @@
 """Builds small scheduled programs, and prices them at round rates."""
 
+from unittest import mock
+
+import numpy as np
+
 from jaxtrain.analysis.estimate.playback import Playback
 from jaxtrain.analysis.estimate.routing import Routing
 from jaxtrain.analysis.gpu_schedule import Schedule
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.planner import load_cluster
+from jaxtrain.planner.hardware import collectives
+from jaxtrain.planner.hardware.kernel_rates import H100_NODE_GBPS, KernelRates
 
 MI = 2**20
 # One second each: a matmul of 1024³, 1 MiB through the memory or NVLink, and half of that across nodes or to the host.
@@ -15,8 +21,10 @@ RATES = {
     "multiprocessors": 32,
     "memory_gbps": 1e6,
     "host_gbps": MI / 2e9,
-    "all_to_all_share": 1,
-} | dict.fromkeys(["kernel_us", "host_sync_us", "node_collective_us", "cross_collective_us", "overlap_slowdown"], 0)
+    "overlap_slowdown": 0,
+} | {name: 0 for name in KernelRates.model_fields if name.endswith("_us")}
+# A link that is as fast for every size and group.
+FLAT_TABLE = {kind: np.full_like(table, H100_NODE_GBPS * 1e9) for kind, table in collectives._WIRE_BYTES_PER_S.items()}
 SLOW_MEMORY = {"memory_gbps": MI / 1e9}
 PARAMETERS = {"square": "bf16[1024,1024]", "mib": "bf16[1024,512]", "index": "s32[]"}
 SUMS_ROWS = 'backend_config={"beta":0,"lhs_contracting_dimensions":["1"],"lhs_batch_dimensions":[]}'
@@ -39,7 +47,8 @@ def play(*computations, mesh=None, routing=None, stages=None, **rates):
         gpus_per_node=2, network={"node_gbps": MI / 1e9, "cross_gbps": MI / 2e9}, kernels=RATES | rates
     )
     schedule = Schedule("\n".join(computations), mesh or {"dp": 2, "tp": 2})
-    return Playback(schedule, cluster, routing or Routing(), stages).play(ENTRY)
+    with mock.patch.multiple(collectives, _WIRE_BYTES_PER_S=FLAT_TABLE, RING_START_US=0):
+        return Playback(schedule, cluster, routing or Routing(), stages).play(ENTRY)
 
 
 def parts(tally):

@@ -60,20 +60,28 @@ def test_a_fusion_moves_only_the_bytes_that_it_touches(lines, mib):
 @pytest.mark.parametrize(
     ("call", "width", "matmuls", "tflops"),
     [
-        ('custom_call_target="stand_in_for_cudnn_attention_forward"', 64, 2, 468),
-        ('custom_call_target="stand_in_for_cudnn_attention_backward"', 256, 5, 500),
+        ('custom_call_target="stand_in_for_cudnn_attention_forward"', 64, 2, 365),
+        ('custom_call_target="stand_in_for_cudnn_attention_backward"', 256, 5, 541),
         (
             'custom_call_target="__gpu$xla.gpu.triton", backend_config={name = "attention_key_gradients"}',
             128,
             20 / 7,
-            332,
+            304,
         ),
     ],
 )
-@pytest.mark.parametrize(("scope", "pairs"), [("step", 1024**2 / 2), ("pairs_9/jvp(pairs_5000)/call", 5000)])
-def test_attention_costs_the_pairs_that_attend(call, width, matmuls, tflops, scope, pairs):
+@pytest.mark.parametrize(
+    ("scope", "pairs", "shares"),
+    [
+        ("step", 8192**2 / 2, {True: 1, False: 1}),
+        (f"pairs_9/jvp(pairs_{2**23})/call", 2**23, {True: 0.75, False: 0.68}),
+    ],
+)
+def test_attention_costs_the_pairs_that_attend(call, width, matmuls, tflops, scope, pairs, shares):
+    """With the second label, a query has as many keys as in rows of 2,048, where the kernels are slower."""
+    tflops *= shares["forward" in call]
     line = f'%y = bf16[8] custom-call(%main.q, %main.k, %main.k), metadata={{op_name="{scope}"}}, {call}'
-    tally = play(computation("main", line, q=f"bf16[2,1024,8,{width}]", k=f"bf16[2,1024,2,{width}]"))
+    tally = play(computation("main", line, q=f"bf16[2,8192,8,{width}]", k=f"bf16[2,8192,2,{width}]"))
     flops = matmuls * 2 * (2 * 8) * pairs * width
     assert (tally.counts["flops"], tally.parts["attention"]) == pytest.approx((flops, flops / tflops / 1e12))
 
@@ -96,7 +104,8 @@ def grouped(out, operands, scope="rows_2048/grouped_matmul"):
 )
 def test_a_grouped_matmul_costs_its_real_rows_on_the_busiest_rank(out, operands):
     tally = play(grouped(out, f"%main.index, {operands}"), routing=Routing((1.2, 1.4)))
-    assert parts(tally) == {"grouped matmuls": 2, "skewed routing": 0.6}
+    seconds = 2 * (1 + 40 / 512) * (1 + 170 / 1024)  # 512 rows an expert and a depth of 1,024 are short of the peak.
+    assert parts(tally) == pytest.approx({"grouped matmuls": seconds, "skewed routing": 0.3 * seconds}, abs=1e-5)
     assert tally.counts["flops"] == 2 * 2048 * 1024**2
 
 

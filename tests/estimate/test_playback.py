@@ -90,10 +90,36 @@ def test_loops_multiply_and_those_of_unknown_length_make_the_host_wait():
     assert parts(tally) == {"matmuls": 5, "host syncs": 1.5} and tally.counts["kernels"] == 5
 
 
-def test_a_ragged_exchange_sends_its_real_rows_to_the_busiest_rank():
-    line = f'%y = bf16[8192,512] ragged-all-to-all(%main.x, %main.x), {TP}, metadata={{op_name="rows_2048/a"}}'
-    tally = play(computation("main", line, x="bf16[8192,512]"), routing=Routing((1.25,)))
-    assert parts(tally) == {"exposed communication over tp": 1, "skewed routing": 0.25}
+def ragged(opcode, updates):
+    operands = f"%main.x, %main.x, %main.offsets), {TP}"
+    line = f'%y = bf16[8192,512] {opcode}({operands}, metadata={{op_name="rows_2048/a"}}'
+    return line, {"x": "bf16[8192,512]", "offsets": f"s32[{updates}]"}
+
+
+@pytest.mark.parametrize(("updates", "seconds"), [(2, 32), (8, 8), (64, 4)])
+def test_a_ragged_exchange_sends_its_real_rows_to_the_busiest_rank_as_fast_as_its_updates_allow(updates, seconds):
+    line, parameters = ragged("ragged-all-to-all", updates)
+    rates = {"ragged_share": 0.5, "ragged_update_gbps": 2**20 / 32e9}
+    tally = play(computation("main", line, **parameters), routing=Routing((1.25,)), **rates)
+    assert parts(tally) == {"exposed communication over tp": seconds, "skewed routing": seconds / 4}
+
+
+def test_an_exchange_hides_only_in_part_however_long_the_work_beside_it():
+    start = f"%a = (bf16[1024,512], bf16[1024,512]) all-to-all-start(%main.mib), {TP}"
+    lines = start, matmul("m"), matmul("n"), "%a.done = bf16[1024,512] all-to-all-done(%a)"
+    tally = play(computation("main", *lines), hidden_all_to_all_share=0.6)
+    assert parts(tally) == {"matmuls": 2, "exposed communication over tp": 0.2}
+
+
+def test_a_loops_collectives_wait_for_a_send_that_is_still_in_flight():
+    def seconds(*body):
+        send = "%s = (bf16[1024,512], bf16[1024,512]) collective-permute-start(%main.mib), source_target_pairs={{0,2}}"
+        loop = '%loop = () while(), body=%f, backend_config={"known_trip_count":{"n":"3"}}'
+        layer = computation("f", matmul("m", "%f.square", "%f.square"), *body)
+        return play(layer, computation("main", send, loop, "%end = bf16[8] collective-permute-done(%s)")).seconds
+
+    assert seconds() == pytest.approx(3)
+    assert seconds(f"%g = bf16[8] all-gather(%f.mib), {TP}") == pytest.approx(2 + 3 * 2)
 
 
 def test_skew_falls_from_one_and_a_half_and_evens_out_over_a_ranks_experts():

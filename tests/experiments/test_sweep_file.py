@@ -2,6 +2,7 @@ import pytest
 
 from jaxtrain.config import load_config
 from jaxtrain.errors import InputError
+from jaxtrain.experiments.folder import SweepFolder
 from jaxtrain.experiments.sweep_file import read_sweep
 
 
@@ -98,3 +99,11 @@ def test_quoted_and_listed_meshes_stay_whole(trials):
 def test_a_bad_file_is_named_with_its_cause(trials, text, message):
     with pytest.raises(InputError, match=f"sweep.yaml.*{message}"):
         trials(text)
+
+
+def test_a_trial_leaves_the_length_unset_if_the_sweep_did(trials, tmp_path):
+    folder = SweepFolder(tmp_path / "out")
+    for trial in trials("runs: [{optimizer.lr: 0.1}, {data.seq_len: 128}]"):
+        folder.prepare(trial)
+        config = load_config(folder.trial(trial.key) / "settings.yaml")
+        assert (config, "data.seq_len" in config.unset) == (trial.config, "data.seq_len" not in trial.settings)

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CORE = [Requirement(line) for line in PROJECT["dependencies"]]
 EXTRAS = {name: list(map(Requirement, lines)) for name, lines in PROJECT["optional-dependencies"].items()}
-FOR_DEVELOPERS = ("test", "tools", "browser", "dev")
+FOR_DEVELOPERS = ("test", "tools", "browser", "gpu-compiler", "dev")
 FOR_USERS = CORE + [each for name, extra in EXTRAS.items() if name not in FOR_DEVELOPERS for each in extra]
 # Where a module's name is not its distribution's.
 DISTRIBUTIONS = {

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxtrain.kernels.attention import NO_WINDOW, Documents, Mask, Options, Use, Window
-from jaxtrain.kernels.attention_trials import disagreement
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_attention import PallasAttention
+from jaxtrain.methods.attention_check import disagreement
 from tests.kernels.cudnn_emulation import EmulatedCudnn
 
 KERNELS = {

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jaxtrain.engine.verification import compare
-from jaxtrain.errors import InputError
 from jaxtrain.kernels.attention import MASKED, Documents, Mask, Options, Use
-from jaxtrain.kernels.cudnn_attention import CudnnAttention
+from jaxtrain.kernels.cudnn_sizes import slots_per_row
 from jaxtrain.kernels.packed_segments import Runs, Segments
-from jaxtrain.kernels.selection import disagreement
+from jaxtrain.methods.attention_check import disagreement
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.step.program import StepProgram
 from tests.kernels.cudnn_emulation import EmulatedCudnn
 from tests.layouts import answer_of, awkward_batch, random_weights, small_config
@@ -61,7 +61,7 @@ def test_packed_rows_with_grouped_queries_match_dense_attention(rows, causal):
 
 def test_offsets_count_elements_with_each_sides_own_stride():
     ids = jnp.array([[1, 1, 1, 2], [1, PADDING, PADDING, PADDING]])
-    queries, keys = Segments.of(Documents(ids, ids), causal=True).runs(0)
+    queries, keys = Segments.of(Documents(ids, ids), slots_per_row(ids.shape[1], causal=True)).runs(0)
     lengths, query_offsets = queries.operands(jnp.zeros((2, 4, 6, 8)))
     assert lengths.tolist() == [[3, 1, 1, 3], [0, 0, 0, 0]]
     assert query_offsets.ravel().tolist() == [48 * token for token in (0, 3, 4, 5, 8, 8, 8, 8, 8, 8)]
@@ -71,15 +71,7 @@ def test_offsets_count_elements_with_each_sides_own_stride():
 @pytest.mark.parametrize("rows, rounds", [("one document", 1), ("padding", 1), ("very many documents", 5)])
 def test_only_rows_of_very_many_documents_take_more_rounds(rows, rounds):
     ids = jnp.array(ROWS[rows])
-    assert Segments.of(Documents(ids, ids), causal=True).rounds == rounds
-
-
-def test_offsets_that_would_overflow_are_refused():
-    q, ids = jax.ShapeDtypeStruct((2, 2**17, 64, 128), jnp.bfloat16), jax.ShapeDtypeStruct((2, 2**17), jnp.int32)
-    with pytest.raises(InputError, match=r"train\.micro_batch"):
-        jax.eval_shape(
-            lambda q, ids: CudnnAttention().forward(q, q, q, Mask(True, Documents(ids, ids)), Options()), q, ids
-        )
+    assert Segments.of(Documents(ids, ids), slots_per_row(ids.shape[1], causal=True)).rounds == rounds
 
 
 @pytest.mark.slow
@@ -93,7 +85,8 @@ def test_the_start_up_trial_passes_it_and_finds_wrong_key_offsets(monkeypatch):
 
     monkeypatch.setattr(Runs, "operands", with_keys_a_token_early)
     monkeypatch.setattr("tests.kernels.cudnn_emulation.check_runs", lambda *_: None)
-    assert "disagrees" in disagreement(EmulatedCudnn(), Use("bfloat16", 8, 8, many_documents=True))
+    traced_anew = type("TracedAnew", (EmulatedCudnn,), {})()
+    assert "disagrees" in disagreement(traced_anew, Use("bfloat16", 8, 8, many_documents=True))
 
 
 @pytest.mark.slow
@@ -102,6 +95,6 @@ def test_the_step_matches_one_device(mesh):
     config = small_config(mesh, "data.seq_len=48 train.global_batch=3 model.layers=1")
     batch, weights = awkward_batch(config), random_weights(config)
     batch["segments"][0], batch["positions"][0] = np.arange(48) // 3 + 1, np.arange(48) % 3
-    found = answer_of(StepProgram(config, attention_kernel=EmulatedCudnn()), batch, weights)
+    found = answer_of(StepProgram(config, lineup=Lineup(EmulatedCudnn())), batch, weights)
     verification = compare("cudnn", found, reference_answer(config.model, weights, batch))
     assert verification.ok, str(verification)

@@ -1,31 +1,34 @@
-"""The grouped matmul kernels, and how a run chooses among them."""
+"""The grouped matmul kernels."""
 
 import dataclasses
-import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
+from jaxtrain.engine.verification import compare
 from jaxtrain.kernels.blocks import sort_into_blocks
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import matmul
 from jaxtrain.kernels.mosaic_grouped_matmul import MosaicGroupedMatmul
-from jaxtrain.parallel import exchange
-from jaxtrain.step import expert_choice
-from jaxtrain.step.expert_trials import grouped_disagreement
+from jaxtrain.kernels.ragged_dot import RaggedDot
+from jaxtrain.methods import expert_check
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.step.program import StepProgram
-from tests.layouts import small_config, stacks_of
+from tests.layouts import answer_of, awkward_batch, random_weights, small_config, stacks_of, tuned_answer
 
-WIDE = "model.experts=64 model.hidden=128 model.mlp=64 train.precision=bf16 train.global_batch=64"
+
+def grouped_disagreement(kernel, dtype, k, n, devices):
+    return expert_check.grouped_disagreement(kernel, dtype, k, n, Mesh(devices, ("all",)), {})
 
 
 @pytest.mark.parametrize(("tuning", "stacks"), [("", 1), ("lora.rank=2", 0)])
 def test_the_kernel_saves_the_tokens_that_arrive_only_if_the_experts_train(tuning, stacks):
     sizes = "model.layers=3 model.experts=4 model.hidden=64 model.mlp=128"
     config = small_config("ep=2", f"{sizes} train.precision=bf16 train.recompute=none {tuning}")
-    program = StepProgram(config, experts=(expert_choice.ExpertMethods(expert_choice.mosaic_kernel(2)), []))
+    program = StepProgram(config, lineup=Lineup(grouped_matmul=MosaicGroupedMatmul(fp32_gradients=False)))
     assert [stack.shape for stack in stacks_of(program)].count((3, 8 * 16, 64)) == stacks
 
 
@@ -44,7 +47,8 @@ def test_the_mosaic_kernels_agree_with_the_block_loop_in_the_interpreter():
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     kernel = MosaicGroupedMatmul(interpret=InterpretGPUParams(uninitialized_memory="nan"))
-    assert grouped_disagreement(kernel, jnp.bfloat16, 128, 64, jax.devices()[:1]) is None
+    # Wide enough for the pipeline of three steps to wrap around.
+    assert grouped_disagreement(kernel, jnp.bfloat16, 256, 64, jax.devices()[:1]) is None
 
 
 @pytest.mark.parametrize("groups", [2, 64])
@@ -72,32 +76,15 @@ def test_the_trial_fails_a_kernel_that_reads_unused_blocks():
     assert "weight gradient is off" in grouped_disagreement(ReadsUnusedBlocks(), jnp.float32, 8, 8, jax.devices()[:2])
 
 
-@pytest.mark.parametrize(
-    ("capability", "mesh", "settings", "kernel", "method", "notice"),
-    [
-        ("9.0", "ep=8", "", "mosaic", exchange.ragged, None),
-        ("8.0", "ep=8", "", "block loop", exchange.ragged, "needs a Hopper GPU"),
-        ("9.0", "ep=8", "train.precision=fp32", "block loop", exchange.ragged, "needs train.precision=bf16"),
-        ("9.0", "ep=8", "train.precision=fp8", "mosaic", exchange.ragged, "run in bf16"),
-        ("9.0", "ep=2,tp=2", "", "block loop", exchange.ragged, "multiples of 64 on each GPU, not 32"),
-        ("9.0", "ep=64", "", "mosaic", exchange.in_blocks, None),
-        ("9.0", "dp=2,ep=4,cp=2", "", "mosaic", exchange.ragged, None),
-        ("9.0", "ep=8,cp=2", "", "mosaic", exchange.in_blocks, None),
-        ("9.0", "dp=4,ep=2,cp=3", "data.seq_len=24", "mosaic", exchange.in_blocks, None),
-    ],
-)
-def test_a_gpu_gets_the_fastest_methods_that_apply(capability, mesh, settings, kernel, method, notice):
-    config, kind = small_config(mesh, f"{WIDE} {settings}"), {"platform": "gpu", "compute_capability": capability}
-    gpus = [types.SimpleNamespace(process_index=index // 8, **kind) for index in range(config.mesh.devices)]
-    methods, notices = expert_choice.experts_for(config, gpus)
-    assert (methods.grouped_matmul.name, methods.exchange) == (kernel, method)
-    assert [notice in each for each in notices] == [True] * bool(notice)
+def test_a_librarys_ragged_dot_agrees_with_the_block_loop():
+    assert grouped_disagreement(RaggedDot("xla"), jnp.float32, 16, 8, jax.devices()[:1]) is None
 
 
 @pytest.mark.slow
-def test_methods_that_do_not_run_give_way_to_their_twins(monkeypatch):
-    monkeypatch.setattr(expert_choice, "is_hopper", lambda device: True)
-    monkeypatch.setattr(expert_choice, "GPU_PLATFORMS", ("cpu",))
-    methods, notices = expert_choice.experts_for(small_config("ep=2", WIDE), jax.devices()[:2])
-    assert (methods.grouped_matmul.name, methods.exchange) == ("block loop", exchange.in_blocks)
-    assert ["does not run here" in each for each in notices] == [True, True]
+@pytest.mark.parametrize(("mesh", "tuning"), [("ep=2,tp=2", ""), ("dp=2", "lora.rank=2 lora.targets=experts")])
+def test_the_gradients_through_a_librarys_ragged_dot_match_one_device(mesh, tuning):
+    config = small_config(mesh, f"model.experts=4 parallel.zero=3 {tuning}")
+    program = StepProgram(config, lineup=Lineup(grouped_matmul=RaggedDot("xla")))
+    batch, weights = awkward_batch(config), random_weights(config)
+    found = compare(mesh, answer_of(program, batch, weights), tuned_answer(config, weights, batch))
+    assert found.ok, str(found)

@@ -11,10 +11,11 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import matmul
+from jaxtrain.methods.expert_check import exchange_disagreement
 from jaxtrain.parallel import exchange, expert
 from jaxtrain.parallel.expert_sizes import first_round
 from jaxtrain.parallel.ordering import in_order
-from jaxtrain.step.expert_trials import exchange_disagreement
+from tests.parallel.ragged_emulation import ragged_all_to_all_as_documented  # noqa: F401
 from tests.parallel.test_pipeline import unwritten_memory_holds_nan  # noqa: F401
 
 RANKS, EXPERTS, TOKENS, CHOICES, WIDTH = 4, 12, 24, 3, 5
@@ -23,23 +24,6 @@ SHAPE = RANKS * TOKENS, CHOICES
 
 def mesh():
     return Mesh(jax.devices()[:RANKS], ("ep",))
-
-
-@pytest.fixture(autouse=True)
-def ragged_all_to_all_as_documented(monkeypatch):
-    """A CPU cannot run it. This follows JAX's description, and writes NaN if the two ends disagree on a size."""
-
-    def emulated(operand, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name):
-        own = lax.axis_index(axis_name)
-        operands, starts, sizes, lands = lax.all_gather((operand, input_offsets, send_sizes, output_offsets), axis_name)
-        for sender in range(RANKS):
-            offset = jnp.arange(len(output)) - lands[sender, own]
-            rows = operands[sender].at[starts[sender, own] + offset].get(mode="fill")
-            output = jnp.where(((offset >= 0) & (offset < sizes[sender, own]))[:, None], rows, output)
-        fits = (sizes[:, own] == recv_sizes) & (lands[:, own] + recv_sizes <= len(output))
-        return jnp.where(fits.all(), output, jnp.nan)
-
-    monkeypatch.setattr(lax, "ragged_all_to_all", emulated)
 
 
 def routings():
@@ -123,3 +107,14 @@ def test_the_trial_passes_the_ragged_exchange_and_fails_one_that_is_a_row_off():
 
     assert exchange_disagreement(exchange.ragged, mesh()) is None
     assert "disagrees with the portable exchange" in exchange_disagreement(one_row_off, mesh())
+
+
+@pytest.mark.parametrize(("ranks", "updates"), [(2, 256), (8, 256), (16, 512)])
+def test_the_ragged_exchange_gives_the_gpu_hundreds_of_updates(monkeypatch, ranks, updates):
+    seen = []
+    monkeypatch.setattr(lax, "ragged_all_to_all", lambda rows, buffer, *lists, **_: seen.extend(lists) or buffer)
+    route, rows = exchange.Route.packed(jnp.ones((ranks, ranks), int)), jnp.ones((ranks, 1))
+    many = Mesh(jax.devices()[:ranks], ("ep",))
+    send = functools.partial(exchange.ragged, rows, rows, route, None)
+    jax.eval_shape(jax.shard_map(send, mesh=many, in_specs=(), out_specs=PartitionSpec(), check_vma=False))
+    assert [each.shape for each in seen] == [(updates,)] * 4

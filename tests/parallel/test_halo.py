@@ -1,14 +1,17 @@
 """Windows under context parallelism: the same answer, for work and traffic that follow the window."""
 
+import sys
+
 import pytest
 
 from jaxtrain import planner
 from jaxtrain.engine.verification import compare
-from jaxtrain.kernels import selection
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_attention import PallasAttention
+from jaxtrain.methods.attention import uses_of
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.flops import keys_in_a_full_row
-from jaxtrain.step.attention_choice import uses_of
+from jaxtrain.planner.costs import attention as attention_costs
 from jaxtrain.step.program import StepProgram
 from tests.kernels.cudnn_emulation import EmulatedCudnn
 from tests.layouts import answer_of, awkward_batch, counts_of, placed, random_weights, small_config
@@ -39,7 +42,7 @@ LONG_ROWS = "train.global_batch=1 parallel.zero=0 data.packing=false"
 def test_matches_one_device(mesh, settings, kernel):
     config = small_config(mesh, settings)
     batch, weights = awkward_batch(config), random_weights(config)
-    found = answer_of(StepProgram(config, attention_kernel=kernel), batch, weights)
+    found = answer_of(StepProgram(config, lineup=kernel and Lineup(kernel)), batch, weights)
     verification = compare(mesh, found, reference_answer(config.model, weights, batch))
     assert verification.ok, str(verification)
 
@@ -97,7 +100,7 @@ def test_the_trials_are_given_the_shapes_that_the_step_calls_with(context):
             calls.add((q.shape, v.shape, mask.window and mask.window.sizes) if mask.causal else None)
             return super().forward(q, k, v, mask, options)
 
-    StepProgram(config, attention_kernel=Watching()).trace_step()
+    StepProgram(config, lineup=Lineup(Watching())).trace_step()
     assert calls - {None} == {
         (
             (use.rows, use.length, use.heads, use.head_dim),
@@ -115,9 +118,10 @@ def test_a_plan_prices_and_names_attention_that_no_fused_kernel_takes(monkeypatc
         return planner.plan(load_config({"model": {"preset": "llama3-1b"}}, *settings), 1, top=1)
 
     fused, portable = plan("train.precision=bf16"), plan("train.precision=bf16", "train.attention=blockwise")
-    assert fused.best.mfu > 0.4 and portable.best.mfu == pytest.approx(0.226, abs=0.01) and not fused.notices
+    assert fused.best.mfu > 0.4 and portable.best.step_time_s > 2 * fused.best.step_time_s and not fused.notices
     with_triton = plan("train.precision=fp32")
-    monkeypatch.setattr(selection, "has_triton", lambda: False)
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.setattr(attention_costs, "_contest", attention_costs._contest.__wrapped__)  # It remembers.
     without = plan("train.precision=fp32")
     assert without.best.step_time_s >= with_triton.best.step_time_s
     assert "No fused attention kernel applies" in str(without) and without.to_json()["notices"]

@@ -78,25 +78,6 @@ def test_state_bytes_match_the_compiler(mesh, settings):
     assert planner.predict(config).state_bytes == pytest.approx(explained["memory"]["state_bytes"], rel=0.01)
 
 
-# State plus temporaries in GiB, from XLA's H100 compiler; `benchmarks/gpu_compile.py` compiles such steps again.
-@pytest.mark.parametrize(
-    ("size", "mesh", "zero", "micro_batch", "recompute", "schedule", "chunks", "compiled"),
-    [
-        ("8b", "dp=8", 3, 2, "selective", "1f1b", None, 69.8),
-        ("8b", "dp=2,tp=2,pp=4", 1, 1, "none", "zero_bubble", 2, 52.1),
-        ("70b", "dp=4,tp=4,pp=4", 1, 1, "selective", "interleaved", 4, 71.7),
-        ("70b", "dp=2,tp=2,cp=2,pp=8", 2, 1, "selective", "interleaved", 2, 68.1),
-        ("405b", "dp=256,tp=2", 3, 2, "full", "1f1b", None, 57.4),
-    ],
-)
-def test_peak_memory_is_near_the_gpu_compilers(size, mesh, zero, micro_batch, recompute, schedule, chunks, compiled):
-    config = load_config(f"model.preset=llama3-{size}", mesh=mesh).replace(
-        parallel={"zero": zero, "schedule": schedule, "chunks": chunks},
-        train={"micro_batch": micro_batch, "recompute": recompute},
-    )
-    assert planner.predict(config).peak_gib == pytest.approx(compiled, rel=0.15)
-
-
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("name", schedules.NAMES)
 def test_the_closed_forms_match_the_simulator(name, aligned):

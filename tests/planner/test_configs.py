@@ -7,6 +7,7 @@ import yaml
 
 from jaxtrain import planner
 from jaxtrain.config import load_config
+from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.planner.candidates import SEARCHED
 
 FILES = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -23,7 +24,8 @@ def without_layout(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_a_ready_config_fits_and_is_the_pick_or_says_why_not(path):
+def test_a_ready_config_fits_and_is_the_pick_or_says_why_not(path, monkeypatch):
+    monkeypatch.setattr(cudnn_sizes, "WORKSPACE_FOR_EACH_SLOT", True)  # The configs must also fit on older JAX.
     written = planner.predict(load_config(path))
     assert written.fits
     if REASON not in path.read_text():

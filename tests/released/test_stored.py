@@ -63,11 +63,11 @@ def test_an_imported_run_knows_its_origin_from_other_weights():
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_config_keeps_every_value_and_becomes_version_2(name):
+def test_a_config_keeps_every_value_and_becomes_version_3(name):
     before = yaml.safe_load(Path(name, "config.yaml").read_text())
     after = yaml.safe_load(to_yaml(read_saved_config(f"{name}/config.yaml")))
     before["data"]["train"] = str(Path.cwd() / before["data"]["train"])  # make.py took the folder off.
-    assert (before.pop("version"), after["version"], before.pop("mesh")) == (1, 2, after["mesh"])
+    assert (before.pop("version"), after["version"], before.pop("mesh")) == (1, 3, after["mesh"])
     assert {section: {key: after[section][key] for key in keys} for section, keys in before.items()} == before
 
 
@@ -86,7 +86,9 @@ def test_a_summary_says_that_its_run_has_ended():
 def test_a_profile_keeps_every_value():
     planner.save_cluster(planner.load_cluster("profile.yaml"), "again.yaml")
     before, after = (yaml.safe_load(Path(name).read_text()) for name in ("profile.yaml", "again.yaml"))
-    assert {key: after[key] for key in before} == before
+    assert (before.pop("version"), after["version"]) == (1, 3)
+    for key, value in before.items():
+        assert value.items() <= after[key].items() if isinstance(value, dict) else value == after[key]
 
 
 def test_trials_keep_their_folders():

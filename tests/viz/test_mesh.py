@@ -8,7 +8,6 @@ from jaxtrain import viz
 from jaxtrain.analysis import counting
 from jaxtrain.config import MeshShape, load_config, resolve
 from jaxtrain.errors import InputError
-from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.step.program import StepProgram
 from jaxtrain.viz.layouts import links, mesh
 from jaxtrain.viz.layouts.canvas import Canvas
@@ -41,7 +40,7 @@ def draw(monkeypatch, exchanges):
 
 
 def test_the_collectives_are_those_of_the_step_on_real_devices(exchanges):
-    counts = counting.count(StepProgram(CONFIG, jax.devices(), BlockwiseAttention()).trace_step().jaxpr)
+    counts = counting.count(StepProgram(CONFIG, jax.devices()).trace_step().jaxpr)
     for entry in counts.collectives:
         alike = [it.bytes for it in exchanges if (it.kind, counting.users_axes(it.axes)) == (entry.kind, entry.axes)]
         assert sum(alike) == pytest.approx(entry.bytes)

@@ -9,7 +9,7 @@ from jaxtrain.analysis.estimate.memory_traffic import moved_bytes
 from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.hlo import Array, Instruction, Module, numbers
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
-from jaxtrain.planner.hardware.rates import tile_fill
+from jaxtrain.planner.hardware.rates import attention_tflops, grouped_share, tile_fill
 
 # These only name a buffer, or order other instructions.
 FREE = frozenset(
@@ -177,7 +177,7 @@ class KernelPrices:
         m, n = (math.prod(array.shape) // max(k * batches, 1) for array in (left, right))
         adds = float(op.find(r'"beta":([\d.]+)') or 0) != 0
         flops, moved = 2 * batches * m * n * k, left.bytes + right.bytes + out.bytes * (1 + adds)
-        if left.dtype == "f32" and "highest" in op.attributes.lower():
+        if left.dtype == "f32" and _is_exact(op):
             tflops = self._rates.exact_matmul_tflops
         else:
             tflops = self._rates.matmul_tflops * self._speed_up(op, left) * float(tile_fill(self._rates, batches, m, n))
@@ -188,7 +188,7 @@ class KernelPrices:
 
     def _speed_up(self, op: Instruction, operand: Array) -> float:
         if operand.dtype.startswith("f8"):
-            return self._rates.fp8_speed_up
+            return self._rates.fp8_speed_up * (self._rates.fp8_gradient_share if _is_exact(op) else 1)
         if operand.dtype not in ("bf16", "f16", "f32"):
             raise CannotPrice(op, f"a matmul of {operand.dtype}")
         return 0.5 if operand.dtype == "f32" else 1  # fp32 runs as TF32.
@@ -201,7 +201,8 @@ class KernelPrices:
         # Forward multiplies once by the keys and once by the values; backward three times and twice.
         widths = width + value_width if kind == "forward" else 3 * width + 2 * value_width
         flops = 2 * rows * heads * pairs * widths * ATTENTION_SHARES[kind]
-        tflops = self._rates.attention_tflops(kernel, kind == "forward", width) * self._speed_up(op, arrays[0])
+        rate = attention_tflops(self._rates, kernel, kind == "forward", width, pairs / length)
+        tflops = float(rate) * self._speed_up(op, arrays[0])
         what = f"{kernel} attention {kind.replace('_', ' ')} {rows} × {length} × {heads} × {width}"
         return Price(tally.ATTENTION, what, self._seconds(flops, tflops, 0), flops)
 
@@ -215,7 +216,10 @@ class KernelPrices:
         widths, first = list(matrices.shape), arrays[0]
         widths.remove(groups := int(op.label("groups") or widths[0]))
         k, n = widths
-        tflops = self._rates.grouped_matmul_tflops * self._speed_up(op, first)
+        # A weight's gradient has the stack as its result, and is priced like the product whose gradient it is.
+        columns = n if op.results[0] == matrices else op.results[0].shape[-1]
+        share = grouped_share(rows / groups, k * n // columns, columns, turned="grouped_matmul_dx" in op.scope)
+        tflops = self._rates.grouped_matmul_tflops * float(share) * self._speed_up(op, first)
         row_bytes = (k + n) * first.bytes / math.prod(first.shape)
 
         def seconds(rows: float) -> float:
@@ -227,6 +231,10 @@ class KernelPrices:
 
     def _seconds(self, flops: float, tflops: float, moved: float) -> float:
         return max(flops / (tflops * 1e12), moved / self._bytes_per_s) + self._launch
+
+
+def _is_exact(op: Instruction) -> bool:
+    return "highest" in op.attributes.lower()
 
 
 def _dimensions(op: Instruction, name: str) -> list[int]:

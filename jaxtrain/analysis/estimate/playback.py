@@ -35,6 +35,10 @@ class _Work:
     def seconds(self) -> float:
         return self.cost.seconds
 
+    @functools.cached_property
+    def communicates(self) -> bool:
+        return any(link.axes for link in self.cost.transfer_seconds)
+
 
 @dataclasses.dataclass(eq=False)
 class _Start:
@@ -67,7 +71,9 @@ class Playback:
         now, total = np.zeros(stages), Tally()
         lane_is_free: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(stages))
         runs: dict[_Work, float] = collections.defaultdict(float)
+        # Of the transfers in flight: when each ends, and how long the stages have already waited for it.
         ends: dict[_Start, np.ndarray] = {}
+        waited: dict[_Start, np.ndarray] = {}
 
         def wait_for_all_stages() -> np.ndarray:
             total.parts[tally.IDLING] += now.max() - now.mean()
@@ -78,6 +84,10 @@ class Playback:
                 amounts = tick[event.action] if event.action else np.ones(1)
                 if event.needs_all_stages and amounts.any():
                     now = wait_for_all_stages()
+                # All collectives share one stream, so a loop's own cannot pass one that is still in flight.
+                for start in (it for it in ends if event.communicates and it.transfer.lane == COLLECTIVES):
+                    wait = np.maximum(ends[start] - now, 0) * (amounts > 0)
+                    now, waited[start] = now + wait, waited[start] + wait
                 now = now + amounts * event.seconds
                 runs[event] += amounts.mean()
             elif isinstance(event, _Start):
@@ -85,8 +95,10 @@ class Playback:
                 if event.peers is not None:
                     begins = (event.peers * begins).max(1)
                 ends[event] = lane_is_free[event.transfer.lane] = begins + event.transfer.seconds
+                waited[event] = np.zeros(stages)
             else:
-                now = now + self._wait(total, event.start, np.maximum(ends[event.start] - now, 0))
+                earlier, rest = waited.pop(event.start), np.maximum(ends.pop(event.start) - now, 0)
+                now = now + self._wait(total, event.start, earlier + rest) - earlier
         wait_for_all_stages()
         for work, times in runs.items():
             total.add(work.cost, times)
@@ -95,6 +107,7 @@ class Playback:
     def _wait(self, total: Tally, start: _Start, waits: np.ndarray) -> np.ndarray:
         """Books the wait for a transfer's end. Returns the time that each stage loses."""
         transfer = start.transfer
+        waits = np.maximum(waits, (1 - transfer.most_hidden) * transfer.seconds)
         exposed = waits if start.peers is None else np.minimum(waits, transfer.seconds)
         slowing = self._rates.overlap_slowdown if transfer.lane == COLLECTIVES else 0
         slowed, shown = slowing * np.maximum(transfer.seconds - waits, 0), exposed.mean()

@@ -1,5 +1,6 @@
 """The time that a collective, or a copy to or from the host, spends on its link."""
 
+import math
 from typing import NamedTuple
 
 from jaxtrain.analysis.counting import users_axes
@@ -8,7 +9,7 @@ from jaxtrain.analysis.estimate.tally import HOST_COPIES, Link
 from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
 from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.planner import Cluster
-from jaxtrain.planner.hardware.rates import collective_seconds
+from jaxtrain.planner.hardware.collectives import collective_seconds, ragged_seconds
 
 COLLECTIVES = "collectives"
 
@@ -22,6 +23,8 @@ class Transfer(NamedTuple):
     seconds: float
     skew_seconds: float = 0
     """Of `seconds`, what the busiest rank's further rows take."""
+    most_hidden: float = 1
+    """The share of `seconds` that work beside it can hide."""
 
 
 def price_transfer(schedule: Schedule, op: Instruction, cluster: Cluster, busiest: float) -> Transfer | None:
@@ -29,20 +32,25 @@ def price_transfer(schedule: Schedule, op: Instruction, cluster: Cluster, busies
     if not kind_of(op):
         return _host_copy(schedule, op, cluster)
     link, size = Link(kind_of(op), users_axes(schedule.axes(op))), schedule.message_bytes(op)
-    seconds = _collective_seconds(op, size, schedule.devices, cluster)
-    skewed = _collective_seconds(op, size * busiest, schedule.devices, cluster) if schedule.rows_sent(op) else seconds
+    seconds = _collective_seconds(schedule, op, size, cluster)
+    skewed = _collective_seconds(schedule, op, size * busiest, cluster) if schedule.rows_sent(op) else seconds
     axes = " × ".join(link.axes)
     what = f"{link.kind} of {size / 2**20:,.1f} MiB over {axes}"
-    return Transfer(link, COLLECTIVES, f"exposed communication over {axes}", what, skewed, skewed - seconds)
+    rates = cluster.kernel_rates
+    hidden = {"all_to_all": rates.hidden_all_to_all_share, "ragged_all_to_all": rates.hidden_ragged_share}
+    part = f"exposed communication over {axes}"
+    return Transfer(link, COLLECTIVES, part, what, skewed, skewed - seconds, hidden.get(link.kind, 1))
 
 
-def _collective_seconds(op: Instruction, size: float, devices: int, cluster: Cluster) -> float:
+def _collective_seconds(schedule: Schedule, op: Instruction, size: float, cluster: Cluster) -> float:
     kind, per_node = kind_of(op), cluster.gpus_per_node
     if kind == "ppermute":
         crosses = any(source // per_node != target // per_node for source, target in op.pairs())
         return float(collective_seconds(cluster, "send", size, 2, 2 - crosses))
-    group = op.first_group(devices)
+    group = op.first_group(schedule.devices)
     local = sum(member // per_node == group[0] // per_node for member in group)
+    if kind == "ragged_all_to_all" and local == len(group):
+        return float(ragged_seconds(cluster, size, updates=math.prod(schedule.operands(op)[2].shape)))
     return float(collective_seconds(cluster, kind.removeprefix("ragged_"), size, len(group), local))
 
 

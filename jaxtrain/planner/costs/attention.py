@@ -1,24 +1,27 @@
 """The work and traffic of attention, as `parallel.context` runs it."""
 
+import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from jaxtrain.config import Config
-from jaxtrain.kernels import selection
-from jaxtrain.kernels.attention import Use
+from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.blockwise_attention import attention_blocks, blocks_met, blocks_met_after_halo
+from jaxtrain.methods import attention, rule
+from jaxtrain.methods.lineup import Contest
 from jaxtrain.parallel.attention_uses import attention_uses
-from jaxtrain.planner.costs.groups import Layers
+from jaxtrain.planner.costs.groups import Heads, Layers
 from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.shards import FP32
 from jaxtrain.planner.costs.transfer import Transfer
 from jaxtrain.planner.hardware.profiles import Cluster
-from jaxtrain.planner.hardware.rates import Values
+from jaxtrain.planner.hardware.rates import Values, attention_tflops
 
-# The portable kernel moves its scores through memory, so its rate follows the bandwidth and the heads' width. This is
-# for heads of 64, and fitted to the estimate that it takes llama3-1b on an H100 to 23% MFU.
-PORTABLE_FLOPS_PER_BYTE = 13.3
+# The portable kernel moves its scores through memory. Forward writes them in fp32, masks them in place, reads them
+# twice, and writes and reads the weights. Backward does so for the scores and for their gradient, with three matmuls.
+PORTABLE_BYTES_A_PAIR = 4 + 8 + 2 * 4 + 2 * 2, 2 * (4 + 8 + 4 + 2) + 3 * 2
 # A fused kernel works on whole blocks of this many keys, so a window costs a block more than its size.
 FUSED_BLOCK = 128
 
@@ -26,46 +29,71 @@ FUSED_BLOCK = 128
 def attention_seconds(layouts: Layouts, group: Layers, cluster: Cluster) -> dict[str, Values]:
     """Of one layer's attention kernels, by pass."""
     kernel, row = _kernel(layouts.config, cluster), layouts.config.data.seq_len
-    speed_up = 0.5 if layouts.itemsize == FP32 else 1  # fp32 runs as TF32.
     forward: Values = 0
     backward: Values = 0
     for heads in group.attention:
-        if kernel == selection.PORTABLE:
-            pairs = attended_pairs(layouts, heads.windows)
-            flops = [PORTABLE_FLOPS_PER_BYTE * heads.head_dim / 64 * cluster.gpu.memory_gbps * 1e9] * 2
-        else:
-            unseen = np.maximum(row - FUSED_BLOCK - heads.windows.astype(float), 0)
-            pairs = np.mean(row**2 - unseen**2) / 2 / layouts.choices.cp
-            tflops = (cluster.kernel_rates.attention_tflops(kernel, it, heads.head_dim) for it in (True, False))
-            flops = [1e12 * speed_up * each for each in tflops]
-        products = 2 * layouts.choices.micro_batch * pairs
-        forward = forward + products * (heads.queries + heads.outputs) / flops[0]
-        backward = backward + products * (3 * heads.queries + 2 * heads.outputs) / flops[1]
+        head_dim, value_dim = _padded_widths(layouts, kernel, heads)
+        rows_and_heads = layouts.choices.micro_batch * heads.queries / heads.head_dim
+        if kernel == attention.PORTABLE.name:
+            pairs, bytes_per_s = attended_pairs(layouts, heads.windows), cluster.kernel_rates.memory_gbps * 1e9
+            forward = forward + rows_and_heads * pairs * PORTABLE_BYTES_A_PAIR[0] / bytes_per_s
+            backward = backward + rows_and_heads * pairs * PORTABLE_BYTES_A_PAIR[1] / bytes_per_s
+            continue
+        speed_up = 0.5 if layouts.itemsize == FP32 else 1  # fp32 runs as TF32.
+        for window, count in zip(*np.unique(heads.windows, return_counts=True), strict=True):
+            pairs = (row**2 - max(row - FUSED_BLOCK - float(window), 0) ** 2) / 2
+            keys = np.minimum(pairs / row, np.where(layouts.hops > 0, layouts.length / 2, row))
+            teraflops = 2e-12 * rows_and_heads * pairs / layouts.choices.cp * count / len(heads.windows) / speed_up
+            rates = [attention_tflops(cluster.kernel_rates, kernel, it, head_dim, keys) for it in (True, False)]
+            forward = forward + teraflops * (head_dim + value_dim) / rates[0]
+            backward = backward + teraflops * (3 * head_dim + 2 * value_dim) / rates[1]
     passes = group.costs.passes.items()
     return {kind: costs.attention_forward * forward + costs.attention_backward * backward for kind, costs in passes}
 
 
-def _kernel(config: Config, cluster: Cluster) -> str:
-    if config.train.attention != "auto":
-        return config.train.attention
-    uses = _uses(config)
-    applies = (name for name in selection.FASTEST_FIRST if not selection.limit(name, uses, _capability(cluster)))
-    return next(applies, selection.PORTABLE)
+def workspace_bytes(layouts: Layouts, group: Layers) -> Values:
+    """What attention's backward holds beside its operands and results."""
+    config, choices, most = layouts.config, layouts.choices, np.zeros(1)
+    kernel, spread = _kernel(config, layouts.cluster), np.where(layouts.uses("ulysses"), choices.cp, 1)
+    for heads in group.attention:
+        count, widths = heads.queries / heads.head_dim / spread, _padded_widths(layouts, kernel, heads)
+        call = cudnn_sizes.Call(choices.micro_batch, layouts.length * spread, count, heads.kv_heads / spread, *widths)
+        if kernel == "cudnn":
+            stores_scores = cudnn_sizes.stores_scores(config.train.deterministic, layouts.cluster.capability)
+            own = call.workspace_bytes(config.rows_hold_many_documents * call.backward_slots(True), stores_scores)
+        else:  # Each query head has its own share of the keys' and the values' gradients.
+            own = call.rows * call.length * call.heads * sum(widths) * layouts.itemsize
+        most = np.maximum(most, own)
+    return most
 
 
 def portable_notice(config: Config, cluster: Cluster) -> str | None:
-    cause = config.train.attention == "auto" and selection.why_none_applies(_uses(config), _capability(cluster))
-    return f"{cause} These times are for {selection.PORTABLE} attention. {selection.PORTABLE_COSTS}" if cause else None
+    notices = _contest(config, cluster.capability).notices
+    return f"{notices[0]} These times are for it." if notices else None
 
 
-def _capability(cluster: Cluster) -> float:
-    """A profile names no architecture, but FP8 came with Hopper."""
-    return selection.HOPPER if "fp8" in cluster.gpu.tflops else 8.0
+def _kernel(config: Config, cluster: Cluster) -> str:
+    """tokamax's is priced as Pallas's, the slower of the two in its own timings."""
+    name = _contest(config, cluster.capability).usual[0].name
+    return "pallas" if name == "tokamax" else name
 
 
-def _uses(config: Config) -> list[Use]:
-    data = config.data
-    return list(attention_uses(config.model, config.train.precision, config.rows_hold_many_documents, 1, data.seq_len))
+@functools.lru_cache(maxsize=16)
+def _contest(config: Config, capability: float) -> Contest:
+    rows = config.rows_hold_many_documents, 1, config.data.seq_len
+    contest = attention.contest(
+        list(attention_uses(config.model, config.train.precision, *rows)), capability, config.train.deterministic
+    )
+    # A plan is for other machines, so what this one has installed is no limit.
+    named = [it._replace(limit=None) if it.name == config.train.attention else it for it in contest.methods]
+    return rule.narrowed(dataclasses.replace(contest, methods=named), config.train.attention)
+
+
+def _padded_widths(layouts: Layouts, kernel: str, heads: Heads) -> tuple[int, int]:
+    if kernel == "cudnn":
+        packed = layouts.config.rows_hold_many_documents
+        return cudnn_sizes.padded_widths(heads.head_dim, heads.value_dim, packed, layouts.cluster.capability)
+    return 1 << (heads.head_dim - 1).bit_length(), 1 << (heads.value_dim - 1).bit_length()
 
 
 def share_without_window(layouts: Layouts, windows: np.ndarray) -> float:
@@ -120,11 +148,11 @@ def context_transfers(layouts: Layouts, group: Layers) -> Iterator[Transfer]:
         for when, costs in group.costs.passes.items():
             rounds = costs.attention_forward + costs.attention_backward
             yield Transfer("cp", when, "send", keys, far * ring * rounds * (cp - 1), cp, tp, overlaps=True)
-            yield Transfer("cp", when, "gather", keys * cp, far * gathered * rounds, cp, tp)
+            yield Transfer("cp", when, "all_gather", keys * cp, far * gathered * rounds, cp, tp)
             yield Transfer("cp", when, "all_to_all", swapped / 4, ulysses * rounds * 4, cp, tp, overlaps=0.5)
             if far < 1:
                 for moved, count in ((keys, rounds), (keys - ids, costs.attention_backward)):
                     yield Transfer("cp", when, "send", moved * part, near * ring * count * pieces, cp, tp)
-                    yield Transfer("cp", when, "gather", moved * part, near * gathered * count, cp, tp)
+                    yield Transfer("cp", when, "all_gather", moved * part, near * gathered * count, cp, tp)
         yield Transfer("cp", "backward", "send", sums, far * ring * cp, cp, tp, overlaps=True)
-        yield Transfer("cp", "backward", "gather", sums * cp, far * gathered, cp, tp)
+        yield Transfer("cp", "backward", "reduce_scatter", sums * cp, far * gathered, cp, tp)

@@ -17,12 +17,14 @@ from jaxtrain.parallel.expert_sizes import (
     WIDTH_MULTIPLE,
     busiest_shares,
     first_round,
+    updates_a_peer,
 )
 from jaxtrain.parallel.layout import RULES
 from jaxtrain.planner.costs.distinct import looked_up
 from jaxtrain.planner.costs.shards import FP32
 from jaxtrain.planner.costs.transfer import Transfer
 from jaxtrain.planner.hardware import rates
+from jaxtrain.planner.hardware.collectives import collective_seconds, ragged_seconds
 from jaxtrain.planner.hardware.profiles import Cluster
 from jaxtrain.planner.hardware.rates import Values
 
@@ -100,17 +102,21 @@ def saved_entries(layouts: "Layouts", group: "Layers") -> Values:
 
 
 def crosses_nodes(layouts: "Layouts") -> Values:
-    """Then the exchange sends whole buffers, and not only the tokens."""
     choices = layouts.choices
     local = rates.ranks_in_node(layouts.cluster, choices.ep, choices.tp * choices.cp)
     return (choices.ep > local) & (layouts.gpus > layouts.cluster.gpus_per_node)
+
+
+def sends_blocks(layouts: "Layouts") -> Values:
+    """Whether the exchange sends whole buffers, and not only the tokens."""
+    return crosses_nodes(layouts) | ((layouts.config.parallel.exchange == "blocks") & (layouts.choices.ep > 1))
 
 
 def entries_per_move(layouts: "Layouts", group: "Layers") -> Values:
     """Read and written in memory when tokens go to their experts or come back."""
     rows = group.rows
     # Across nodes, the tokens are copied into blocks and out of them.
-    buffers = layouts.choices.tp + 4 * crosses_nodes(layouts)
+    buffers = layouts.choices.tp + 4 * sends_blocks(layouts)
     return (rows.slots + buffers * rows.received + 2 * rows.sent) * layouts.model.hidden
 
 
@@ -129,10 +135,12 @@ def expert_transfers(layouts: "Layouts", group: "Layers") -> Iterator[Transfer]:
             # One half travels while the other is multiplied, but the first to leave and the last to return cannot.
             yield Transfer("ep", when, "exchange", rows.received * size, count, *ranks, overlaps=(rows.parts - 1) / 2)
         for size, count in (row, moves), (numbers, 2 * labels - backward):
-            yield Transfer("tp", when, "gather", rows.received * choices.tp * size, count, choices.tp, 1)
+            yield Transfer("tp", when, "all_gather", rows.received * choices.tp * size, count, choices.tp, 1)
 
 
 def exchange_seconds(layouts: "Layouts", rows: Rows, cluster: Cluster, transfer: Transfer, local: Values) -> Values:
     """Of one `exchange` on GPUs."""
-    used = np.where(crosses_nodes(layouts), 1, rows.travelling * busiest_share(layouts) / rows.received)
-    return rates.collective_seconds(cluster, "all_to_all", used * transfer.size, transfer.ranks, local)
+    used = transfer.size * rows.travelling * busiest_share(layouts) / rows.received
+    ragged = ragged_seconds(cluster, used, transfer.ranks * updates_a_peer(transfer.ranks))
+    whole = collective_seconds(cluster, "all_to_all", transfer.size, transfer.ranks, local)
+    return np.where(sends_blocks(layouts), whole, ragged)

@@ -33,6 +33,7 @@ class Heads(NamedTuple):
     kv_heads: Values
     windows: np.ndarray
     head_dim: int
+    value_dim: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Layers:
             heads = call.heads * traced_tp / self.layouts.choices.tp
             kv_heads = call.kv_heads * min(traced_tp, most) / self.layouts.axis_sizes["tp"]
             widths = heads * call.head_dim, heads * call.value_dim, kv_heads * (call.head_dim + call.value_dim)
-            found.append(Heads(*widths, kv_heads, np.array(call.windows), call.head_dim))
+            found.append(Heads(*widths, kv_heads, np.array(call.windows), call.head_dim, call.value_dim))
         return found
 
     def attended_keys_and_values(self, heads: Heads) -> Values:

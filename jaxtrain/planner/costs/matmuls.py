@@ -12,7 +12,7 @@ from jaxtrain.planner.costs.groups import Layers
 from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.shards import FP32
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
-from jaxtrain.planner.hardware.rates import Values, tile_fill
+from jaxtrain.planner.hardware.rates import Values, grouped_share, tile_fill
 
 # Without the grouped kernel, each block of rows costs each matmul the slices around it.
 KERNELS_PER_BLOCK = 4
@@ -56,7 +56,8 @@ def layer_matmuls(layouts: Layouts, group: Layers, kernels: KernelRates) -> Matm
     totals = np.array([(runs * each).sum(-1) for each in (dense, grouped, 1)]).transpose(0, 2, 1, 3)
     found = Matmuls(*group.averaged(lambda recompute: totals[:, :, recompute, places]))
     if _multiplies_in_fp8(layouts):  # What backward leaves to a separate weight pass has been widened again.
-        found.dense_seconds[-1] *= np.where(layouts.schedule_has("splits_backward"), kernels.fp8_speed_up, 1)
+        speed_up = kernels.fp8_speed_up * kernels.fp8_gradient_share
+        found.dense_seconds[-1] *= np.where(layouts.schedule_has("splits_backward"), speed_up, 1)
     return found
 
 
@@ -94,10 +95,20 @@ def _multiplies_in_fp8(layouts: Layouts) -> bool:
     return layouts.config.train.precision == "fp8" and layouts.config.train.fp8_scaling == "tensor"
 
 
+def _fp8_speed_up(product: Product, kernels: KernelRates) -> Values:
+    return kernels.fp8_speed_up * kernels.fp8_gradient_share ** _is_of_backward(product)
+
+
+def _is_of_backward(product: Product) -> Values:
+    """Forward runs the others, under every kind of recomputation."""
+    return np.asarray(product.runs[0][0]) == 0
+
+
 def _dense_seconds(layouts: Layouts, product: Product, kernels: KernelRates, tokens: Values) -> Values:
     size, is_gradient = product.operand_itemsize, product.k.fixed == 0
     in_fp8 = (size < FP32) & _multiplies_in_fp8(layouts)
-    tflops = kernels.matmul_tflops * np.where(in_fp8, kernels.fp8_speed_up, _speed_up(size))
+    speed_up: Values = np.where(in_fp8, _fp8_speed_up(product, kernels), _speed_up(size))
+    tflops = kernels.matmul_tflops * speed_up
     m, k, n = _sides(product, tokens, 0)
     # A weight's gradient is read as well as written, since it joins a sum.
     plain = _seconds(kernels, tflops, (m, k, n), np.where(in_fp8, 1, size), product.result_itemsize * (1 + is_gradient))
@@ -111,14 +122,16 @@ def _expert_seconds(product: Product, kernels: KernelRates, rows: experts.Rows, 
     blocks, matrix = rows.multiplied / rows.block, m * k * n / rows.block
     of_rows = (m * k + k * n + m * n - matrix) * size
     moved = rows.parts * here * matrix * product.result_itemsize + blocks * of_rows
-    fused = np.maximum(blocks * 2 * m * k * n / (kernels.grouped_matmul_tflops * 1e12), moved / bandwidth)
+    depth, turned = np.where(is_gradient, m, k), _is_of_backward(product) & ~is_gradient
+    share = grouped_share(rows.multiplied / rows.parts / here, depth, n, turned)
+    fused = np.maximum(blocks * 2 * m * k * n / (share * kernels.grouped_matmul_tflops * 1e12), moved / bandwidth)
     # The loop copies each block's rows. For each expert it copies the matrix out, or its gradient in.
     of_experts = rows.parts * here * matrix * np.where(is_gradient, 3 * FP32, 2 * size)
     copies = (2 * blocks * of_rows + of_experts) / bandwidth
     waits = KERNELS_PER_BLOCK * kernels.kernel_us * 1e-6
     waits += in_fp8 * (FP8_ROUNDING_KERNELS * kernels.kernel_us * 1e-6 + FP8_ROUNDING_BYTES * (m + n) * k / bandwidth)
     written = product.result_itemsize * (1 + is_gradient)
-    tflops = kernels.matmul_tflops * (kernels.fp8_speed_up if in_fp8 else _speed_up(size))
+    tflops = kernels.matmul_tflops * (_fp8_speed_up(product, kernels) if in_fp8 else _speed_up(size))
     one_block = _seconds(kernels, tflops, (m, k, n), size, written)
     # In FP8, a kernel of its own adds each block's gradient to the sum.
     waits += in_fp8 * is_gradient * (size + 2 * FP32) * matrix / bandwidth

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jaxtrain.parallel.layer_costs import Amount
-from jaxtrain.planner.costs import experts
+from jaxtrain.planner.costs import attention, experts
 from jaxtrain.planner.costs.groups import Layers
 from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.shards import FP32, Shards, is_frozen_and_split_inside
@@ -14,6 +14,7 @@ from jaxtrain.planner.hardware.rates import Values
 STATE = ("master_weights", "optimizer")
 # Temporaries share one block, with gaps between them. Erring high keeps the best layout from running out of memory.
 PACKING_SLACK = 0.04
+PINNED_SLACK = 1.15
 # The experts' backward holds their rows; and for one half at a time, the gradients of their outputs and of their rows.
 ROW_GRADIENTS = 2
 # An exchange across nodes holds the blocks that leave and those that arrive, of the tokens and of their gradients.
@@ -80,6 +81,17 @@ def host_bytes(layouts: Layouts) -> Values:
     return waiting + layouts.offloaded_moments
 
 
+def pinned_bytes(layouts: Layouts) -> Values:
+    """The pinned pool that a device needs for that. Each array that a save copies passes through it as well."""
+    largest = functools.reduce(np.maximum, (it.largest / it.zero_ranks * layers for it, layers in layouts.all_shards))
+    return (layouts.choices.offload > 0) * (PINNED_SLACK * host_bytes(layouts) + 2 * FP32 * largest + 2**30)
+
+
+def saved_bytes(layouts: Layouts) -> Values:
+    """A save's copy of one device's state, which waits in the host's memory until it is written."""
+    return sum((FP32 * it.shard + layouts.moment_bytes(it)) * layers for it, layers in layouts.all_shards)
+
+
 def _waiting_bytes(layouts: Layouts, group: Layers) -> tuple[Values, Values]:
     """What one layer keeps of one micro-batch: for backward, and for a separate weight pass."""
     saved = _saved_bytes(layouts, group, group.costs.saved, 1 - group.recomputed_share) - group.offloaded_bytes
@@ -143,7 +155,7 @@ def _layer_bytes(layouts: Layouts, group: Layers, prefetched: Values) -> Values:
     other_half: Values = 0
     if (rows := group.rows).choices:
         parts, buffer = rows.parts, rows.received * layouts.model.hidden * layouts.itemsize
-        crossing = CROSSING_BUFFERS * experts.crosses_nodes(layouts) * buffer / parts
+        crossing = CROSSING_BUFFERS * experts.sends_blocks(layouts) * buffer / parts
         other_half = group.saved_under("none").per_row * rows.slots * (1 - 1 / parts)
         # Only the weights' gradients need the rows again, and the outputs' gradients for that long.
         needs_rows = group.experts_train | (group.recomputed_share > 0)
@@ -156,5 +168,7 @@ def _layer_bytes(layouts: Layouts, group: Layers, prefetched: Values) -> Values:
         copied = copied * np.where(by_turns, MATRICES_AT_ONCE, 1)
         sums = np.where(by_turns, MATRICES_AT_ONCE * FP32 * widest + row + prefetched, sums)
     gradients = gradients + GRADIENT_SHARE * np.maximum(values - other_half, 0)
+    attending = attention.workspace_bytes(layouts, group) + GRADIENT_SHARE * values + prefetched
     # What is offloaded of the next layer is on its way back.
-    return values + copied + group.offloaded_bytes + np.maximum(gradients + prefetched, sums + padded)
+    held = values + copied + group.offloaded_bytes
+    return np.maximum(held + np.maximum(gradients + prefetched, sums + padded), held / 2 + attending)

@@ -12,6 +12,7 @@ from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.traffic import layer_transfers, other_transfers
 from jaxtrain.planner.costs.transfer import Transfer
 from jaxtrain.planner.hardware import rates
+from jaxtrain.planner.hardware.collectives import collective_seconds
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
 from jaxtrain.planner.hardware.profiles import Cluster
 from jaxtrain.planner.hardware.rates import Values
@@ -144,17 +145,19 @@ def _exposed(
 def _priced(
     layouts: Layouts, cluster: Cluster, transfer: Transfer, rows: experts.Rows | None = None
 ) -> tuple[Transfer, Values]:
-    local = rates.ranks_in_node(cluster, transfer.ranks, transfer.stride)
+    kernels, local = cluster.kernel_rates, rates.ranks_in_node(cluster, transfer.ranks, transfer.stride)
     if transfer.axis == "dp":  # ZeRO spans `cp` too, whose ranks lie closer than an expert's others.
         closest = rates.ranks_in_node(cluster, np.minimum(layouts.choices.cp, transfer.ranks), layouts.choices.tp)
         local = np.where(transfer.stride == layouts.choices.tp * layouts.choices.ep, np.maximum(local, closest), local)
     local = np.where(layouts.gpus <= cluster.gpus_per_node, transfer.ranks, local)
     if rows and transfer.kind == "exchange":
         seconds = experts.exchange_seconds(layouts, rows, cluster, transfer, local)
-        # Across nodes, XLA joins the two halves' exchanges into one.
-        transfer = transfer._replace(overlaps=transfer.overlaps * ~experts.crosses_nodes(layouts))
+        # Of blocks, XLA joins the two halves' exchanges into one.
+        most_hidden = kernels.hidden_ragged_share * ~experts.sends_blocks(layouts)
     else:
-        seconds = rates.collective_seconds(cluster, transfer.kind, transfer.size, transfer.ranks, local)
+        seconds = collective_seconds(cluster, transfer.kind, transfer.size, transfer.ranks, local)
+        most_hidden = kernels.hidden_all_to_all_share if transfer.kind == "all_to_all" else 1
+    transfer = transfer._replace(overlaps=transfer.overlaps * most_hidden)
     if cluster.network.stall_us:
         seconds += rates.stall_seconds(cluster, layouts.gpus) * (1 if transfer.kind == "send" else transfer.ranks - 1)
     return transfer, transfer.count * seconds

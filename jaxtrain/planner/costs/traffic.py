@@ -51,7 +51,8 @@ def _tensor(layouts: Layouts, group: Layers) -> Iterator[Transfer]:
         size = group.total(costs.gathered) / np.maximum(costs.gathers, 1)
         # Each block's input gradient travels while its weights' gradients are made, unless those wait for a later pass.
         beside = (when == "backward") * ~layouts.schedule_has("splits_backward") * 2 / np.maximum(costs.gathers, 2)
-        yield Transfer("tp", when, "gather", size, costs.gathers * ~rings, tp, 1, overlaps=beside)
+        for kind in "all_gather", "reduce_scatter":
+            yield Transfer("tp", when, kind, size, costs.gathers * ~rings / 2, tp, 1, overlaps=beside)
         yield Transfer("tp", when, "send", size / tp, costs.gathers * rings * (tp - 1), tp, 1, overlaps=True)
 
 
@@ -66,13 +67,13 @@ def _zero_in_layer(layouts: Layouts, group: Layers) -> Iterator[Transfer]:
         # Among a ring's hops, XLA finds room for the gather in only one of the two passes.
         beside, gathered = np.where(layouts.uses("ring"), 0.5, 1), layouts.held_itemsize(it) * whole
         for when in "forward", "backward":
-            yield Transfer("dp", when, "gather", gathered, zero == 3, *ranks, beside, prefetch=True)
+            yield Transfer("dp", when, "all_gather", gathered, zero == 3, *ranks, beside, prefetch=True)
         if it.like.trains:
             is_late = (it.like.role == "expert") & (layouts.choices.ep > 1)
             early = np.where(is_late, EARLY_EXPERT_GRADIENTS, EARLY_GRADIENTS)
             waits = layouts.schedule_has("splits_backward") & it.deferred
             for when, now in ("backward", ~waits), ("weight", waits):
-                yield Transfer("dp", when, "gather", FP32 * whole, now & (zero >= 2), *ranks, early)
+                yield Transfer("dp", when, "reduce_scatter", FP32 * whole, now & (zero >= 2), *ranks, early)
 
 
 def _zero_in_step(layouts: Layouts) -> Iterator[Transfer]:
@@ -86,19 +87,19 @@ def _zero_in_step(layouts: Layouts) -> Iterator[Transfer]:
         whole, stride, trains = it.shard * it.zero_ranks, _zero_stride(layouts, it), it.like.trains
         # On a single stage, each layer is reduced while the last micro-batch's backward goes on below it.
         ranks, early = (it.zero_ranks, stride), (choices.pp == 1) & it.like.stacked
-        yield Transfer("dp", "step", "gather", size * layers * whole, zero < 3, *ranks)
-        yield Transfer("dp", "step", "gather", FP32 * layers * whole, (zero < 2) & trains, *ranks, early)
+        yield Transfer("dp", "step", "all_gather", size * layers * whole, zero < 3, *ranks)
+        yield Transfer("dp", "step", "reduce_scatter", FP32 * layers * whole, (zero < 2) & trains, *ranks, early)
         yield Transfer(
             "dp", "step", "all_reduce", FP32 * layers * it.shard, trains, it.copies, stride * it.zero_ranks, early
         )
         if it.like.stacked:
-            yield Transfer("dp", "step", "gather", size * whole, zero == 3, *ranks)
+            yield Transfer("dp", "step", "all_gather", size * whole, zero == 3, *ranks)
         else:
             uses = 1 + (layouts.blueprint.head == layouts.blueprint.embedding)
             reads = uses * layouts.runs_of("forward")
-            yield Transfer("dp", "micro_batch", "gather", size * whole, reads * (zero == 3), *ranks)
-            yield Transfer("dp", "micro_batch", "gather", FP32 * whole, uses * trains * (zero >= 2), *ranks)
-    yield Transfer("dp", "step", "gather", small, 1, layouts.head.zero_ranks, choices.tp)
+            yield Transfer("dp", "micro_batch", "all_gather", size * whole, reads * (zero == 3), *ranks)
+            yield Transfer("dp", "micro_batch", "reduce_scatter", FP32 * whole, uses * trains * (zero >= 2), *ranks)
+    yield Transfer("dp", "step", "all_gather", small, 1, layouts.head.zero_ranks, choices.tp)
     yield Transfer("dp", "step", "all_reduce", small, 1, layouts.gpus / choices.pp, 1)
 
 
@@ -107,11 +108,14 @@ def _pipeline(layouts: Layouts) -> Iterator[Transfer]:
     piece, stride = layouts.activation_bytes / tp, layouts.gpus / pp
     wires = 2 + 2 * (layouts.schedule_has("v_shaped") & (pp > 2))
     forwards = layouts.runs_of("forward")
-    yield Transfer("pp", "tick", "send", piece, wires * (forwards + 1) / 2, pp, stride, overlaps=True)
+    # A GPU runs one collective at a time, so a send hides only under layers that have none of their own.
+    choices = layouts.choices
+    hides = (tp * choices.cp * choices.ep == 1) & ((choices.zero < 2) | (choices.dp == 1))
+    yield Transfer("pp", "tick", "send", piece, wires * (forwards + 1) / 2, pp, stride, overlaps=hides)
     # All stages share the vocabulary: the embedding's sum, the head's input, and the gradients of both.
     sums = 2 * forwards + 1 + (layouts.blueprint.embedding in layouts.blueprint.trained)
     yield Transfer("pp", "micro_batch", "all_reduce", piece, sums, pp, stride)
-    yield Transfer("tp", "micro_batch", "gather", layouts.activation_bytes, sums, tp, 1)
+    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, sums, tp, 1)
     statistics = 2 * FP32 * layouts.loss_chunk_tokens * tp * pp
-    yield Transfer("tp", "micro_batch", "gather", statistics, forwards * layouts.loss_chunks * (pp == 1), tp, 1)
-    yield Transfer("pp", "micro_batch", "gather", statistics, forwards * layouts.loss_chunks, pp, stride)
+    yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * layouts.loss_chunks * (pp == 1), tp, 1)
+    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * layouts.loss_chunks, pp, stride)

@@ -11,7 +11,7 @@ class Transfer(NamedTuple):
     when: str
     """Once per layer's `forward`, `backward` or `weight` pass; or per `micro_batch`, `tick` or `step`."""
     kind: str
-    """As for `rates.collective_seconds`; or `exchange`, for tokens on their way to the experts or back."""
+    """As for `collective_seconds`; or `exchange`, for tokens on their way to the experts or back."""
     size: Values
     """Bytes of the whole, gathered buffer."""
     count: Values

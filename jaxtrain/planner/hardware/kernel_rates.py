@@ -8,7 +8,7 @@ from pydantic import Field
 from jaxtrain.settings.section import NonNegative, Positive, Section, Size
 
 Fraction = Annotated[NonNegative, Field(le=1)]
-H100_TFLOPS, H100_MEMORY_GBPS = 989, 3350
+H100_TFLOPS, H100_MEMORY_GBPS, H100_NODE_GBPS = 989, 3350, 352
 
 
 class KernelRates(Section):
@@ -20,20 +20,23 @@ class KernelRates(Section):
     """A matmul with too few tiles to keep them all busy runs slower."""
     fp8_speed_up: Positive = 1.75
     """Of FP8 matmuls over bf16 ones."""
+    fp8_gradient_share: Annotated[Positive, Field(le=1)] = 0.87
+    """Of that speed, for backward's FP8 matmuls, which move their sums to fp32 as they go."""
     exact_matmul_tflops: Positive = 45
     """fp32 matmuls that may not round to TF32, such as a router's."""
-    grouped_matmul_tflops: Positive = 450
+    grouped_matmul_tflops: Positive = 470
+    """For wide experts with many rows. See `rates.grouped_share`."""
     has_grouped_matmul: bool = True
     """Whether the experts' kernel runs here, as on Hopper. If not, the planner prices a loop of plain matmuls."""
-    cudnn_forward_64_tflops: Positive = 468
-    """Attention with heads of up to 64. Wider heads run at the rate for 128."""
-    cudnn_backward_64_tflops: Positive = 390
-    cudnn_forward_128_tflops: Positive = 629
-    cudnn_backward_128_tflops: Positive = 500
-    pallas_forward_64_tflops: Positive = 280
-    pallas_backward_64_tflops: Positive = 234
-    pallas_forward_128_tflops: Positive = 363
-    pallas_backward_128_tflops: Positive = 332
+    cudnn_forward_64_tflops: Positive = 365
+    """Attention on rows of 8,192, with heads of up to 64. Wider heads run at the rate for 128."""
+    cudnn_backward_64_tflops: Positive = 328
+    cudnn_forward_128_tflops: Positive = 644
+    cudnn_backward_128_tflops: Positive = 541
+    pallas_forward_64_tflops: Positive = 305
+    pallas_backward_64_tflops: Positive = 266
+    pallas_forward_128_tflops: Positive = 393
+    pallas_backward_128_tflops: Positive = 304
     memory_gbps: Positive = 2800
     """What every other kernel reads and writes."""
     kernel_us: NonNegative = 2.5
@@ -44,17 +47,23 @@ class KernelRates(Section):
     """For the host to read a loop's condition."""
     host_gbps: Positive = 50
     """To the host's memory, and as much again from it."""
-    node_collective_us: NonNegative = 15
-    """Added to each collective that stays in a node."""
+    node_collective_us: NonNegative = 20
+    """The least that a collective takes inside a node."""
     cross_collective_us: NonNegative = 60
-    """Added to each that crosses nodes."""
-    all_to_all_share: Annotated[Positive, Field(le=1)] = 0.8
-    """Of `network.node_gbps`."""
+    """The least latency of one that crosses nodes."""
+    node_hop_us: NonNegative = 1.9
+    """In a ring that crosses nodes: each hop inside a node, and each between two."""
+    cross_hop_us: NonNegative = 4.0
+    all_to_all_share: Annotated[Positive, Field(le=1)] = 0.96
+    """Of `network.node_gbps`, for a large all-to-all of fixed size."""
+    ragged_share: Annotated[Positive, Field(le=1)] = 0.45
+    """The same for a ragged one with enough updates, each of which moves at most `ragged_update_gbps`."""
+    ragged_update_gbps: Positive = 1.1
+    hidden_all_to_all_share: Fraction = 0.69
+    """The most of an all-to-all that compute beside it hides; and of a ragged one."""
+    hidden_ragged_share: Fraction = 0.165
     overlap_slowdown: Fraction = 0.1
     """Compute lost, for each second of a collective that runs beside it."""
-
-    def attention_tflops(self, kernel: str, forward: bool, head_dim: int) -> float:
-        return getattr(self, f"{kernel}_{'forward' if forward else 'backward'}_{64 if head_dim <= 64 else 128}_tflops")
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -70,6 +79,6 @@ FOLLOWERS = {
     "efficiency.matmul": _MATMULS,
     "efficiency.attention": tuple(it for it in KernelRates.model_fields if it.startswith(("cudnn", "pallas"))),
     "efficiency.memory": ("memory_gbps",),
-    "network.node_latency_us": ("node_collective_us",),
-    "network.cross_latency_us": ("cross_collective_us",),
+    "network.node_latency_us": ("node_collective_us", "node_hop_us"),
+    "network.cross_latency_us": ("cross_collective_us", "cross_hop_us"),
 }

@@ -17,7 +17,10 @@ from jaxtrain.settings.section import NonNegative, Positive, Section, Size
 from jaxtrain.storage import profile_file
 
 GIB = 2**30
-VERSION = 2
+VERSION = 3
+# The share of XLA's pool that a step leaves free. In a pool that is fuller, a gap between buffers can keep one GPU
+# from starting a step, and the others then wait for it in a collective.
+HEADROOM = 0.03
 Share = Annotated[Positive, Field(le=1)]
 
 _FOLDER = resources.files("jaxtrain.planner.hardware") / "clusters"
@@ -35,6 +38,10 @@ class Gpu(Section):
     """Memory bandwidth."""
     tflops: dict[Literal["fp32", "bf16", "fp16", "fp8"], Positive] = Field(min_length=1)
     """Dense matmul peak by `train.precision`."""
+    compute_capability: Positive | None = None
+    """Decides which kernels apply. By default an H100's if it has FP8, and otherwise an A100's."""
+    host_memory_gib: Positive = 128
+    """Its share of the host's memory, for `train.offload`."""
 
 
 class Network(Section):
@@ -109,7 +116,7 @@ class Nanotron(Section):
 class Cluster(Section):
     """A cluster profile, as stored in YAML."""
 
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     name: str
     source: str = ""
     """Where the figures come from."""
@@ -129,8 +136,8 @@ class Cluster(Section):
     @field_validator("version", mode="before")
     @classmethod
     def _upgrade(cls, version: Any) -> Any:
-        """Version 2 only added `kernels`."""
-        return VERSION if version == 1 else version
+        """Later versions only added keys."""
+        return VERSION if version in (1, 2) else version
 
     @field_serializer("kernels")
     def _given_rates(self, kernels: KernelRates) -> dict[str, Any]:
@@ -148,8 +155,18 @@ class Cluster(Section):
         )
 
     @property
-    def usable_bytes(self) -> float:
+    def pool_bytes(self) -> float:
+        """What XLA takes of a GPU's memory."""
         return self.gpu.memory_gib * self.gpu.usable_memory * GIB
+
+    @property
+    def usable_bytes(self) -> float:
+        """What a step may fill of that."""
+        return (1 - HEADROOM) * self.pool_bytes
+
+    @property
+    def capability(self) -> float:
+        return self.gpu.compute_capability or (9.0 if "fp8" in self.gpu.tflops else 8.0)
 
     def peak_flops(self, precision: str) -> float | None:
         """One device's FLOP/s, or None if it has no such arithmetic."""
@@ -187,9 +204,9 @@ def load_cluster(name_or_file: str | Path | Cluster) -> Cluster:
         raise InputError(f"cluster {source!r} is neither built in nor a file. {suggest(source, CLUSTERS)}")
     settings = read_yaml(source)
     settings["name"] = str(settings.get("name") or Path(source).stem)
-    if str(settings.get("version", VERSION)) not in ("1", "1.0", "2", "2.0"):
+    if str(settings.get("version", VERSION)).removesuffix(".0") not in ("1", "2", "3"):
         raise InputError(
-            f"{source}: version {settings['version']}, but this release reads cluster profiles of version 1 or 2."
+            f"{source}: version {settings['version']}, but this release reads cluster profiles of versions 1 to 3."
         )
     if (base := settings.pop("base", None)) is not None:
         if str(base).lower() not in CLUSTERS:
@@ -200,8 +217,6 @@ def load_cluster(name_or_file: str | Path | Cluster) -> Cluster:
 
 def save_cluster(cluster: Cluster, path: str | Path) -> None:
     settings = {key: value for key, value in cluster.model_dump(mode="json").items() if value not in (None, {})}
-    # Without the section that version 2 added, earlier releases can read the file too.
-    settings["version"] = VERSION if "kernels" in settings else 1
     profile_file.write(expand_home(path), dump_yaml(settings))
 
 

@@ -1,4 +1,4 @@
-"""The time that a cluster takes for a kernel or a collective. Every argument may be an array of layouts."""
+"""The time that a cluster takes for a kernel, or for one of nanotron's collectives. Arguments may be arrays."""
 
 from typing import Any
 
@@ -23,6 +23,13 @@ TILES = {
 }
 # The profile's rate is that of large matmuls, whose last wave of tiles leaves this share of the cores busy on average.
 USUAL_FILL = 0.97
+# cuDNN's causal attention by the length of a row, over its rate at 8,192. From 2,048 up, these are NVIDIA's timings
+# on an H200. Below, they carry on the fixed cost for each query that those show.
+ROW_LENGTHS = 128, 512, 1024, 2048, 4096, 8192, 16384, 32768
+FORWARD_SHARES = 0.13, 0.38, 0.57, 0.75, 0.92, 1, 1, 0.95
+BACKWARD_SHARES = 0.09, 0.3, 0.48, 0.68, 0.88, 1, 0.99, 0.98
+# The sizes at which a grouped matmul runs at half of its rate, by tokamax's timings of its tuned kernels on an H100.
+HALF_RATE_DEPTH, HALF_RATE_ROWS, HALF_RATE_ROWS_TURNED = 170, 40, 330
 
 
 def longer_of(first: Values, second: Values, sharpness: float) -> Values:
@@ -63,22 +70,19 @@ def tile_fill(kernels: KernelRates, batches: Values, m: Values, n: Values) -> Va
     return np.minimum(np.max([speed * with_tile(*tile) for tile, speed in TILES.items()], 0) / USUAL_FILL, 1)
 
 
-def collective_seconds(cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values) -> Values:
-    """Of `size` bytes on its larger side, among `ranks` of which `local` share a node.
+def attention_tflops(kernels: KernelRates, kernel: str, forward: bool, head_dim: int, keys_a_query: Values) -> Values:
+    """A causal row of n tokens has n / 2 keys a query. With fewer, more of a kernel's time goes to starting blocks."""
+    rate = getattr(kernels, f"{kernel}_{'forward' if forward else 'backward'}_{64 if head_dim <= 64 else 128}_tflops")
+    if kernel == "pallas" and head_dim > 128 and not forward:
+        rate /= 2  # As tokamax's Triton kernel does, for want of registers.
+    shares = FORWARD_SHARES if forward else BACKWARD_SHARES
+    return rate * np.interp(np.log2(2 * keys_a_query), np.log2(ROW_LENGTHS), shares)
 
-    `kind` is `send`, `all_to_all` or `all_reduce`; any other is a gather, or the reduce-scatter that mirrors it.
-    """
-    kernels, crosses = cluster.kernel_rates, local < ranks
-    inside, across = cluster.network.node_gbps * 1e9, cluster.network.cross_gbps * 1e9
-    if kind == "send":
-        per_byte = np.where(crosses, 1 / across, 1 / inside)
-    elif kind == "all_to_all":
-        per_byte = np.maximum((ranks - 1) / (kernels.all_to_all_share * inside), (ranks - local) / across) / ranks
-    else:
-        # Each member on a node has a port of its own, and NCCL runs a ring through each.
-        bandwidth = np.where(crosses, np.minimum(inside, local * across), inside)
-        per_byte = (2 if kind == "all_reduce" else 1) * (ranks - 1) / ranks / bandwidth
-    return size * per_byte + np.where(crosses, kernels.cross_collective_us, kernels.node_collective_us) * 1e-6
+
+def grouped_share(rows_a_group: Values, k: Values, n: Values, turned: Values) -> Values:
+    """Of `grouped_matmul_tflops`, for [rows, k] × [k, n]. An input's gradient reads the matrices `turned`."""
+    rows = rows_a_group / (rows_a_group + np.where(turned, HALF_RATE_ROWS_TURNED, HALF_RATE_ROWS))
+    return rows * k / (k + HALF_RATE_DEPTH) * np.where(n % 128 == 0, 1, TILES[64, 128])
 
 
 def ring_seconds(cluster: Cluster, size: Values, ranks: Values, local: Values, tree: bool = False) -> Values:

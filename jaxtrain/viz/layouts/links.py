@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxtrain.analysis import counting
 from jaxtrain.config import Config
-from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
+from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.collectives import KINDS
 from jaxtrain.parallel.layout import Axes
 from jaxtrain.step.program import StepProgram
@@ -39,7 +39,7 @@ class _Absent:
 
 def exchanges(config: Config) -> list[Exchange]:
     """The largest first."""
-    program = StepProgram(config, [_Absent(index) for index in range(config.mesh.devices)], BlockwiseAttention())
+    program = StepProgram(config, [_Absent(index) for index in range(config.mesh.devices)], Lineup())
     sizes: dict[tuple[str, Axes], float] = collections.defaultdict(float)
     hops: dict[tuple[str, Axes], set[int]] = collections.defaultdict(set)
     for eqn, trips in counting.equations(program.trace_step().jaxpr):

@@ -1,4 +1,4 @@
-version: 2
+version: 3
 name: a100
 source: NVIDIA's data sheet for the A100 SXM 80 GB. Efficiencies are assumed.
 gpus_per_node: 8

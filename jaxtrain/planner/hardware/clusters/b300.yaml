@@ -1,8 +1,9 @@
-version: 2
+version: 3
 name: b300
 source: NVIDIA's data sheet for the HGX B300. Efficiencies are assumed.
 gpus_per_node: 8
 gpu:
+  compute_capability: 10.3
   memory_gib: 267.7
   memory_gbps: 7700
   tflops: {fp32: 1125, bf16: 2250, fp16: 2250, fp8: 4500}  # Dense; fp32 runs as TF32.

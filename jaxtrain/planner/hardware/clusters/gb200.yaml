@@ -1,8 +1,9 @@
-version: 2
+version: 3
 name: gb200
 source: NVIDIA's data sheet for the GB200 NVL72. Efficiencies are assumed; its multiprocessors and ports are unconfirmed.
 gpus_per_node: 72  # NVLink joins the whole rack.
 gpu:
+  compute_capability: 10.0
   memory_gib: 184.0
   memory_gbps: 8000
   tflops: {fp32: 1250, bf16: 2500, fp16: 2500, fp8: 5000}  # Dense; fp32 runs as TF32.

@@ -1,4 +1,4 @@
-version: 2
+version: 3
 name: gh200
 source: NVIDIA's figures for the GH200 with 96 GB. Efficiencies are assumed; its peaks and links are unconfirmed.
 gpus_per_node: 4
@@ -9,5 +9,5 @@ gpu:
 kernels:
   host_gbps: 360  # 80% of NVLink-C2C's 450 GB/s a direction.
 network:
-  node_gbps: 360  # 80% of NVLink's 450 GB/s a direction.
+  node_gbps: 352  # The largest gather among 8 H100s in XLA's table, of NVLink's 450 GB/s a direction.
   cross_gbps: 22.5  # 90% of one 200 Gb/s port per GPU.

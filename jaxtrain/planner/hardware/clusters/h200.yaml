@@ -1,4 +1,4 @@
-version: 2
+version: 3
 name: h200
 source: NVIDIA's data sheet for the H200 SXM. Efficiencies are assumed.
 gpus_per_node: 8
@@ -7,5 +7,5 @@ gpu:
   memory_gbps: 4800
   tflops: {fp32: 494.5, bf16: 989, fp16: 989, fp8: 1979}  # Dense; fp32 runs as TF32.
 network:
-  node_gbps: 360  # 80% of NVLink's 450 GB/s a direction.
+  node_gbps: 352  # The largest gather among 8 H100s in XLA's table, of NVLink's 450 GB/s a direction.
   cross_gbps: 45  # 90% of one 400 Gb/s port per GPU.

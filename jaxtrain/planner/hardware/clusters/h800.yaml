@@ -1,4 +1,4 @@
-version: 2
+version: 3
 name: h800
 source: NVIDIA's data sheet for the H800 SXM. Efficiencies are assumed.
 gpus_per_node: 8

@@ -1,4 +1,4 @@
-version: 2
+version: 3
 name: playbook-fast
 source: Fitted to runs of nanotron on 8 to 512 H100s from the Ultra-Scale Playbook (Tazi, Mom, Zhao, Nguyen, Mekkouri, von
   Werra and Wolf; Hugging Face, 2025), with the network in its fast state.

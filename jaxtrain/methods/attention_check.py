@@ -1,8 +1,7 @@
-"""Tries an attention kernel on this device: whether it agrees with the portable one, and how long it takes."""
+"""Compares an attention kernel with the portable one on small rows, cut so that one wrong key shows."""
 
 import dataclasses
 import functools
-import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,6 @@ PARTS = "output", "log-sum-exp", "query gradient", "key gradient", "value gradie
 LENGTH = 320
 # One key too many in a long window would pass for rounding.
 SHORT_WINDOW = 5
-TIMED_CALLS = 5
 
 # Given a kernel, the results of `PARTS`.
 Trial = Callable[[AttentionKernel], tuple[Array, ...]]
@@ -35,21 +33,6 @@ def disagreement(kernel: AttentionKernel, use: Use) -> str | None:
             if not error <= TOLERANCE[use.dtype]:
                 return f"disagrees with the portable kernel{occasion}: its {part} is off by {error:.1%}"
     return None
-
-
-def seconds(kernel: AttentionKernel, use: Use, document_ids: np.ndarray) -> float:
-    """Forward and backward in all the layers of `use`, at its own shapes. `document_ids` are some rows of the data."""
-    rows = np.resize(document_ids, (use.rows, document_ids.shape[1]))
-    ids = jnp.asarray(np.pad(rows, ((0, 0), (use.halo, 0)), "edge")[:, -use.halo - use.length :])
-    inputs, total = _inputs(use), 0.0
-    for size in set(use.windows):
-        total += least_seconds(_causal, kernel, use, *inputs, ids, np.int32(size)) * use.windows.count(size)
-    return total
-
-
-def least_seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """Of several calls, since the first compiles."""
-    return min(timeit.repeat(lambda: jax.block_until_ready(function(*arguments)), number=1, repeat=1 + TIMED_CALLS))
 
 
 def reduced(use: Use) -> Use:

@@ -1,7 +1,7 @@
-"""Times the experts' GPU methods, and compares them with their portable twins on all devices, for the worst result."""
+"""Compares the experts' methods with their twins on small inputs, with empty groups, idle ranks and NaN in gaps."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxtrain.kernels.attention_trials import TOLERANCE, least_seconds
-from jaxtrain.kernels.blocks import Blocks, sort_into_blocks
+from jaxtrain.kernels.blocks import sort_into_blocks
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.matmul import matmul
+from jaxtrain.methods.attention_check import TOLERANCE
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.exchange import EP, Exchange, Load, Route, in_blocks
 
@@ -20,33 +20,9 @@ from jaxtrain.parallel.exchange import EP, Exchange, Load, Route, in_blocks
 GROUP_SIZES = 2.5, 0, 1, 0.02, 1.5
 
 
-class Product(NamedTuple):
-    """One grouped matmul of a rank, under even routing."""
-
-    rows: int
-    shape: tuple[int, ...]
-    """[experts, k, n]"""
-    hidden_axis: int
-    dtype: Any
-
-
-def seconds(kernel: GroupedMatmul, product: Product) -> float:
-    """Forward and backward, on this process's first device."""
-    rows, (groups, k, n) = product.rows, product.shape
-    sizes = groups, kernel.block_size(rows, groups), rows, rows
-    shuffle, blocks = jax.jit(lambda: sort_into_blocks(jnp.arange(rows)[:, None] % groups, *sizes))()
-    # A GPU multiplies zeros faster than real numbers, since they draw less power.
-    shapes = (len(shuffle.choice_s), k), product.shape, (len(shuffle.choice_s), n)
-    inputs = [jax.random.normal(jax.random.key(0), shape, product.dtype) for shape in shapes]
-
-    def both_passes(blocks: Blocks, x: Array, stack: Array, d_out: Array) -> Any:
-        out, pull_back = jax.vjp(lambda x, stack: kernel(matmul, x, [stack], blocks, product.hidden_axis)[0], x, stack)
-        return out, pull_back(d_out)
-
-    return least_seconds(jax.jit(both_passes), blocks, *inputs)
-
-
-def grouped_disagreement(kernel: GroupedMatmul, dtype: Any, k: int, n: int, devices: Sequence[Any]) -> str | None:
+def grouped_disagreement(
+    kernel: GroupedMatmul, dtype: Any, k: int, n: int, mesh: Mesh, options: dict[str, Any]
+) -> str | None:
     """How `kernel` differs from the block loop, if it does. The blocks that are not in use hold NaN."""
     groups = len(GROUP_SIZES) - 1
     size, random = kernel.block_size(1024, groups), np.random.default_rng(0)
@@ -72,10 +48,10 @@ def grouped_disagreement(kernel: GroupedMatmul, dtype: Any, k: int, n: int, devi
         pairs = zip(results(kernel), results(BlockLoop()), strict=True)
         return jnp.stack([jnp.linalg.norm(found - twin) / jnp.linalg.norm(twin) for found, twin in pairs])
 
-    worst = _worst(errors, Mesh(np.array(devices), ("all",)), *inputs)
+    worst = _worst(errors, mesh, inputs, options)
     for part, error in zip(("output", "input gradient", "weight gradient"), worst, strict=True):
         if error > TOLERANCE[jnp.dtype(dtype).name]:
-            return f"disagrees with the block loop: its {part} is off by {error:.1%}"
+            return f"disagrees with the loop: its {part} is off by {error:.1%}"
     return None
 
 
@@ -94,14 +70,16 @@ def exchange_disagreement(exchange: Exchange, mesh: Mesh) -> str | None:
         )
         return (found != twin).mean()
 
-    share = _worst(wrong_entries, mesh, sizes)
+    share = _worst(wrong_entries, mesh, [sizes], {})
     return f"disagrees with the portable exchange in {share:.1%} of its entries" if share else None
 
 
-def _worst(errors: Callable[..., Array], mesh: Mesh, *inputs: Any) -> np.ndarray:
+def _worst(errors: Callable[..., Array], mesh: Mesh, inputs: Sequence[Any], options: dict[str, Any]) -> np.ndarray:
+    """Over all devices, so that every rank gets the same answer."""
+
     def on_device(*inputs: Array) -> Array:
         return lax.pmax(jnp.nan_to_num(errors(*inputs), nan=np.inf, posinf=np.inf), mesh.axis_names)
 
     whole = PartitionSpec()
     trial = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    return np.asarray(jax.jit(trial)(*inputs).addressable_data(0))
+    return np.asarray(jax.jit(trial, compiler_options=options)(*inputs).addressable_data(0))

@@ -1,0 +1,99 @@
+"""The ways to multiply the experts' rows and to exchange them, and which of them can serve a run on a GPU."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxtrain.config import Config
+from jaxtrain.kernels.cudnn_sizes import HOPPER
+from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
+from jaxtrain.kernels.ragged_dot import RaggedDot
+from jaxtrain.methods import expert_check, libraries
+from jaxtrain.methods.lineup import Contest, Lineup, Method
+from jaxtrain.parallel import exchange
+from jaxtrain.parallel.expert_sizes import PLAIN_BLOCKS, PLAIN_MATMULS_FROM_ROWS, WIDTH_MULTIPLE
+from jaxtrain.parallel.layout import Layout
+from jaxtrain.parallel.placement import DTYPES
+
+
+def matrix_widths(config: Config) -> set[int]:
+    """Of the experts' matrices on one GPU. Empty if the model has none."""
+    splits = Layout(config).splits.values()
+    return {width for split in splits if split.weight.role == "expert" for width in split.working_shape[-2:]}
+
+
+def grouped_matmul_contest(config: Config, capability: float) -> Contest:
+    precision, notices = config.train.precision, []
+    in_16_bits = "needs train.precision=bf16, fp16 or fp8" if precision == "fp32" else None
+    mosaic_limit = _mosaic_limit(config, capability) or in_16_bits
+    # Over `ep`, the rounds' gradients are summed in the weights' own type.
+    mosaic = Method("mosaic", functools.partial(mosaic_kernel, fp32_gradients=config.mesh.ep == 1), mosaic_limit)
+    rivals = [
+        Method("tokamax", _tokamax_kernel, libraries.lacks_tokamax() or in_16_bits, only_if_faster=True),
+        Method("cudnn", lambda: RaggedDot("cudnn"), _lacks_cudnn_ragged_dot() or in_16_bits, only_if_faster=True),
+    ]
+    if _rows_an_expert(config) >= PLAIN_MATMULS_FROM_ROWS:
+        loop = Method(BlockLoop.name, lambda: BlockLoop(PLAIN_BLOCKS))
+        methods = [loop, mosaic, *rivals]
+    else:
+        loop = Method(BlockLoop.name, BlockLoop)
+        methods = [mosaic, *rivals, loop]
+        if mosaic_limit:
+            notices.append(f"The experts' grouped matmul kernel {mosaic_limit}. A loop of plain matmuls is slower.")
+    if precision == "fp8" and config.train.grouped_matmul == "auto":
+        # Only the loop multiplies in FP8, and a timing must not decide a run's precision.
+        in_bf16 = methods[0] is mosaic and not mosaic_limit
+        methods = [mosaic, *rivals] if in_bf16 else [loop]
+        notices += ["The experts' matmuls run in bf16: their grouped kernels have no FP8 form."] * in_bf16
+    check = functools.partial(_check_grouped_matmul, config)
+    return Contest("grouped_matmul", "train.grouped_matmul", methods, loop, notices=tuple(notices), check=check)
+
+
+def exchange_contest(config: Config, stays_inside_nodes: bool) -> Contest:
+    blocks, ragged = Method("blocks", lambda: exchange.in_blocks), Method("ragged", lambda: exchange.ragged)
+    # Across nodes, XLA's ragged exchange first sends each of the others a rank's whole buffer, used or not.
+    is_offered = stays_inside_nodes or config.parallel.exchange == ragged.name
+    return Contest("exchange", "parallel.exchange", [ragged] * is_offered + [blocks], blocks, check=_check_exchange)
+
+
+def mosaic_kernel(**settings: Any) -> GroupedMatmul:
+    from jaxtrain.kernels.mosaic_grouped_matmul import MosaicGroupedMatmul
+
+    return MosaicGroupedMatmul(**settings)
+
+
+def _check_grouped_matmul(config: Config, lineup: Lineup, mesh: Mesh) -> str | None:
+    # Small widths that are tiled as the model's are, and long enough for a kernel's pipeline to wrap around.
+    small = sorted(384 + width % (2 * WIDTH_MULTIPLE) for width in matrix_widths(config))
+    sizes = DTYPES[config.train.precision], small[0], small[-1]
+    return expert_check.grouped_disagreement(lineup.grouped_matmul, *sizes, mesh, lineup.compiler_options)
+
+
+def _check_exchange(lineup: Lineup, mesh: Mesh) -> str | None:
+    return expert_check.exchange_disagreement(lineup.exchange, mesh)
+
+
+def _tokamax_kernel() -> GroupedMatmul:
+    import tokamax
+
+    # Its Mosaic kernels, or its Triton ones for a product that those do not take; never its dense fallback.
+    return RaggedDot("tokamax", functools.partial(tokamax.ragged_dot_general, implementation=("mosaic", "triton")))
+
+
+def _rows_an_expert(config: Config) -> float:
+    """In one micro-batch, under even routing."""
+    tokens = config.micro_batch * config.data.seq_len * config.mesh.ep / config.mesh.cp
+    return tokens * config.model.top_k / config.model.experts
+
+
+def _mosaic_limit(config: Config, capability: float) -> str | None:
+    if capability != HOPPER:  # Later GPUs have other tensor-core instructions.
+        return "needs a Hopper GPU"
+    odd = sorted(width for width in matrix_widths(config) if width % WIDTH_MULTIPLE)
+    return f"needs widths that are multiples of {WIDTH_MULTIPLE} on each GPU, not {odd[0]}" if odd else None
+
+
+def _lacks_cudnn_ragged_dot() -> str | None:
+    return "needs JAX 0.11 or later" if jax.__version_info__ < (0, 11) else None

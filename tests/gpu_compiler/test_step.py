@@ -1,0 +1,54 @@
+"""What XLA's GPU compiler makes of the step."""
+
+import pytest
+
+from jaxtrain.analysis.gpu_target import compile_for
+from jaxtrain.config import load_config, resolve
+from tests.layouts import counts_of, small_config
+
+
+def test_the_gpu_compiler_multiplies_fp8_and_moves_the_bytes_that_were_traced():
+    sizes = "model.hidden=256 model.mlp=512 model.vocab=256 data.seq_len=256 train.micro_batch=2"
+    config = small_config("dp=2,cp=2", f"{sizes} parallel.zero=3 train.precision=fp8")
+    report, traced = compile_for(config, "h100"), counts_of(config)
+    assert {"f8e4m3fn", "f8e5m2"} <= set(report.matmul_types)
+    assert report.fits and report.attention == "cudnn"
+    for kind in ("all_gather", "reduce_scatter", "ppermute"):
+        moved = sum(row.bytes for row in report.collectives if row.kind == kind and "cp" in row.axes)
+        assert moved == pytest.approx(traced.bytes(kind, "cp"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "settings", "axis"),
+    [
+        ("cp=16", "model.preset=llama3-8b data.seq_len=262144", "cp"),
+        ("dp=4,tp=2", "model.preset=llama3-8b train.recompute=selective train.micro_batch=2", "dp"),
+        ("dp=16,tp=4", "model.preset=llama3-70b train.recompute=full train.micro_batch=2", "dp"),
+        ("dp=4,tp=4,pp=4", "model.preset=llama3-70b train.recompute=full parallel.zero=1", "pp"),
+    ],
+)
+def test_by_time_the_gpu_compiler_hides_rings_zeros_transfers_and_those_between_stages(mesh, settings, axis):
+    config = resolve(load_config("parallel.zero=3", "train.micro_batch=1", *settings.split(), mesh=mesh))
+    kinds = ("all_gather", "reduce_scatter") if axis == "dp" else ("ppermute",)
+    transfers = compile_for(config, "h100").estimate.to_json()["transfers"]
+    for kind in kinds:
+        (row,) = (row for row in transfers if (row["kind"], tuple(row["axes"])) == (kind, (axis,)))
+        assert row["exposed_seconds"] < 0.2 * row["seconds"], kind
+
+
+def test_what_is_offloaded_leaves_the_gpu():
+    sizes = "model.hidden=256 model.mlp=512 model.layers=16 data.seq_len=1024 train.precision=bf16 train.recompute=full"
+    plain, offloaded = (
+        compile_for(small_config(settings=f"{sizes} train.offload={it}"), "h100") for it in ("none", "both")
+    )
+    assert offloaded.state_bytes == pytest.approx(plain.state_bytes / 3, rel=0.02)
+    # The inputs of all layers but the two at work.
+    assert plain.temp_bytes - offloaded.temp_bytes >= 13 * 4 * 1024 * 256 * 2
+
+
+def test_saved_values_are_not_copied_when_the_last_backward_runs_apart():
+    settings = "model.preset=gpt-oss-20b train.precision=fp8 data.seq_len=4096 train.global_batch=16"
+    layout = "train.micro_batch=1 train.recompute=selective parallel.zero=1"
+    report = compile_for(resolve(load_config(*settings.split(), *layout.split(), mesh="tp=2,ep=8")), "h100")
+    # They take 6.3 GiB of 19, and a copy would take as much again.
+    assert report.temp_bytes < 22 * 2**30

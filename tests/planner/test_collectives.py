@@ -1,0 +1,46 @@
+"""The prices of collectives and kernels, beside figures that others have published for H100s."""
+
+import pytest
+
+from jaxtrain import planner
+from jaxtrain.planner.hardware.collectives import collective_seconds, ragged_seconds
+from jaxtrain.planner.hardware.rates import attention_tflops, grouped_share
+
+H100, MIB = planner.load_cluster("h100"), 2**20
+
+
+@pytest.mark.parametrize(
+    ("kind", "mib", "ranks", "gbps"),
+    [
+        ("all_gather", 64, 8, 275),
+        ("all_gather", 4096, 8, 352),
+        ("all_gather", 64, 2, 208),
+        ("all_gather", 4096, 2, 275),
+        ("reduce_scatter", 64, 2, 152),
+        ("reduce_scatter", 4096, 2, 205),
+        ("reduce_scatter", 1024, 8, 285),
+    ],
+)
+def test_inside_a_node_the_rate_follows_the_size_and_the_group(kind, mib, ranks, gbps):
+    sent = mib * MIB * (ranks - 1) / ranks
+    assert sent / collective_seconds(H100, kind, mib * MIB, ranks, ranks) / 1e9 == pytest.approx(gbps, rel=0.01)
+
+
+@pytest.mark.parametrize(("ranks", "ms"), [(64, 0.15), (256, 0.56), (1024, 2.2)])
+def test_across_nodes_a_ring_has_nccls_latency(ranks, ms):
+    assert 1e3 * collective_seconds(H100, "all_gather", 1, ranks, 8) == pytest.approx(ms, rel=0.03)
+
+
+def test_one_update_a_peer_gets_two_percent_of_nvlink():
+    assert 2**30 / ragged_seconds(H100, 2**30, updates=8) / 450e9 == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize(("length", "forward", "backward"), [(8192, 644, 541), (4096, 591, 474), (2048, 484, 370)])
+def test_cudnn_is_slower_on_short_documents(length, forward, backward):
+    found = [attention_tflops(H100.kernel_rates, "cudnn", way, 128, length / 2) for way in (True, False)]
+    assert found == pytest.approx([forward, backward], rel=0.01)
+
+
+@pytest.mark.parametrize(("k", "n"), [(4096, 14336), (2048, 768), (768, 2048), (2880, 2880)])
+def test_a_grouped_matmul_is_priced_within_the_range_of_tuned_kernels(k, n):
+    assert 290 <= H100.kernel_rates.grouped_matmul_tflops * grouped_share(4096, k, n, turned=False) <= 462
