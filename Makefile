@@ -8,7 +8,7 @@ CUDA ?= cuda
 
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile planner-accuracy test-clusters test-stores test-families
-.PHONY: test-browser test-doctor soak
+.PHONY: test-browser test-doctor test-kills soak
 
 train: $(VENV)/.installed
 	$(BIN)/python -m jaxtrain.train $(ARGS)
@@ -91,6 +91,10 @@ test-clusters: $(VENV)/.installed-dev
 # Needs SeaweedFS's `weed`, which it starts on loopback: see docs/storage.md.
 test-stores: $(VENV)/.installed-dev $(VENV)/.installed-s3
 	JAXTRAIN_PYTHON=$(BIN)/python tests/storage/real_stores.sh $(ARGS)
+
+# Every command that writes, killed at random points among other programs' files.
+test-kills: $(VENV)/.installed-dev
+	JAXTRAIN_KILL_DRAWS=20 $(BIN)/python -m pytest -n 2 --all-cases tests/storage/test_kills.py $(ARGS)
 
 # `doctor --full` on two CPU processes.
 test-doctor: $(VENV)/.installed-test
