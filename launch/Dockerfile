@@ -11,6 +11,7 @@ RUN apt-get update \
 ARG EXTRAS=cuda,parquet,wandb
 COPY pyproject.toml README.md LICENSE /src/
 COPY jaxtrain /src/jaxtrain
+COPY launch/local.sh launch/supervise.sh /launch/
 RUN pip install --no-cache-dir "/src[${EXTRAS}]" && rm -r /src
 
 ENV PYTHONUNBUFFERED=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,5 +1,5 @@
 # Two pods of eight GPUs each (Kubernetes 1.31 or later). Set the image, the resources, the volume claim and the arguments.
-# For N pods, set `completions`, `parallelism` and JAXTRAIN_PROCESSES to N. For doctor, make the arguments `[doctor]`.
+# For N pods, set `completions`, `parallelism` and JAXTRAIN_HOSTS to N. For doctor, make the arguments `[doctor]`.
 apiVersion: v1
 kind: Service
 metadata:
@@ -39,18 +39,20 @@ spec:
       restartPolicy: Never
       # Time to finish a step and write a checkpoint.
       terminationGracePeriodSeconds: 300
-      # Otherwise jaxtrain is process 1, which SIGTERM cannot end while it waits for the other pods.
+      # Otherwise the launcher is process 1, which would have to reap every orphan.
       shareProcessNamespace: true
       automountServiceAccountToken: false
       enableServiceLinks: false
       containers:
         - name: jaxtrain
           image: registry.example.com/jaxtrain:0.1.0
-          args: [train, --mesh, "dp=-1,tp=8", --out, /shared/runs/first, cluster.startup_timeout_s=900]
+          # One process for each of the pod's GPUs.
+          command: [/launch/local.sh, "8"]
+          args: [--mesh, "dp=-1,tp=8", --out, /shared/runs/first, cluster.startup_timeout_s=900]
           env:
             - {name: JAXTRAIN_COORDINATOR, value: "jaxtrain-0.jaxtrain:29500"}
-            - {name: JAXTRAIN_PROCESSES, value: "2"}
-            - name: JAXTRAIN_RANK
+            - {name: JAXTRAIN_HOSTS, value: "2"}
+            - name: JAXTRAIN_HOST_RANK
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
@@ -59,7 +61,8 @@ spec:
             # These are the requests too, so a node under pressure evicts other pods first. Take most of a node.
             limits:
               cpu: 64
-              memory: 512Gi
+              # train.offload pins up to 64 GiB for each GPU, and a save copies the GPUs' state beside that.
+              memory: 1536Gi
               nvidia.com/gpu: 8
               # Without it NCCL uses TCP. Its name is the cluster's: see `kubectl describe node`.
               rdma/rdma_shared_device_a: 1

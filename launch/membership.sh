@@ -3,7 +3,6 @@
 # It replaces the hooks of supervise.sh, and keeps `hosts` to those of the `listed` ones that take part.
 
 fewest=$JAXTRAIN_MIN_HOSTS
-mapfile -t known < <(printf '%s\n' "${listed[@]}" | awk '!seen[$0]++')
 require_number JAXTRAIN_MIN_HOSTS "$fewest" 1
 ((fewest <= ${#known[@]})) ||
     fail "JAXTRAIN_MIN_HOSTS is $fewest, but $hostfile names only ${#known[@]}. JAXTRAIN_MIN_HOSTS=${#known[@]} would work."
@@ -15,20 +14,6 @@ members=() absent=()
 # Those that have come back, until the job has saved with them.
 on_trial=()
 has_saved=""
-
-# usage: among WORD WORDS...
-among() { [[ " ${*:2} " == *" $1 "* ]]; }
-
-# Asks the given hosts all at once, and prints those that can enter the working folder and pass the user's check.
-answering() {
-    local host command
-    # shellcheck disable=SC2016
-    command=$(quoted bash -c 'cd "$1" && eval "$2"' jaxtrain "$PWD" "${JAXTRAIN_HOST_CHECK:-true}")
-    for host in "$@"; do
-        { timeout 30 "${ssh[@]}" "$host" "$command" </dev/null >/dev/null 2>&1 && echo "$host"; } &
-    done
-    wait
-}
 
 # Fills `members` and `absent`. A host that spoilt its trial stays out, if the job can do without it.
 call_the_roll() {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# One process a node:  sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sh [doctor] ARGS...
-# One process a GPU:   add --ntasks-per-node=8
+# One process a GPU:   sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sh [doctor] ARGS...
+# One process a node:  add --ntasks-per-node=1
 # On what is left:     sbatch --nodes=3-4 --gpus-per-node=8 launch/slurm.sh --mesh auto ARGS...
 # Five minutes before the time limit the job saves and requeues itself; `--signal=B:USR1@900` gives it fifteen.
 # Reads JAXTRAIN_PYTHON, JAXTRAIN_RESTARTS, JAXTRAIN_REQUEUES and JAXTRAIN_GRACE_S: see docs/clusters.md.
@@ -10,7 +10,7 @@
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# One task a node is the default. To ask for it would hold a range of nodes to its lower end.
+# Only srun is told the number of tasks. To ask sbatch for it would hold a range of nodes to its lower end.
 set -euo pipefail
 # Slurm runs a copy of this file from its spool folder, so it can source nothing beside it.
 
@@ -40,6 +40,20 @@ if ((nodes > 1 && nodes >= most)) && [[ $1 == train ]]; then
     echo "$nodes $SLURM_JOB_NODELIST" >"$record" || say "without $record, a lost node is not taken back."
 elif ((nodes < most)); then
     say "going on with $nodes of $most nodes."
+fi
+
+# One process that drives all of a node's GPUs has been seen to hang while it sets up its collectives.
+tasks=()
+if ((nodes > 1 && ${SLURM_GPUS_ON_NODE:-0} > 1)) && [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]] &&
+    [[ ${JAX_PLATFORMS:-} != cpu && ! " $* " =~ \ --platform[\ =]cpu\  ]]; then
+    tasks=(--ntasks=$((nodes * SLURM_GPUS_ON_NODE)) --ntasks-per-node="$SLURM_GPUS_ON_NODE")
+fi
+
+# The first node may know its own name as loopback, so the second looks it up.
+if ((nodes > 1)); then
+    read -r first < <(scontrol show hostnames) || true
+    read -r seen _ < <(timeout 60 srun --nodes=1 --ntasks=1 --relative=1 getent ahosts "$first") || true
+    if [[ ${seen:-} =~ ^[[:xdigit:].:]+$ ]]; then export JAXTRAIN_FIRST_NODE=$seen; fi
 fi
 
 may_requeue() { ((${SLURM_RESTART_COUNT:-0} < requeues)); }
@@ -75,7 +89,7 @@ run_once() {
     note_saves <"$scratch/errors" &
     local reader=$!
     # When one task fails, the rest get `grace` seconds to print their stacks before srun kills them.
-    srun --label --kill-on-bad-exit=0 --wait=$((grace > 0 ? grace : 1)) \
+    srun "${tasks[@]}" --label --kill-on-bad-exit=0 --wait=$((grace > 0 ? grace : 1)) \
         --cpu-bind="${SLURM_CPU_BIND:-none}" "$python" -m jaxtrain "$@" 2>"$scratch/errors" &
     step=$!
     while kill -0 "$step" 2>/dev/null; do

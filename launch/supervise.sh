@@ -14,6 +14,9 @@ export JAXTRAIN_ANNOUNCE_SAVES=yes
 say() { echo "${0##*/}: $*" >&2; }
 fail() { echo "error: $*" >&2; exit 2; }
 
+# usage: among WORD WORDS...
+among() { [[ " ${*:2} " == *" $1 "* ]]; }
+
 require_number() {
     [[ $2 =~ ^(0|[1-9][0-9]{0,8})$ && $2 -ge $3 ]] || fail "$1 must be a whole number from $3 up, not '$2'."
 }

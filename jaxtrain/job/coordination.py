@@ -1,10 +1,8 @@
 """Joining the job's other processes, and comparing notes with them."""
 
 import contextlib
-import errno
 import faulthandler
 import functools
-import ipaddress
 import json
 import math
 import os
@@ -20,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.errors import InputError
+from jaxtrain.job import addresses
 from jaxtrain.job.launchers import Process
 from jaxtrain.job.team import Team
 from jaxtrain.settings.cluster import ClusterConfig
@@ -33,9 +32,7 @@ def join(process: Process, settings: ClusterConfig, gpus: list[int] | None) -> N
     faulthandler.enable(sys.__stderr__ or sys.stderr)
     # Signals are handled by `faults.StopRequests`, which this service would take SIGTERM from.
     jax.config.update("jax_enable_preemption_service", False)
-    port, loopback = process.address[1], _loopback_address(process)
-    if process.rank == 0:
-        _check_port_is_free(process, loopback)
+    listening = None if process.rank else addresses.listening_address(process, settings.startup_timeout_s)
     deadline = threading.Timer(settings.startup_timeout_s, _give_up, (process, settings.startup_timeout_s))
     deadline.daemon = True
     deadline.start()
@@ -43,7 +40,7 @@ def join(process: Process, settings: ClusterConfig, gpus: list[int] | None) -> N
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         jax.distributed.initialize(
-            f"{loopback}:{port}" if loopback else process.coordinator,
+            addresses.coordinator_of(process),
             process.count,
             process.rank,
             local_device_ids=gpus,
@@ -52,13 +49,13 @@ def join(process: Process, settings: ClusterConfig, gpus: list[int] | None) -> N
             initialization_timeout=math.ceil(settings.startup_timeout_s) + 60,
             heartbeat_timeout_seconds=settings.heartbeat_timeout_s,
             shutdown_timeout_seconds=max(settings.heartbeat_timeout_s, 60),
-            coordinator_bind_address=f"{loopback}:{port}" if loopback else None,
+            coordinator_bind_address=listening,
         )
     finally:
         deadline.cancel()
         signal.signal(signal.SIGINT, on_interrupt)
-    if loopback:
-        _keep_gloo_on(loopback)
+    if own := addresses.facing_the_coordinator(process):
+        _keep_gloo_on(own)
 
 
 def reserve_stdout(discard_the_rest: bool) -> None:
@@ -68,33 +65,6 @@ def reserve_stdout(discard_the_rest: bool) -> None:
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(os.open(os.devnull, os.O_WRONLY) if discard_the_rest else 2, 1)
-
-
-def _loopback_address(process: Process) -> str | None:
-    """By name only: many hosts resolve their own name to loopback, and must still listen for the others."""
-    host = process.address[0]
-    try:
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-    except ValueError:
-        return None
-    if not address.is_loopback:
-        return None
-    return f"[{address}]" if address.version == 6 else str(address)
-
-
-def _check_port_is_free(process: Process, loopback: str | None) -> None:
-    """gRPC crashes on a port that is taken, or shares it in silence with another job's coordinator."""
-    host = (loopback or "").strip("[]")
-    try:
-        socket.create_server(
-            (host, process.address[1]), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ).close()
-    except OSError as error:
-        cause = "the port is taken" if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
-        raise InputError(
-            f"the coordinator cannot listen on {process.coordinator}: {cause}. "
-            "Give every process another port in JAXTRAIN_COORDINATOR (or --coordinator)."
-        ) from None
 
 
 def _give_up(process: Process, seconds: float) -> None:
@@ -119,7 +89,7 @@ def _keep_gloo_on(address: str) -> None:
 
     def cpu_client() -> Any:
         client = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address.strip("[]")))
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
 

@@ -57,6 +57,10 @@ def find_process(env: Environment = os.environ) -> Process:
     return Process()
 
 
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def scheduler(env: Environment) -> str | None:
     """The batch system that this process runs under, if any."""
     return next((name for variable, name in _SCHEDULER_VARIABLES.items() if env.get(variable)), None)
@@ -142,7 +146,7 @@ def _slurm(env: Environment) -> Process | None:
     return Process(
         rank=_number(env, "SLURM_PROCID"),
         count=_number(env, tasks),
-        coordinator=f"{_first_host(nodes)}:{port}",
+        coordinator=with_port(env.get("JAXTRAIN_FIRST_NODE") or _first_host(nodes), port),
         local_rank=_number(env, "SLURM_LOCALID", 0),
         local_count=per_node[min(_number(env, "SLURM_NODEID", 0), len(per_node) - 1)],
         launcher="Slurm",
@@ -180,7 +184,7 @@ def _given_coordinator(env: Environment) -> str | None:
         return None
     # torchrun's own store already listens on MASTER_PORT.
     port = _number(env, "MASTER_PORT", 29500) + (env.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return with_port(host, port)
 
 
 def _with_coordinator(process: Process, env: Environment) -> Process:

@@ -172,7 +172,9 @@ def test_slurm_saves_before_the_time_limit_and_requeues(slurm, tmp_path, out, un
     job = submit(tmp_path, out, ["0 slow"], "--time=2", "--signal=B:USR1@30")
     log = wait_for(job, tmp_path, "COMPLETED")
     assert "Restarts=1" in output_of("scontrol", "show", "job", job) and "\x1b" not in log
-    assert "found from Slurm; the coordinator is node1:" in log and "by SIGUSR1" in log and "Resuming from step" in log
+    assert (
+        "found from Slurm; the coordinator is 127.0.0.1:" in log and "by SIGUSR1" in log and "Resuming from step" in log
+    )
     assert_is_unbroken(out, unbroken)
 
 
@@ -232,34 +234,40 @@ def test_slurm_shells_wait_for_no_peers(slurm):
     assert (shown.count("count 1"), shown.count("count 2")) == (1, 2), shown
 
 
-@pytest.fixture
-def ssh(tmp_path):
-    """Gives the variable that leads to the hosts, host0 to host3, and their daemons."""
+def configure_ssh(folder, listen_address, routes):
+    """Writes keys, `sshd_config` and `ssh_config`. Returns the variable that makes a launcher use them."""
     for key in ("host", "user"):
-        output_of("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key)
+        output_of("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
     server = {
-        "ListenAddress": "127.0.0.1",
-        "HostKey": tmp_path / "host",
-        "AuthorizedKeysFile": tmp_path / "user.pub",
+        "ListenAddress": listen_address,
+        "HostKey": folder / "host",
+        "AuthorizedKeysFile": folder / "user.pub",
         "PasswordAuthentication": "no",
         "StrictModes": "no",
         "PidFile": "none",
     }
     client = {
-        "HostName": "127.0.0.1",
         "HostKeyAlias": "testbed",
-        "IdentityFile": tmp_path / "user",
+        "IdentityFile": folder / "user",
         "IdentitiesOnly": "yes",
-        "UserKnownHostsFile": tmp_path / "known",
-    } | {f"Host host{number}\nPort": 2220 + number for number in range(4)}
-    for name, options in (("sshd_config", server), ("ssh_config", client)):
-        (tmp_path / name).write_text("".join(f"{key} {value}\n" for key, value in options.items()))
-    (tmp_path / "known").write_text(f"testbed {(tmp_path / 'host.pub').read_text()}")
+        "UserKnownHostsFile": folder / "known",
+    }
+    for name, options in (("sshd_config", server), ("ssh_config", client | routes)):
+        (folder / name).write_text("".join(f"{key} {value}\n" for key, value in options.items()))
+    (folder / "known").write_text(f"testbed {(folder / 'host.pub').read_text()}")
+    return {"JAXTRAIN_SSH": f"ssh -F {folder / 'ssh_config'}"}
+
+
+@pytest.fixture
+def ssh(tmp_path):
+    """Gives the variable that leads to the hosts, host0 to host3, and their daemons."""
+    routes = {f"Host host{number}\nHostName 127.0.0.1\nPort": 2220 + number for number in range(4)}
+    env = configure_ssh(tmp_path, "127.0.0.1", routes)
     with contextlib.ExitStack() as stack:
         hosts = Machines(stack, lambda number: ("sshd", "-D", "-f", tmp_path / "sshd_config", "-p", 2220 + number))
         ports = set(range(2220, 2224))
         assert jobs.wait_until(lambda: ports <= {each.laddr.port for each in psutil.net_connections()}, 30)
-        yield {"JAXTRAIN_SSH": f"ssh -F {tmp_path / 'ssh_config'}"}, hosts
+        yield env, hosts
 
 
 def test_ssh_restarts_stops_and_resumes(ssh, tmp_path, out, unbroken):

@@ -2,7 +2,7 @@
 # usage: sudo tests/launch/real_clusters.sh [PYTEST ARGS, such as -k slurm]
 # Runs the launch scripts under a real Slurm, sshd, mpirun and torchrun. On Debian they need:
 #   apt-get install slurmctld slurmd slurm-client munge openssh-server openssh-client openmpi-bin iproute2
-# The daemons get a temporary config and namespaces of their own: their only network is loopback, the machine's own
+# The daemons get a temporary config and namespaces of their own: they reach no network outside, the machine's own
 # Slurm and sshd are not touched, and every process ends with this script.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -21,5 +21,5 @@ printf '127.0.0.1 localhost node1 node2 node3 node4\n127.0.0.2 testbed\n' >/run/
 mount --bind /run/hosts /etc/hosts
 
 # No `exec`: as process 1, this shell reaps the daemons' orphans.
-"${JAXTRAIN_PYTHON:-.venv/bin/python}" -m pytest tests/launch/real_clusters.py -v "$@"
+"${JAXTRAIN_PYTHON:-.venv/bin/python}" -m pytest tests/launch/real_{clusters,network}.py -v "$@"
 exit

@@ -11,7 +11,9 @@ import pytest
 
 from jaxtrain.checkpoints.folders import list_checkpoints, step_of
 from jaxtrain.config import load_config
+from jaxtrain.engine.layout_trials import chosen_to_differ, name_of
 from jaxtrain.engine.training import train
+from jaxtrain.job.elasticity import plan_for
 from jaxtrain.planner import load_cluster
 from tests.launch import jobs
 from tests.training import EXPERTS, SMALL, column, write_text
@@ -177,6 +179,23 @@ def test_doctor_measures_within_and_across_processes(folder, two):
     shared, apart = report["storage"]
     assert shared["problems"] == [] and report["problems"] == apart["problems"] and "not shared" in apart["problems"][0]
     assert "not measured" not in load_cluster(folder / "cluster.yaml").source
+
+
+def test_a_job_tries_three_layouts_through_a_lack_of_memory_and_a_kill(tmp_path, settings, alone):
+    more = ["train.steps=12", "checkpoint.every=2", "cluster.heartbeat_timeout_s=10", "cluster.try_layouts=3"]
+    first, second, third = chosen_to_differ(plan_for(load_config(*settings, *more, mesh="auto"), 2, "cpu", "").rows)[:3]
+    no_room = f"1 full {second.config.mesh}"
+    env = jobs.with_faults(tmp_path, [f"{no_room}; 1 SIGKILL step 7", no_room]) | {"JAXTRAIN_GRACE_S": "2"}
+    end = jobs.run([jobs.LAUNCH / "local.sh", 2, *settings, *more, "--mesh", "auto", "--out", tmp_path / "run"], env)
+
+    assert end.returncode == 0 and "restart 1 of 3" in end.stderr, end.stderr
+    said = end.stdout + end.stderr
+    assert [said.count(f"Trying {name_of(row)}.") for row in (first, second, third)] == [1, 1, 2]
+    tried = json.loads((tmp_path / "run/summary.json").read_text())["layouts_tried"]
+    assert [each["command"] for each in tried] == [row.command for row in (first, second, third)]
+    assert "out of memory" in tried[1]["error"] and tried[0]["step_time_s"] > 0 < tried[2]["step_time_s"]
+    assert column(tmp_path / "run", "step") == list(range(1, 13))
+    assert column(tmp_path / "run", "loss") == pytest.approx(alone["dense"], abs=1e-5)
 
 
 def test_a_job_survives_kills_freezes_and_signals(folder, settings, alone):

@@ -25,13 +25,16 @@ done
 cd / && HOST=$1 exec sh -c "$2"
 """
 SRUN = """
+echo "$@" > srun.log
 while [[ $1 == --* ]]; do shift; done
 [[ ! -e down.node ]] || exit 1
 JAXTRAIN_RANK=0 exec "$@"
 """
 SLURM = {
     "srun": SRUN,
-    "scontrol": 'echo "$@" >> scontrol.log',
+    "scontrol": 'if [[ $1 == show ]]; then echo node1; else echo "$@" >> scontrol.log; fi',
+    "getent": '[[ -n ${ADDRESS:-} ]] && echo "$ADDRESS STREAM $2"',
+    "nvidia-smi": 'for ((n = 0; n < ${GPUS:-0}; n++)); do echo "GPU $n: NVIDIA H100"; done',
     "sinfo": 'echo "${NODE_STATE:-}"',
     "squeue": 'if [[ $* == *PENDING* ]]; then echo "${WAITING:-}"; else echo "${JOB_STATE:-RUNNING N/A}"; fi',
 }
@@ -42,6 +45,7 @@ class Launcher:
     def __init__(self, name, folder):
         self.name, self.folder = name, folder
         self.ranks = 1 if name == "slurm" else 2
+        self.first = {"local": ["2"], "ssh": ["hosts"], "slurm": []}[name]
         (folder / "hosts").write_text("first\nme@second\n")
         for tool, text in {"ssh": SSH, **SLURM}.items():
             jobs.executable(folder / tool, text)
@@ -58,8 +62,7 @@ class Launcher:
             "SLURM_JOB_ID": "7",
             "PATH": f"{self.folder}:{os.environ['PATH']}",
         } | env
-        first = {"local": ["2"], "ssh": ["hosts"], "slurm": []}[self.name]
-        return jobs.started([jobs.LAUNCH / f"{self.name}.sh", *first, *arguments], env, self.folder)
+        return jobs.started([jobs.LAUNCH / f"{self.name}.sh", *self.first, *arguments], env, self.folder)
 
     def run(self, body, *arguments, **env):
         with self.start(body, *arguments, **env) as job:
@@ -146,16 +149,58 @@ class TestSsh:
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
     def test_a_host_file_as_people_save_it(self, launcher, encoding):
-        text = "a slots=8\r\n# Café\r\n\r\n  b\t# spare\r\nme@a"
+        text = "a slots=1\r\n# Café\r\n\r\n  b\t# spare\r\nme@a"
         (launcher.folder / "hosts").write_bytes(text.encode(encoding))
         assert launcher.run("").returncode == 0
         assert [(each.local_rank, each.local_count) for each in launcher.places()] == [(0, 2), (0, 1), (1, 2)]
 
-    @pytest.mark.parametrize(("text", "message"), [("a\n-v", "line 2"), ("a b", "line 1"), ("# none", "no host")])
+    @pytest.mark.parametrize(
+        ("hosts", "arguments", "local_counts"),
+        [
+            ("a\nb", [], [3] * 6),
+            ("a slots=2\nb slots=2", [], [2] * 4),
+            ("a slots=1\nb slots=1", [], [1] * 2),
+            ("a\nb", ["--platform", "cpu"], [1] * 2),
+            ("a", [], [1]),
+        ],
+    )
+    def test_several_hosts_run_one_process_a_gpu_or_their_slots(self, launcher, hosts, arguments, local_counts):
+        (launcher.folder / "hosts").write_text(hosts)
+        assert launcher.run("", *arguments, GPUS="3", JAX_PLATFORMS="").returncode == 0
+        assert [each.local_count for each in launcher.places()] == local_counts
+
+    def test_a_host_that_is_cut_off_is_waited_for_at_no_cost_in_restarts(self, launcher):
+        outage = "if mkdir once; then touch down.first; (sleep 1.5; rm down.first) &>/dev/null & exit 1; fi"
+        end = launcher.run(f"if ((JAXTRAIN_RANK == 0)); then {outage}; fi", JAXTRAIN_RESTARTS="1")
+        assert end.returncode == 0 and "does not answer. Waiting" in end.stderr
+
+    def test_another_host_looks_up_the_coordinator(self, launcher):
+        launcher.run("", ADDRESS="10.0.0.7")
+        assert [each.coordinator for each in launcher.places()] == ["10.0.0.7:1234"] * 2
+
+    @pytest.mark.parametrize(
+        ("text", "message"), [("a\n-v", "line 2"), ("a b", "line 1"), ("a slots=0", "line 1"), ("# none", "no host")]
+    )
     def test_a_bad_host_file(self, launcher, text, message):
         (launcher.folder / "hosts").write_text(text)
         end = launcher.run("")
         assert end.returncode == 2 and message in end.stderr and not launcher.each("starts")
+
+
+@pytest.mark.parametrize("launcher", ["slurm"], indirect=True)
+@pytest.mark.parametrize(("asked", "is_split"), [({}, True), ({"SLURM_NTASKS_PER_NODE": "1"}, False)])
+def test_slurm_runs_one_process_a_gpu_unless_told_otherwise(launcher, asked, is_split):
+    launcher.run(
+        "",
+        SLURM_JOB_NUM_NODES="2",
+        SLURM_JOB_NODELIST="n[1-2]",
+        SLURM_GPUS_ON_NODE="8",
+        JAX_PLATFORMS="",
+        ADDRESS="10.0.0.7",
+        **asked,
+    )
+    assert launcher.each("srun")[0].startswith("--ntasks=16 --ntasks-per-node=8 ") == is_split
+    assert "JAXTRAIN_FIRST_NODE=10.0.0.7" in launcher.each("env")[0]
 
 
 @pytest.mark.parametrize("launcher", ["slurm"], indirect=True)
@@ -258,7 +303,7 @@ def test_shellcheck():
 
 
 @pytest.mark.slow
-def test_the_kubernetes_manifest_passes_its_schema_and_starts_a_job():
+def test_the_kubernetes_manifest_passes_its_schema_and_starts_a_job(tmp_path):
     service, job = yaml.safe_load_all((jobs.LAUNCH / "kubernetes.yaml").read_text())
     for resource in (service, job):
         kubernetes_validate.validate(resource, "1.33", strict=True)
@@ -267,11 +312,18 @@ def test_the_kubernetes_manifest_passes_its_schema_and_starts_a_job():
 
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    process = find_process({variable["name"]: variable.get("value", "1") for variable in container["env"]})
-    assert process.count == job["spec"]["completions"] == job["spec"]["parallelism"]
+    script, gpus = container["command"]
+    launcher = Launcher("local", tmp_path)
+    env = {variable["name"]: variable.get("value", "1") for variable in container["env"]}
+    launcher.first = [gpus]
+    assert Path(script).name == "local.sh" and launcher.run("exit 1", **env).returncode == 1
+    assert launcher.each("starts") == ["\n"] * 8 and "NCCL_SOCKET_IFNAME" not in launcher.each("env")[0]
+    assert sorted((each.rank, each.local_rank) for each in launcher.places()) == [(8 + n, n) for n in range(8)]
+    process = launcher.places()[0]
+    assert process.count == 8 * job["spec"]["completions"] == 8 * job["spec"]["parallelism"]
     assert process.address[0] == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert pod["subdomain"] == service["metadata"]["name"]
-    args = train.run_parser("train", None).parse_known_intermixed_args(
-        [a for a in container["args"][1:] if "/" not in a]
-    )[0]
+    args = train.run_parser("train", None).parse_known_intermixed_args([a for a in container["args"] if "/" not in a])[
+        0
+    ]
     assert train.config_from(args).mesh.tp == container["resources"]["limits"]["nvidia.com/gpu"]
