@@ -30,14 +30,16 @@ GPU_FLAGS = {
     "xla_gpu_dot_merger_threshold_mb": "0",
     # XLA overcounts a loop's buffers. Believing memory short, it gives up all overlap and repeats collectives.
     "xla_gpu_memory_limit_slop_factor": "300",
-    # By default XLA aborts a process whose GPUs reach a collective's first call 40 s apart, or a program's start 30 s
-    # apart. A stage of a pipeline can wait longer than that, and `cluster.stall_timeout_s` ends a real hang.
-    "xla_gpu_first_collective_call_terminate_timeout_seconds": str(NO_TIMEOUT_S),
-    "xla_gpu_executable_terminate_timeout": str(NO_TIMEOUT_S),
 }
 if JAX_VERSION == (0, 11):
     # With this fusion, it runs four of a layer's forward matmuls twice.
     GPU_FLAGS["xla_gpu_enable_dynamic_slice_fusion"] = "false"
+# By default XLA aborts a process whose GPUs reach a collective's first call 40 s apart, or a program's start 30 s
+# apart. A stage of a pipeline can wait longer than that, and `cluster.stall_timeout_s` ends a real hang.
+GPU_TIMEOUT_FLAGS = {
+    "xla_gpu_first_collective_call_terminate_timeout_seconds": str(NO_TIMEOUT_S),
+    "xla_gpu_executable_terminate_timeout": str(NO_TIMEOUT_S),
+}
 # No kernel that sums in the order in which its threads finish, and no choice of kernel by a timing.
 DETERMINISTIC_FLAGS = {"xla_gpu_deterministic_ops": "true", "xla_gpu_autotune_level": "0"}
 # Simulated devices are threads: with many on few busy cores, the last may reach a collective minutes late.
@@ -75,12 +77,13 @@ def compiler_options(platform: str, precision: str) -> dict[str, Any]:
 
 
 def gpu_flags(deterministic: bool) -> dict[str, str]:
+    """Those that bear on compiling."""
     return GPU_FLAGS | (DETERMINISTIC_FLAGS if deterministic else {})
 
 
 def configure_gpus() -> None:
     """Call before JAX starts."""
-    add_xla_flags(GPU_FLAGS)
+    add_xla_flags(GPU_FLAGS | GPU_TIMEOUT_FLAGS)
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
 
