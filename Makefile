@@ -7,7 +7,8 @@ ARGS ?=
 CUDA ?= cuda
 
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
-.PHONY: gpu-check gpu-rehearse gpu-compile planner-accuracy test-clusters test-stores test-families
+.PHONY: gpu-check gpu-rehearse gpu-compile test-gpu-compiler planner-accuracy estimate-accuracy
+.PHONY: test-clusters test-stores test-families
 .PHONY: test-browser test-doctor test-kills soak
 
 train: $(VENV)/.installed
@@ -67,13 +68,24 @@ endif
 gpu-rehearse:
 	benchmarks/gpu_check/rehearse.sh $(ARGS)
 
-# Needs XLA's GPU compiler, a 6 GB download, but no GPU.
-gpu-compile: $(VENV)/.installed-$(CUDA)
-	$(BIN)/python -m benchmarks.gpu_compile $(ARGS)
+# These four need XLA's GPU compiler, a download of several GB, but no GPU.
+WITH_GPU_COMPILER := PATH="$$PATH:$(abspath $(BIN))" tools/with_gpu_compiler.sh
+
+# Every GPU config in configs/, with cuDNN itself. It takes about an hour for each JAX.
+gpu-compile: $(VENV)/.installed-tools
+	$(WITH_GPU_COMPILER) 0.11.2 -m benchmarks.gpu_compile $(ARGS)
+	$(WITH_GPU_COMPILER) newest -m benchmarks.gpu_compile $(ARGS)
+
+test-gpu-compiler: $(VENV)/.installed-tools
+	$(WITH_GPU_COMPILER) newest -m pytest -n 2 tests/gpu_compiler $(ARGS)
 
 # Compiles 50 layouts for H100s, in about 40 CPU-minutes.
-planner-accuracy: $(VENV)/.installed-$(CUDA)
-	$(BIN)/python -m benchmarks.planner_accuracy $(ARGS)
+planner-accuracy: $(VENV)/.installed-tools
+	$(WITH_GPU_COMPILER) newest -m benchmarks.planner_accuracy $(ARGS)
+
+# Plays steps of MaxText that others have timed through the estimator.
+estimate-accuracy: $(VENV)/.installed-tools
+	$(BIN)/python -m benchmarks.timed_runs $(ARGS)
 
 # Every published model type against transformers on six layouts, against PEFT, and in bf16 and FP8. CI takes fewer.
 test-families: $(VENV)/.installed-dev

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import Documents, Mask, Options
@@ -23,7 +23,7 @@ CALLS = {
 def compiled_and_priced(call: Call, device: Any, packed: bool, deterministic: bool, **options: Any) -> tuple[int, int]:
     """In bytes. `call` has the model's own widths, and `options` go to the compiler. Nothing is allocated."""
     capability = float(device.compute_capability)
-    kernel = CudnnAttention(capability)
+    kernel, sharding = CudnnAttention(capability), NamedSharding(Mesh([device], "dp"), PartitionSpec())
 
     def both_passes(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> Any:
         mask = Mask(True, Documents(ids, ids) if packed else None)
@@ -31,7 +31,7 @@ def compiled_and_priced(call: Call, device: Any, packed: bool, deterministic: bo
         return kernel.backward(q, k, v, mask, Options(), out, lse, out)
 
     def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((call.rows, call.length, *shape), dtype, sharding=SingleDeviceSharding(device))
+        return jax.ShapeDtypeStruct((call.rows, call.length, *shape), dtype, sharding=sharding)
 
     keys = (array(call.kv_heads, width) for width in (call.head_dim, call.value_dim))
     lowered = jax.jit(both_passes).trace(array(call.heads, call.head_dim), *keys, array(dtype=jnp.int32)).lower()

@@ -108,6 +108,9 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
     peak_flops(cluster, config.train.precision)  # A GPU without this arithmetic is refused before compiling.
     contests = rule.contests_of(config, gpus_of(config, devices))
     lineup, notices = rule.usual_lineup(contests), [notice for contest in contests for notice in contest.notices]
+    for key, method in (("train.attention", lineup.attention), ("train.grouped_matmul", lineup.grouped_matmul)):
+        if method.name == "tokamax":
+            rule.refuse(key, method.name, "chooses its kernels by the GPU at hand, so it cannot compile without one")
     kernel, options = lineup.attention, {}
     if kernel.name == "cudnn":
         kernel, options = CudnnStandIn(gpu.capability, config.train.deterministic), attention_stand_in.COMPILER_OPTIONS

@@ -78,8 +78,7 @@ def _check_exchange(lineup: Lineup, mesh: Mesh) -> str | None:
 def _tokamax_kernel() -> GroupedMatmul:
     import tokamax
 
-    # Its Mosaic kernels, or its Triton ones for a product that those do not take; never its dense fallback.
-    return RaggedDot("tokamax", functools.partial(tokamax.ragged_dot_general, implementation=("mosaic", "triton")))
+    return RaggedDot("tokamax", tokamax.ragged_dot_general)
 
 
 def _rows_an_expert(config: Config) -> float:

@@ -140,7 +140,9 @@ def test_a_fresh_process_knows_every_flag_simulates_64_devices_and_caches(tmp_pa
     done = subprocess.run(
         [sys.executable, "-c", code], env=env | {"JAXTRAIN_CACHE": str(tmp_path)}, capture_output=True, text=True
     )
-    assert done.stdout == f"64 2 {len(xla.GPU_FLAGS | xla.DETERMINISTIC_FLAGS | xla.CPU_FLAGS)}\n", done.stderr
+    assert (
+        done.stdout == f"64 2 {len(xla.GPU_FLAGS | xla.GPU_TIMEOUT_FLAGS | xla.DETERMINISTIC_FLAGS | xla.CPU_FLAGS)}\n"
+    ), done.stderr
     assert list((tmp_path / "xla").iterdir())
 
 
