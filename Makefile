@@ -85,7 +85,7 @@ planner-accuracy: $(VENV)/.installed-tools
 
 # Plays steps of MaxText that others have timed through the estimator.
 estimate-accuracy: $(VENV)/.installed-tools
-	$(BIN)/python -m benchmarks.timed_runs $(ARGS)
+	$(BIN)/python -m benchmarks.peers.environments maxtext-cuda --run -m benchmarks.timed_runs $(ARGS)
 
 # Every published model type against transformers on six layouts, against PEFT, and in bf16 and FP8. CI takes fewer.
 test-families: $(VENV)/.installed-dev

@@ -4,7 +4,9 @@ model:
   preset: llama3-405b
 train:
   tokens: 15e12
-  micro_batch: 1
+  micro_batch: 2
   recompute: full
+  offload: activations
 parallel:
   zero: 3
+  zero_group: 256

@@ -14,6 +14,7 @@ from jaxtrain.paths import cache_folder
 
 PACKAGES = {
     "maxtext": ["maxtext==0.2.7"],
+    "maxtext-cuda": ["maxtext==0.2.7"],
     "torch-cuda": ["torch>=2.13", "transformers>=5"],
 }
 # MaxText lists its requirements only under extras. Its `cuda12` extra, less these, runs on CPU.
@@ -35,10 +36,12 @@ def install(peer: str, base_python: str) -> Path:
     uv = shutil.which("uv")
     pip = [uv, "pip", "install", "--compile-bytecode", "--python", python] if uv else [python, "-m", "pip", "install"]
     subprocess.run([*pip, *PACKAGES[peer]], check=True)
-    if peer == "maxtext":
+    if peer.startswith("maxtext"):
         listed = subprocess.check_output([python, "-c", LIST_REQUIREMENTS], text=True).splitlines()
         wanted = [line.partition(";")[0] for line in listed if re.search(r"extra == .cuda12.", line)]
         subprocess.run([*pip, NEWEST_JAX, *(name for name in wanted if not NEEDS_A_GPU.search(name))], check=True)
+    if peer == "maxtext-cuda":  # XLA's GPU compiler, and jaxtrain to play what it makes.
+        subprocess.run([*pip, "--editable", f"{Path(__file__).parents[2]}[cuda]"], check=True)
     (folder / "installed").touch()
     return python
 
@@ -47,12 +50,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("peer", choices=PACKAGES)
     parser.add_argument("--python", help="the interpreter to build on (MaxText needs 3.12)")
+    parser.add_argument("--run", nargs=argparse.REMAINDER, metavar="ARG", help="then run its Python with these")
     args = parser.parse_args()
-    base_python = args.python or (shutil.which("python3.12") if args.peer == "maxtext" else sys.executable)
+    base_python = args.python or (shutil.which("python3.12") if "maxtext" in args.peer else sys.executable)
     if not base_python:
         parser.error("MaxText needs Python 3.12, and python3.12 is not on PATH. Name one with --python.")
-    print(f"{args.peer} is installed: {python_of(args.peer) or install(args.peer, base_python)}")
-    return 0
+    python = python_of(args.peer) or install(args.peer, base_python)
+    print(f"{args.peer} is installed: {python}", flush=True)
+    return subprocess.run([python, *args.run], check=False).returncode if args.run else 0
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def test_by_time_the_gpu_compiler_hides_rings_zeros_transfers_and_those_between_
 
 
 def test_what_is_offloaded_leaves_the_gpu():
-    sizes = "model.hidden=256 model.mlp=512 model.layers=16 data.seq_len=1024 train.micro_batch=4 train.precision=bf16 train.recompute=full"
+    sizes = "model.hidden=256 model.mlp=512 model.layers=16 data.seq_len=1024 train.micro_batch=4"
+    sizes += " train.precision=bf16 train.recompute=full"
     plain, offloaded = (
         compile_for(small_config(settings=f"{sizes} train.offload={it}"), "h100") for it in ("none", "both")
     )

@@ -29,6 +29,7 @@ def test_inside_a_node_the_rate_follows_the_size_and_the_group(kind, mib, ranks,
 @pytest.mark.parametrize(("ranks", "ms"), [(64, 0.15), (256, 0.56), (1024, 2.2)])
 def test_across_nodes_a_ring_has_nccls_latency(ranks, ms):
     assert 1e3 * collective_seconds(H100, "all_gather", 1, ranks, 8) == pytest.approx(ms, rel=0.03)
+    assert 1e3 * collective_seconds(H100, "all_gather", 1, ranks, 8, arrays=7) == pytest.approx(7 * ms, rel=0.03)
 
 
 def test_one_update_a_peer_gets_two_percent_of_nvlink():

@@ -51,7 +51,7 @@ def _collective_seconds(schedule: Schedule, op: Instruction, size: float, cluste
     local = sum(member // per_node == group[0] // per_node for member in group)
     if kind == "ragged_all_to_all" and local == len(group):
         return float(ragged_seconds(cluster, size, updates=math.prod(schedule.operands(op)[2].shape)))
-    return float(collective_seconds(cluster, kind.removeprefix("ragged_"), size, len(group), local))
+    return float(collective_seconds(cluster, kind.removeprefix("ragged_"), size, len(group), local, len(op.operands)))
 
 
 def _host_copy(schedule: Schedule, op: Instruction, cluster: Cluster) -> Transfer | None:

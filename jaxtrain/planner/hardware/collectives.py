@@ -37,8 +37,13 @@ RING_START_US = 14
 _USUAL_ALL_TO_ALL_SHARE = KernelRates().all_to_all_share
 
 
-def collective_seconds(cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values) -> Values:
-    """Of `size` bytes on its larger side, among `ranks` of which `local` share a node. `kind` is in `H100_GBPS`."""
+def collective_seconds(
+    cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values, arrays: int = 1
+) -> Values:
+    """Of `size` bytes on its larger side, among `ranks` of which `local` share a node. `kind` is in `H100_GBPS`.
+
+    XLA may have combined several `arrays` into one collective.
+    """
     kernels, on_wire = cluster.kernel_rates, size * _wire_share(kind, ranks)
     scale = cluster.network.node_gbps / H100_NODE_GBPS
     scale *= kernels.all_to_all_share / _USUAL_ALL_TO_ALL_SHARE if kind == "all_to_all" else 1
@@ -53,7 +58,7 @@ def collective_seconds(cluster: Cluster, kind: str, size: Values, ranks: Values,
         across = np.maximum(leaving / port, on_wire / peak) + kernels.cross_collective_us * 1e-6
     else:
         # Each member on a node has a port of its own, and NCCL runs a ring through each.
-        across = on_wire / np.minimum(peak, local * port) + _ring_latency(kernels, kind, ranks, local)
+        across = on_wire / np.minimum(peak, local * port) + _ring_latency(kernels, kind, ranks, local, arrays)
     return np.where(crosses, across, inside)
 
 
@@ -82,9 +87,10 @@ def _h100_bytes_per_s(kind: str, size: Values, ranks: Values) -> Values:
     return table[row, below] + (place - below) * np.diff(table)[row, below]
 
 
-def _ring_latency(kernels: KernelRates, kind: str, ranks: Values, local: Values) -> Values:
+def _ring_latency(kernels: KernelRates, kind: str, ranks: Values, local: Values, arrays: int) -> Values:
+    """As in NCCL's model, each array goes round a ring by itself, and a tree passes them all at once."""
     nodes = ranks / local
     hops = (ranks - nodes) * kernels.node_hop_us + (nodes - 1) * kernels.cross_hop_us
     if kind == "all_reduce":  # NCCL takes a tree where a ring's hops would cost more.
-        hops = 2 * ((local - 1) * kernels.node_hop_us + np.log2(nodes) * kernels.cross_hop_us)
-    return np.maximum(RING_START_US + hops, kernels.cross_collective_us) * 1e-6
+        hops, arrays = 2 * ((local - 1) * kernels.node_hop_us + np.log2(nodes) * kernels.cross_hop_us), 1
+    return arrays * np.maximum(RING_START_US + hops, kernels.cross_collective_us) * 1e-6

@@ -62,7 +62,7 @@ class KernelRates(Section):
     hidden_all_to_all_share: Fraction = 0.69
     """The most of an all-to-all that compute beside it hides; and of a ragged one."""
     hidden_ragged_share: Fraction = 0.165
-    overlap_slowdown: Fraction = 0.1
+    overlap_slowdown: Fraction = 0.189
     """Compute lost, for each second of a collective that runs beside it."""
 
     def given(self) -> dict[str, Any]:
