@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxtrain.parallel.collectives import KINDS
-from jaxtrain.tracing.equations import inputs_of, matmul_flops, needed_equations, variables
+from jaxtrain.tracing.equations import MATMULS, inputs_of, matmul_flops, needed_equations, variables
 from jaxtrain.tracing.loops import expected_trips
 
 
@@ -39,7 +39,7 @@ def count(jaxpr: Any) -> Counts:
     flops = 0.0
     calls: dict[tuple[str, tuple[str, ...]], list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
     for eqn, trips in equations(jaxpr):
-        if eqn.primitive.name == "dot_general":
+        if eqn.primitive.name in MATMULS:
             flops += trips * matmul_flops(eqn)
         elif eqn.primitive.name in KINDS and trips:
             entry = calls[KINDS[eqn.primitive.name], users_axes(eqn.params.get("axes") or eqn.params["axis_name"])]

@@ -16,9 +16,11 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxtrain.errors import InputError
+from jaxtrain.tracing.editions import running_own_code
 from jaxtrain.tracing.equations import inputs_of, multiplies, needed_equations, outputs_of
 from jaxtrain.tracing.rounding import before_rounding
 from jaxtrain.tracing.saving import SAVED, Kind
+from jaxtrain.tracing.sources import blaming_own_code
 
 Weights = dict[str, Array]
 Shapes = list[jax.ShapeDtypeStruct]
@@ -90,7 +92,8 @@ class TracedLayer:
             return y, reports, dx, gradients
 
         arguments = weights, jax.ShapeDtypeStruct((), jnp.int32), batch, x, x
-        self._traced, shapes = jax.make_jaxpr(whole, return_shape=True)(*arguments)
+        with running_own_code(), blaming_own_code("tracing a layer and its gradient"):
+            self._traced, shapes = jax.make_jaxpr(whole, return_shape=True)(*arguments)
         jaxpr, self._report_shapes = self._traced.jaxpr, shapes[1]
         self._eqns, self._constants = jaxpr.eqns, list(jaxpr.constvars)
         self.weights, self._number, self._batch, self._x, self._dy = _arranged(arguments, jaxpr.invars)

@@ -1,28 +1,16 @@
 """What a user's traced function does: whether it is elementwise, whether it loops, and a fingerprint of it."""
 
 import hashlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
-# A primitive that is missing here costs speed, never correctness.
-_ELEMENTWISE = frozenset(
-    """abs add add_any and atan atan2 atanh cbrt ceil clamp convert_element_type copy cos div eq erf exp exp2 expm1
-    floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow reduce_precision rem round
-    rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
+from jaxtrain.tracing.equations import ELEMENTWISE, all_equations
+
 _CALLS = frozenset({"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"})
 _CONTROL_FLOW = frozenset({"while", "scan", "cond"})
-
-
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _all_scalars(atoms: Any) -> bool:
@@ -40,13 +28,13 @@ def is_elementwise(jaxpr: Any) -> bool:
             return all(map(is_elementwise, jaxprs_in_params(eqn.params)))
         if name == "broadcast_in_dim":
             return _all_scalars(eqn.invars)
-        return name in _ELEMENTWISE or _all_scalars([*eqn.invars, *eqn.outvars])
+        return name in ELEMENTWISE or _all_scalars([*eqn.invars, *eqn.outvars])
 
     return _all_scalars(jaxpr.constvars) and all(map(keeps_entries_apart, jaxpr.eqns))
 
 
 def has_control_flow(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name in _CONTROL_FLOW for eqn in _equations(jaxpr))
+    return any(eqn.primitive.name in _CONTROL_FLOW for eqn in all_equations(jaxpr))
 
 
 def fingerprint(closed: Any) -> str:

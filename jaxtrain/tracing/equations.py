@@ -1,11 +1,21 @@
 """Reads a jaxpr: which equations a value needs, and which of them multiply matrices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+# A primitive that is missing here is taken to mix its entries.
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
+    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not or polygamma
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+)
+MATMULS = ("dot_general", "conv_general_dilated")
 
 
 def needed_equations(eqns: list[JaxprEqn], results: Any, given: Iterable[Any] = ()) -> list[JaxprEqn]:
@@ -35,13 +45,38 @@ def inputs_of(eqns: list[JaxprEqn], results: Any = ()) -> list[Any]:
     return [var for var in dict.fromkeys(used) if var not in made]
 
 
+def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """With those in the bodies of loops and calls."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from all_equations(inner)
+
+
 def multiplies(eqn: JaxprEqn) -> bool:
     """Whether it is a matmul, or holds one."""
     inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
-    return eqn.primitive.name in ("dot_general", "conv_general_dilated") or any(map(multiplies, inner))
+    return eqn.primitive.name in MATMULS or any(map(multiplies, inner))
+
+
+def summed_entries(eqn: Any) -> int:
+    """Of one of `MATMULS`: how many products make one entry of its result."""
+    numbers, (left, right) = eqn.params["dimension_numbers"], (var.aval.shape for var in eqn.invars)
+    if eqn.primitive.name == "dot_general":
+        return math.prod(left[dimension] for dimension in numbers[0][0])
+    return math.prod(right[dimension] for dimension in numbers.rhs_spec[1:])
 
 
 def matmul_flops(eqn: Any) -> int:
-    """Of a `dot_general`."""
-    (contracted, _), _ = eqn.params["dimension_numbers"]
-    return 2 * math.prod(eqn.invars[0].aval.shape[dimension] for dimension in contracted) * eqn.outvars[0].aval.size
+    return 2 * summed_entries(eqn) * eqn.outvars[0].aval.size
+
+
+def scan_operands(scan: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried. The rest are scanned."""
+    # JAX's versions describe these differently, but what is scanned always has one more dimension outside.
+    body = scan.params["jaxpr"].jaxpr
+    unscanned, carried = (
+        sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(*sides, strict=True))
+        for sides in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
+    return unscanned - carried, carried

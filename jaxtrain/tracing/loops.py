@@ -27,8 +27,8 @@ def when(condition: Array | int, body: Callable[[State], State], state: State, *
 
 
 def expected_trips(scope: str) -> float:
-    """Reads the label back from a loop's name scope."""
-    return float(re.findall(r"trips_([\d.]+)", scope)[-1])
+    """Reads the label back from a loop's name scope. A layer's own `while_loop` has none, and counts once."""
+    return float([1, *re.findall(r"trips_([\d.]+)", scope)][-1])
 
 
 # Inside loops, these stand for `array[index]` and `array.at[index]`, which become gathers and scatters with bounds

@@ -1,9 +1,11 @@
 """Marks the values that a layer may save for its backward pass. Whatever is not saved is computed again."""
 
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+
+from jaxtrain.errors import InputError, suggest
 
 Tree = TypeVar("Tree")
 # decision: a discrete choice, which rounding must not flip between the two passes
@@ -20,4 +22,6 @@ SAVED: dict[str, tuple[Kind, ...]] = {
 
 
 def keep(values: Tree, kind: Kind) -> Tree:
+    if kind not in get_args(Kind):
+        raise InputError(f"keep has no kind {kind}. {suggest(str(kind), get_args(Kind))}")
     return jax.tree.map(lambda value: checkpoint_name(value, kind), values)

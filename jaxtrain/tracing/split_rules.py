@@ -1,0 +1,403 @@
+"""What one primitive makes of values that are split over devices along some axis.
+
+Each equation comes as a pair: traced at two sizes of that axis. So the dimension that differs between the two is the
+one that is split, and any other difference means that the equation would depend on the split.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NamedTuple
+
+from jaxtrain.tracing.equations import ELEMENTWISE
+
+# An equation, after those whose bodies it is in.
+Where = tuple[Any, ...]
+# The lengths, in the two traces, of each stretch of a dimension that is dealt out to the devices by itself.
+# A sequence is one run; two rows that were flattened into one dimension are two. Equal lengths are not dealt out.
+Runs = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """The same on every device."""
+
+    is_zero: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    dimension: int
+    runs: Runs | None
+    """None if the value is the same all along the dimension, so that any runs will do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """Each device holds one term of a sum."""
+
+    where: Where = dataclasses.field(default=(), compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrong:
+    """It differs from what one device would compute."""
+
+    cause: Literal["mixes", "depends on size", "split twice", "misplaced", "gradient"]
+    where: Where = dataclasses.field(default=(), compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """An `arange` along the split dimension. It is right only as an index into that dimension."""
+
+    where: Where = dataclasses.field(compare=False)
+    column: int = 0
+    """Its place among the indices that it was joined with, and then their runs."""
+    runs: Runs | None = None
+    is_sign: bool = False
+    """Whether it is only the test for a negative index, which never holds."""
+
+
+State = Whole | Split | Partial | Wrong | Counter
+
+
+class Pair(NamedTuple):
+    """An equation of the first trace, and its twin in the second."""
+
+    one: Any
+    other: Any
+    where: Where
+
+    @property
+    def name(self) -> str:
+        return self.one.primitive.name
+
+    def sizes(self, operand: int, dimension: int) -> tuple[int, int]:
+        return self.one.invars[operand].aval.shape[dimension], self.other.invars[operand].aval.shape[dimension]
+
+    def setting(self, key: str, dimension: int) -> tuple[int, int]:
+        return self.one.params[key][dimension], self.other.params[key][dimension]
+
+    def results(self, runs: Runs | None) -> list[State]:
+        """Each is split along the dimension that differs, and has lost the split if none does."""
+        found = (by_shape(*twins, self.where) for twins in zip(self.one.outvars, self.other.outvars, strict=True))
+        return [
+            Split(it.dimension, runs) if isinstance(it, Split) else it if isinstance(it, Wrong) else self.mixes()[0]
+            for it in found
+        ]
+
+    def all(self, state: State) -> list[State]:
+        return [state] * len(self.one.outvars)
+
+    def mixes(self) -> list[State]:
+        return self.all(Wrong("mixes", self.where))
+
+
+def by_shape(one: Any, other: Any, where: Where = ()) -> State:
+    """The state of a variable that is split in the plainest way, if at all."""
+    if one.aval.ndim != other.aval.ndim:
+        return Wrong("depends on size", where)
+    sizes = list(zip(one.aval.shape, other.aval.shape, strict=True))
+    dimensions = [dimension for dimension, (a, b) in enumerate(sizes) if a != b]
+    if len(dimensions) > 1:
+        return Wrong("split twice", where)
+    return Split(dimensions[0], (sizes[dimensions[0]],)) if dimensions else Whole()
+
+
+def as_wrong(state: State, where: Where) -> Wrong:
+    """For a state that cannot be used at `where`. The fault lies where it was made, if that is known."""
+    if isinstance(state, Wrong | Partial | Counter):
+        cause = (
+            state.cause if isinstance(state, Wrong) else "mixes" if isinstance(state, Partial) else "depends on size"
+        )
+        return Wrong(cause, state.where or where)  # type: ignore[arg-type]
+    return Wrong("misplaced", where)
+
+
+def agree(states: Sequence[State]) -> tuple[bool, Runs | None]:
+    """Whether the split ones are dealt out alike, and how."""
+    found = {state.runs for state in states if isinstance(state, Split) and state.runs}
+    return len(found) < 2, next(iter(found), None)
+
+
+def apply(pair: Pair, states: list[State]) -> list[State]:
+    """The states of the results. Whatever is not known to be right is wrong."""
+    if any(isinstance(state, Counter) for state in states) and (found := _of_counter(pair, states)):
+        return found
+    if faults := [state for state in states if isinstance(state, Wrong)] + [
+        it for it in states if isinstance(it, Counter)
+    ]:
+        # A mean divides its sum by a constant that follows the size, and is better named for the sum.
+        sums = [state for state in states if isinstance(state, Partial) and not faults[0].where]
+        return pair.all(as_wrong([*sums, *faults][0], pair.where))
+    if any(isinstance(state, Partial) for state in states):
+        return _of_partial(pair, states)
+    if not _have_same_settings(pair):
+        return pair.all(Wrong("depends on size", pair.where))
+    if not any(isinstance(state, Split) for state in states):
+        return _of_whole(pair, states)
+    if rule := _RULES.get("scatter" if pair.name.startswith("scatter") else pair.name):
+        return rule(pair, states)
+    return _apart_from(pair, states, _worked_along(pair))
+
+
+# These only move entries, so they keep a zero a zero and a term a term.
+_MOVES = frozenset(
+    """broadcast_in_dim concatenate copy device_put name optimization_barrier pad reshape rev sharding_constraint slice
+    split squeeze stack stop_gradient tile transpose unstack xla_metadata_value""".split()  # noqa: SIM905
+)
+_LAST_TWO = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
+# They hold shapes, so the rules compare them.
+_BOUNDS = "start_indices", "limit_indices"
+_SIZED = frozenset({"shape", "new_sizes", "sizes", "slice_sizes", "reps", "feature_group_count", *_BOUNDS})
+
+
+def _have_same_settings(pair: Pair, ignored: Collection[str] = _SIZED) -> bool:
+    plain = (key for key, value in pair.one.params.items() if isinstance(value, int | float | tuple))
+    # As text, so that NaN equals itself.
+    return all(repr(pair.one.params[key]) == repr(pair.other.params[key]) for key in plain if key not in ignored)
+
+
+def _worked_along(pair: Pair) -> Collection[int] | None:
+    """The operands' dimensions along which a primitive mixes entries; None if it may be any."""
+    name, settings = pair.name, pair.one.params
+    last = pair.one.invars[0].aval.ndim - 1
+    if name in _LAST_TWO:
+        return last - 1, last
+    if name == "fft":
+        return range(last, last - len(settings["fft_lengths"]), -1)
+    if name in ("rev", "reduce"):
+        return settings["dimensions"]
+    if name.startswith("reduce_window"):
+        keys = "window_dimensions", "window_strides", "base_dilation", "padding"
+        return [at for at, each in enumerate(zip(*map(settings.get, keys), strict=True)) if each != (1, 1, 1, (0, 0))]
+    if name == "pad":
+        return [at for at, padding in enumerate(settings["padding_config"]) if any(padding)]
+    if name in ELEMENTWISE or name == "bitcast_convert_type":
+        return ()
+    if name.startswith(("reduce_", "argm")) and "axes" in settings:
+        return settings["axes"]
+    if name.startswith("cum") or name in ("top_k", "approx_top_k", "sort", "unstack", "lu_pivots_to_permutation"):
+        return [settings.get("axis", settings.get("dimension", settings.get("reduction_dimension", last))) % (last + 1)]
+    return () if name in _MOVES else None
+
+
+def _apart_from(pair: Pair, states: list[State], mixed: Collection[int] | None) -> list[State]:
+    """For a primitive that treats entries apart along all but the `mixed` dimensions."""
+    are_alike, runs = agree(states)
+    if mixed is None or not are_alike or any(isinstance(it, Split) and it.dimension in mixed for it in states):
+        return pair.mixes()
+    return pair.results(runs)
+
+
+def _of_whole(pair: Pair, states: list[State]) -> list[State]:
+    shaped = [by_shape(*twins, pair.where) for twins in zip(pair.one.outvars, pair.other.outvars, strict=True)]
+    if all(isinstance(state, Whole) for state in shaped) and _have_same_settings(pair, ignored=()):
+        keeps_zero = pair.name in _MOVES or pair.name == "convert_element_type"
+        return pair.all(Whole(keeps_zero and all(state == Whole(is_zero=True) for state in states)))
+    if isinstance(result := shaped[0], Split):
+        if pair.name == "iota" and pair.one.params["dimension"] == result.dimension:
+            return [Counter(pair.where)]
+        if pair.name in ("broadcast_in_dim", "iota"):
+            return pair.results(None)
+        if pair.name == "tile":
+            return pair.results(None if pair.sizes(0, result.dimension) == (1, 1) else result.runs)
+    return pair.all(Wrong("depends on size", pair.where))
+
+
+def _of_partial(pair: Pair, states: list[State]) -> list[State]:
+    """A term stays one under whatever is linear in it."""
+    name, first = pair.name, next(state for state in states if isinstance(state, Partial))
+    are_terms = [isinstance(state, Partial) or state == Whole(is_zero=True) for state in states]
+    are_whole = [isinstance(state, Whole) for state in states]
+    if name in ("mul", "dot_general"):
+        is_linear = any(are_whole)
+    elif name in ("div", "gather", "dynamic_slice"):
+        is_linear = all(are_whole[1:])
+    elif name == "select_n":
+        is_linear = are_whole[0] and all(are_terms[1:])
+    elif name == "convert_element_type":
+        before, after = (var.aval.dtype.kind in "iub" for var in (*pair.one.invars, *pair.one.outvars))
+        is_linear = pair.one.outvars[0].aval.dtype != bool and before >= after
+    else:
+        is_linear = all(are_terms) and (
+            name in _MOVES or name in ("add", "add_any", "sub", "neg", "reduce_sum", "cumsum")
+        )
+    return pair.all(first if is_linear and _have_same_settings(pair, ignored=()) else as_wrong(first, pair.where))
+
+
+def _of_counter(pair: Pair, states: list[State]) -> list[State] | None:
+    """Follows `x[jnp.arange(len(x)), chosen]` from the `arange` to the gather or the scatter."""
+    at, counter = next((at, state) for at, state in enumerate(states) if isinstance(state, Counter))
+    name, others = pair.name, [*states[:at], *states[at + 1 :]]
+    if counter.is_sign:
+        return [states[1]] if name == "select_n" and at == 0 else None
+    if not all(isinstance(state, Whole | Split) for state in others):
+        return None
+    counted: Any = by_shape(pair.one.invars[at], pair.other.invars[at])
+    if name == "lt" and states == [counter, Whole(is_zero=True)]:
+        return [dataclasses.replace(counter, is_sign=True)]
+    if name in ("broadcast_in_dim", "convert_element_type", "reshape") and counter == Counter(()):
+        moved = apply(pair, [counted])[0]
+        return [counter] if isinstance(moved, Split) and moved.runs == counted.runs else None
+    if name == "concatenate" and counter == Counter(()):
+        last, (are_alike, runs) = pair.one.invars[0].aval.ndim - 1, agree(others)
+        are_columns = all(pair.sizes(number, last) == (1, 1) for number in range(len(states)))
+        return [Counter(counter.where, at, runs)] if are_alike and are_columns else None
+    if (name == "gather" or name.startswith("scatter")) and at == 1 and isinstance(operand := states[0], Split):
+        indexed = _indexed_dimensions(pair)[counter.column]
+        if operand.dimension == indexed and (pair.sizes(0, indexed),) == counted.runs:
+            return _apart_from(pair, [*others, Split(indexed, counter.runs)], ())
+    return None
+
+
+def _runs_of(pair: Pair, states: list[State], operand: int, dimension: int) -> Runs:
+    return getattr(states[operand], "runs", None) or (pair.sizes(operand, dimension),)
+
+
+def _reshape(pair: Pair, states: list[State]) -> list[State]:
+    """The runs keep their places in memory, and must fall along one dimension of the result."""
+    given: Any = states[0]
+    (result,) = pair.results(None)
+    if not isinstance(result, Split) or pair.one.params["dimensions"] is not None:
+        return pair.mixes()
+    sides = (pair.one.invars[0].aval.shape, given.dimension), (pair.one.outvars[0].aval.shape, result.dimension)
+    (outer, inner), (new_outer, new_inner) = ((math.prod(it[:at]), math.prod(it[at + 1 :])) for it, at in sides)
+    if given.runs is None and new_outer % outer == 0 and new_inner % inner == 0:
+        return [result]
+    common = math.gcd(outer, new_outer)
+    flat = [(a * inner, b * inner) for a, b in _runs_of(pair, states, 0, given.dimension)] * (outer // common)
+    own = flat[: len(flat) // (new_outer // common)]
+    if own * (new_outer // common) != flat or any(length % new_inner for run in set(own) for length in run):
+        return pair.mixes()
+    return pair.results(tuple((a // new_inner, b // new_inner) for a, b in own))
+
+
+def _between(pair: Pair, given: Any, start: tuple[int, int], stop: tuple[int, int]) -> State:
+    """A stretch of the split dimension, which must be whole runs."""
+    runs = _runs_of(pair, [given], 0, given.dimension)
+    edges = list(itertools.accumulate(runs, lambda edge, run: (edge[0] + run[0], edge[1] + run[1]), initial=(0, 0)))
+    if start not in edges or stop not in edges:
+        return pair.mixes()[0]
+    inside = runs[edges.index(start) : edges.index(stop)]
+    return Whole() if all(a == b for a, b in inside) else Split(given.dimension, given.runs and inside)
+
+
+def _slice(pair: Pair, states: list[State]) -> list[State]:
+    given: Any = states[0]
+    at, strides = given.dimension, pair.one.params["strides"]
+    part = _between(pair, given, *(pair.setting(key, at) for key in _BOUNDS))
+    bounds = (pair.setting(key, it) for key in _BOUNDS for it in range(pair.one.invars[0].aval.ndim) if it != at)
+    return pair.mixes() if any(a != b for a, b in bounds) or (strides and strides[at] > 1) else [part]
+
+
+def _split(pair: Pair, states: list[State]) -> list[State]:
+    given: Any = states[0]
+    if given.dimension != pair.one.params["axis"]:
+        return pair.results(given.runs)
+    edges = zip(*(itertools.accumulate(it.params["sizes"], initial=0) for it in (pair.one, pair.other)), strict=True)
+    return [_between(pair, given, *span) for span in itertools.pairwise(edges)]
+
+
+def _concatenate(pair: Pair, states: list[State]) -> list[State]:
+    at = pair.one.params["dimension"]
+    if not any(isinstance(state, Split) and state.dimension == at for state in states):
+        return _apart_from(pair, states, [at])
+    return pair.results(tuple(run for number in range(len(states)) for run in _runs_of(pair, states, number, at)))
+
+
+def _tile(pair: Pair, states: list[State]) -> list[State]:
+    given: Any = states[0]
+    times, other_times = pair.setting("reps", given.dimension)
+    return pair.results(given.runs and given.runs * times) if times == other_times else pair.mixes()
+
+
+def _reduce_sum(pair: Pair, states: list[State]) -> list[State]:
+    given: Any = states[0]
+    return _summed(pair, states) if given.dimension in pair.one.params["axes"] else pair.results(given.runs)
+
+
+def _summed(pair: Pair, states: list[State]) -> list[State]:
+    """Over the split dimension. A stretch that every device holds would be counted once for each."""
+    are_alike, runs = agree(states)
+    return [Partial(pair.where)] if are_alike and all(a != b for a, b in runs or ()) else pair.mixes()
+
+
+def _dot_general(pair: Pair, states: list[State]) -> list[State]:
+    summed = zip(states, pair.one.params["dimension_numbers"][0], strict=True)
+    if any(isinstance(state, Split) and state.dimension in dimensions for state, dimensions in summed):
+        return _summed(pair, states)
+    results = pair.results(agree(states)[1])
+    return results if isinstance(results[0], Wrong) else _apart_from(pair, states, ())
+
+
+def _convolution(pair: Pair, states: list[State]) -> list[State]:
+    """It treats rows apart, and groups of features, and the features that it makes in a single group."""
+    numbers, groups = pair.one.params["dimension_numbers"], pair.one.params["feature_group_count"]
+    by_row, by_input, by_output = numbers.lhs_spec[0], numbers.lhs_spec[1], numbers.rhs_spec[0]
+    split = tuple(getattr(state, "dimension", None) for state in states)
+    if pair.one.params["batch_group_count"] > 1:
+        return pair.mixes()
+    if split == (by_row, None) or (split == (None, by_output) and groups == 1):
+        return _apart_from(pair, states, ())
+    if split != (by_input, by_output):
+        return pair.mixes()
+
+    def in_groups(operand: int, dimension: int) -> list[tuple[float, float]]:
+        width = pair.sizes(operand, dimension)[0] / groups
+        return [(a / width, b / width) for a, b in _runs_of(pair, states, operand, dimension)]
+
+    inputs = in_groups(0, by_input)
+    if inputs != in_groups(1, by_output) or any(count % 1 for run in inputs for count in run):
+        return pair.mixes()
+    return pair.results(_runs_of(pair, states, 1, by_output))
+
+
+def _indexed_dimensions(pair: Pair) -> Sequence[int]:
+    numbers = pair.one.params["dimension_numbers"]
+    return numbers.start_index_map if pair.name == "gather" else numbers.scatter_dims_to_operand_dims
+
+
+def _gather(pair: Pair, states: list[State]) -> list[State]:
+    """Also a dynamic slice, whose start is moved to 0 along a dimension that it takes whole."""
+    if isinstance(operand := states[0], Split):
+        at, numbers = operand.dimension, pair.one.params.get("dimension_numbers")
+        is_taken_whole = pair.setting("slice_sizes", at) == pair.sizes(0, at)
+        is_indexed = numbers and at in numbers.start_index_map
+        if is_indexed or not (is_taken_whole or (numbers and at in numbers.operand_batching_dims)):
+            return pair.mixes()
+    return _apart_from(pair, states, ())
+
+
+def _scatter(pair: Pair, states: list[State]) -> list[State]:
+    operand, _, updates = states
+    if operand == Whole(is_zero=True) and pair.name in ("scatter-add", "scatter_add"):
+        return _summed(pair, states)
+    if isinstance(operand, Split) and isinstance(updates, Split) and operand.dimension not in _indexed_dimensions(pair):
+        return _apart_from(pair, states, ())
+    return pair.mixes()
+
+
+def _dynamic_update_slice(pair: Pair, states: list[State]) -> list[State]:
+    operand = states[0]
+    covers_it = isinstance(operand, Split) and pair.sizes(0, operand.dimension) == pair.sizes(1, operand.dimension)
+    return _apart_from(pair, states, () if covers_it else None)
+
+
+_RULES: dict[str, Callable[[Pair, list[State]], list[State]]] = {
+    "concatenate": _concatenate,
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot_general,
+    "dynamic_slice": _gather,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "gather": _gather,
+    "optimization_barrier": lambda pair, states: states,
+    "reduce_sum": _reduce_sum,
+    "reshape": _reshape,
+    "scatter": _scatter,
+    "slice": _slice,
+    "split": _split,
+    "tile": _tile,
+}
