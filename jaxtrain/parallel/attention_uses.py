@@ -20,7 +20,7 @@ def attention_uses(
     """Of one micro-batch on one `tp` rank, with the rows whole."""
     blueprint, dtype = blueprint_of(model), np.dtype(DTYPES[precision]).name
     for group in blueprint.groups:
-        for call in (trace_costs(blueprint, group, tp) if tp > 1 else trace_costs(blueprint, group)).attention:
+        for call in trace_costs(blueprint, group, tp, length=length).attention:
             windows = tuple(size if size < length else NO_WINDOW for size in call.windows)
             asked = dtype, call.head_dim, call.value_dim, many_documents, windows, call.options
             yield Use(*asked, rows=rows, length=length, heads=call.heads, kv_heads=call.kv_heads)

@@ -2,12 +2,12 @@
 
 Attention and the exchange of experts' rows are stand-ins, since their cost follows from the layout and not from the
 layer. The trace has a prime number of tokens and another of experts' rows, so a size shows which it grows with.
+A layer that mixes tokens may cut a row into chunks, pad it or square it, so it gets that many rows of the real length.
 """
 
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxtrain.kernels.attention import NO_WINDOW
 from jaxtrain.model.blueprint import Blueprint, Group
-from jaxtrain.parallel import context
+from jaxtrain.parallel import context, mixing
 from jaxtrain.parallel.collectives import KINDS
 from jaxtrain.parallel.fp8_tensor import Fp8TensorParallel
 from jaxtrain.parallel.layout import RULES, TENSOR, defers_gradient, tensor_axis_sizes
@@ -26,11 +26,12 @@ from jaxtrain.parallel.operations import Methods, Tokens, run_layer
 from jaxtrain.parallel.passes import Pass, TracedLayer
 from jaxtrain.parallel.stand_ins import ROWS, TOKENS, AttentionCall, StandIns, stand_in
 from jaxtrain.parallel.tensor import TensorParallel
-from jaxtrain.tracing.equations import matmul_flops, multiplies, variables
+from jaxtrain.tracing.equations import MATMULS, matmul_flops, multiplies, summed_entries, variables
 from jaxtrain.tracing.saving import SAVED
 
 # These only relabel a value.
 _FREE = ("name", "reshape", "squeeze", "copy", "stop_gradient")
+USUAL_LENGTH = 1024
 
 
 class Amount(NamedTuple):
@@ -93,6 +94,10 @@ class Product(NamedTuple):
     """[kind of recomputation, pass]"""
 
 
+# For a layer that has none: the planner's arrays of matmuls may not be empty.
+_NO_MATMUL = Product._make([*[Extent(1, 0, 0)] * 3, 4, 4, False, ((0, 0, 0),) * len(SAVED)])
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerCosts:
     by_recompute: dict[str, Costs]
@@ -102,11 +107,27 @@ class LayerCosts:
     products: tuple[Product, ...]
 
 
-@functools.lru_cache(maxsize=1024)
 def trace_costs(
-    blueprint: Blueprint, group: Group, tp: int = 1, dtype: Any = jnp.float32, in_fp8: bool = False
+    blueprint: Blueprint,
+    group: Group,
+    tp: int = 1,
+    dtype: Any = jnp.float32,
+    in_fp8: bool = False,
+    length: int | None = None,
 ) -> LayerCosts:
-    sizes, length = tensor_axis_sizes(tp, blueprint.model.kv_heads), TOKENS * tp
+    """`length` is that of the run's rows. It matters only to a layer that mixes tokens outside `ops`."""
+    part = mixing.Part(blueprint, group, length or USUAL_LENGTH)
+    if not mixing.across_tokens(part):
+        return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1, TOKENS * tp)
+    # One that mixes rows too only ever runs on one row, so all its sizes may count as growing with the tokens.
+    return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1 if mixing.across_rows(part) else TOKENS, part.length)
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace_costs(
+    blueprint: Blueprint, group: Group, tp: int, dtype: Any, in_fp8: bool, rows: int, length: int
+) -> LayerCosts:
+    sizes = tensor_axis_sizes(tp, blueprint.model.kv_heads)
     declared = {name: blueprint.weights[name] for name in group.layer.names}
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
 
@@ -121,15 +142,16 @@ def trace_costs(
     stand_ins, traces = StandIns(len(group.layers)), []
     attend = functools.partial(context.attend, stand_ins, "ring")
     methods = Methods(attend, NO_WINDOW, Fp8TensorParallel() if in_fp8 else TensorParallel(), experts=stand_ins.experts)
-    tokens = jax.eval_shape(lambda: Tokens(jnp.ones((1, length), int), None, jnp.ones((1, length), bool), jnp.ones(())))
-    x = jax.ShapeDtypeStruct((1, TOKENS, blueprint.model.hidden), dtype)
+    positions, is_token = (jax.ShapeDtypeStruct((rows, length), kind) for kind in (jnp.int32, bool))
+    tokens: Any = Tokens._make([positions, None, is_token, jax.ShapeDtypeStruct((), jnp.float32)])
+    x = jax.ShapeDtypeStruct((rows, length // tp, blueprint.model.hidden), dtype)
 
     def trace() -> None:
         layer, trained = functools.partial(run_layer, group, methods), declared.keys() & blueprint.trained.keys()
         traces.append(TracedLayer(layer, {name: local(name) for name in declared}, trained, tokens, x))
 
     jax.eval_shape(jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False))
-    deferred, counter = [name for name, weight in declared.items() if defers_gradient(weight)], _Counter(length)
+    deferred, counter = [name for name, weight in declared.items() if defers_gradient(weight)], _Counter(rows * length)
     by_recompute, runs = {}, []
     for recompute in SAVED:
         cut = traces[0].cut(recompute, deferred)
@@ -138,30 +160,35 @@ def trace_costs(
         # The experts' rows outnumber the tokens in a step, though not in this trace.
         narrow = (var for var in cut.saved if traces[0].is_worth_offloading(var) and var.aval.size % ROWS)
         by_recompute[recompute] = Costs._make([*passes, *map(counter.of_values, (cut.saved, cut.deferred, narrow))])
-        runs.append([collections.Counter(_matmuls(part)) for part in parts])
+        runs.append([_matmuls(part) for part in parts])
     matmuls = dict.fromkeys(eqn for by_pass in runs for counts in by_pass for eqn in counts)
     products = (counter.of_matmul(eqn, tuple(tuple(it[eqn] for it in by_pass) for by_pass in runs)) for eqn in matmuls)
-    return LayerCosts(by_recompute, tuple(stand_ins.calls), stand_ins.assignments / TOKENS, tuple(products))
+    choices = stand_ins.assignments * tp / counter.tokens
+    return LayerCosts(by_recompute, tuple(stand_ins.calls), choices, tuple(products) or (_NO_MATMUL,))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Counter:
-    length: int
+    tokens: int
 
     def amount(self, counts: Iterable[int]) -> Amount:
         """Whatever grows with neither tokens nor rows is a weight's, and is left out."""
         counts = list(counts)
-        per_token = sum(count for count in counts if count % TOKENS == 0) / self.length
+        per_token = sum(filter(self._grows_with_tokens, counts)) / self.tokens
         return Amount(per_token, sum(count for count in counts if count % ROWS == 0) / ROWS)
+
+    def _grows_with_tokens(self, count: int) -> bool:
+        return count % TOKENS == 0 if self.tokens % TOKENS == 0 else count % ROWS > 0
 
     def of_values(self, values: Iterable[Any]) -> Amount:
         return self.amount(map(_bytes, values))
 
     def of_matmul(self, eqn: Any, runs: tuple[tuple[int, ...], ...]) -> Product:
-        (summed, _), _ = eqn.params["dimension_numbers"]
-        left, result = eqn.invars[0].aval, eqn.outvars[0].aval
-        k = math.prod(left.shape[dimension] for dimension in summed)
-        m = left.size // k  # A batch counts as more rows.
+        left, result, k = eqn.invars[0].aval, eqn.outvars[0].aval, summed_entries(eqn)
+        if eqn.primitive.name == "dot_general":
+            m = left.size // k  # A batch counts as more rows.
+        else:
+            m = result.size // result.shape[eqn.params["dimension_numbers"].out_spec[1]]
         sides = (
             Extent(0, *grows) if any(grows := self.amount([it])) else Extent(it, 0, 0)
             for it in (m, k, result.size // m)
@@ -170,14 +197,18 @@ class _Counter:
         return Product._make([*sides, left.dtype.itemsize, result.dtype.itemsize, is_exact, runs])
 
     def of_pass(self, part: Pass, attention_calls: int) -> PassCosts:
-        every = list(_flattened(part.eqns))
-        stand_ins = collections.Counter(eqn.params["kind"] for eqn in every if eqn.primitive is stand_in)
-        moved = [max(map(_bytes, [*eqn.invars, *eqn.outvars])) for eqn in every if eqn.primitive.name in KINDS]
+        stand_ins: collections.Counter[str] = collections.Counter()
+        moved = []
+        for eqn, trips in _with_trips(part.eqns):
+            if eqn.primitive is stand_in:
+                stand_ins[eqn.params["kind"]] += trips
+            elif eqn.primitive.name in KINDS:
+                moved += [max(map(_bytes, [*eqn.invars, *eqn.outvars]))] * trips
         return PassCosts(
-            flops=self.amount(map(matmul_flops, _matmuls(part))),
+            flops=self.amount(matmul_flops(eqn) * trips for eqn, trips in _matmuls(part).items()),
             traffic=self.of_values(_between_kernels(part)),
             gathered=self.amount(moved),
-            gathers=sum(size % TOKENS == 0 for size in moved),
+            gathers=sum(map(self._grows_with_tokens, moved)),
             attention_forward=stand_ins["attention_forward"] / max(attention_calls, 1),
             attention_backward=stand_ins["attention_backward"] / max(attention_calls, 1),
             row_moves=stand_ins["row_move"],
@@ -188,16 +219,20 @@ def _bytes(var: Any) -> int:
     return var.aval.size * var.aval.dtype.itemsize
 
 
-def _matmuls(part: Pass) -> list[JaxprEqn]:
-    return [eqn for eqn in _flattened(part.eqns) if eqn.primitive.name == "dot_general"]
+def _matmuls(part: Pass) -> collections.Counter[JaxprEqn]:
+    """With the number of times that each runs."""
+    counts: collections.Counter[JaxprEqn] = collections.Counter()
+    for eqn, trips in _with_trips(part.eqns):
+        if eqn.primitive.name in MATMULS:
+            counts[eqn] += trips
+    return counts
 
 
-def _flattened(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+def _with_trips(eqns: Iterable[JaxprEqn], trips: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
     for eqn in eqns:
-        yield eqn
+        yield eqn, trips
         for inner in jaxprs_in_params(eqn.params):
-            for _ in range(eqn.params["length"] if eqn.primitive.name == "scan" else 1):
-                yield from _flattened(inner.eqns)
+            yield from _with_trips(inner.eqns, trips * (eqn.params["length"] if eqn.primitive.name == "scan" else 1))
 
 
 def _between_kernels(part: Pass) -> list[Any]:

@@ -18,7 +18,7 @@ from jaxtrain.parallel import expert
 from jaxtrain.parallel.expert_operations import ExpertMethods
 from jaxtrain.tracing.saving import keep
 
-# Primes, so that a size shows which of the two it grows with.
+# Primes, so that a size shows whether it grows with the tokens or with the experts' rows.
 TOKENS, ROWS = 10_007, 10_009
 
 

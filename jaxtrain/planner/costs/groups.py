@@ -48,7 +48,8 @@ class Layers:
     @functools.cached_property
     def _traces(self) -> Traces:
         dtype = jnp.float32 if self.layouts.itemsize == 4 else jnp.bfloat16
-        return Traces(self.layouts.blueprint, self.group, dtype, self.layouts.config.holds_fp8_weights)
+        config = self.layouts.config
+        return Traces(self.layouts.blueprint, self.group, dtype, config.holds_fp8_weights, config.data.seq_len)
 
     @functools.cached_property
     def _tps(self) -> tuple[list[int], np.ndarray]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxtrain.model.blueprint import Blueprint, Group
+from jaxtrain.parallel import mixing
 from jaxtrain.parallel.layer_costs import LayerCosts, trace_costs
 from jaxtrain.parallel.layout import axes_split_by_tp
 
@@ -21,15 +22,21 @@ class Figures(NamedTuple):
 
 
 class Traces(NamedTuple):
-    """Of one group of layers, in one precision."""
+    """Of one group of layers, in one precision and on rows of one length."""
 
     blueprint: Blueprint
     group: Group
     dtype: Any
     in_fp8: bool
+    length: int
 
     def at(self, tp: int) -> LayerCosts:
-        return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8)
+        return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8, self.length)
+
+    def can_have(self, tp: int) -> bool:
+        """Whether it can be traced at a size of `tp` that no layout of the search may have."""
+        part = mixing.Part(self.blueprint, self.group, self.length)
+        return not mixing.across_tokens(part) and not mixing.under_tp(part, tp, 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,7 +56,7 @@ def derived_figures(traces: Traces, tp: int) -> Figures:
     """
     model = traces.blueprint.model
     anchors = _anchors(traces.blueprint)
-    if tp == 1 or tp in anchors:
+    if tp == 1 or tp in anchors or not all(map(traces.can_have, anchors)):
         return traced_figures(traces, tp)
     weights = np.linalg.lstsq(_shares(anchors, model.kv_heads), _shares([tp], model.kv_heads), rcond=None)[0]
     traced = zip(*(traced_figures(traces, anchor) for anchor in anchors), strict=True)
