@@ -1,8 +1,9 @@
 """Everything that a layer may do across tokens, heads or devices. The layout and the kernels stay behind this class.
 
-A layer is given its own piece of the sequence at the full hidden width, and returns the same. `project_in` trades that
-for the whole sequence and a share of the heads or of the MLP's width; `project_out` trades back. Anything else that a
-layer computes must treat each token, head and MLP column by itself, or use `sum_over`.
+A layer is given some of each row's tokens at the full hidden width, and returns the same. `project_in` trades that for
+all the tokens of its `tp` group and a share of the heads or of the MLP's width; `project_out` trades back. Anything
+else that a layer computes must treat each row, token, head and MLP column by itself, or use `sum_over`.
+`parallel/mixing.py` checks that, with a plain twin of each method in `parallel/plain_operations.py`.
 In the names, b is batch, s sequence, d hidden, f a split width, h heads, k a head's width and c a token's choices.
 """
 
@@ -58,8 +59,9 @@ class Operations(Projections):
         """Logs a sum over the tokens of the layer's input: a scalar as its mean per token, summed over layers.
 
         With `loss_weight`, that much of the mean is added to the loss. Leave out the tokens that are not `is_token`.
+        A layer's reports of one name add up.
         """
-        self.reports[name] = total
+        self.reports[name] = self.reports[name] + total if name in self.reports else total
         if loss_weight:
             self.extra_loss += loss_weight * total
 

@@ -17,7 +17,7 @@ class RMSNorm(nnx.Module):
     """Over a last axis that `tp` does not split. The scale is `offset` plus a weight, and starts at 1."""
 
     def __init__(self, sizes: Sizes, axis: str = "hidden", offset: float = 0.0, eps: float | None = None) -> None:
-        self.eps, self.offset = eps or sizes.model.norm_eps, offset
+        self.eps, self.offset = sizes.model.norm_eps if eps is None else eps, offset
         self.weight = weight(sizes, axis, "norm", mean=1 - offset)
 
     def __call__(self, x: Array) -> Array:
