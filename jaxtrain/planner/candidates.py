@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxtrain import schedules
 from jaxtrain.config import Config, MeshShape, check_layout
+from jaxtrain.config.one_rule import BrokenRule, fault_across_rows
 from jaxtrain.errors import InputError
 from jaxtrain.planner.costs.layouts import CONTEXT, OFFLOAD, RECOMPUTE, Choices
 from jaxtrain.settings.mesh import AXES
@@ -49,14 +50,27 @@ class Space:
     @functools.cached_property
     def meshes(self) -> list[MeshShape]:
         """Those that pass `train`'s checks with some schedule."""
-        return [mesh for mesh in self._factorings() if not self.objection(mesh) and self._schedules(mesh.pp)]
+        return [mesh for mesh in self._objections if not self._objections[mesh] and self._schedules(mesh.pp)]
 
-    def objection(self, mesh: MeshShape) -> str | None:
+    def objection(self, mesh: MeshShape) -> InputError | None:
         try:
             check_layout(self._neutral.replace(mesh=mesh))
         except InputError as error:
-            return str(error)
+            return error
         return None
+
+    def ruled_out(self) -> list[str]:
+        """What the model's own code keeps out of the search: the least size of each axis, and why."""
+        broken = [it for it in self._objections.values() if isinstance(it, BrokenRule)]
+        faults = {setting: fault for error in broken for setting, fault in error.faults.items()}
+        if "train.micro_batch" not in self.fixed and (across_rows := fault_across_rows(self.config)):
+            faults["train.micro_batch", 2] = across_rows
+        least = {key: (size, fault) for (key, size), fault in sorted(faults.items(), key=lambda it: -it[0][1])}
+        return [f"Layouts such as {key}={size} are left out, since {fault}." for key, (size, fault) in least.items()]
+
+    @functools.cached_property
+    def _objections(self) -> dict[MeshShape, InputError | None]:
+        return {mesh: self.objection(mesh) for mesh in self._factorings()}
 
     def everything(self) -> Choices:
         """Each mesh with each ZeRO stage, micro-batch size, recomputation, offload and schedule."""
@@ -121,9 +135,14 @@ class Space:
 
     @functools.cached_property
     def _neutral(self) -> Config:
-        return self.config.replace(
-            parallel={"chunks": None}, train={"pad_batch": self.fixed.get("train.pad_batch", True)}
-        )
+        train = {"pad_batch": self.fixed.get("train.pad_batch", True)}
+        if self._mixes_rows:
+            train["micro_batch"] = self.fixed.get("train.micro_batch", 1)
+        return self.config.replace(parallel={"chunks": None}, train=train)
+
+    @functools.cached_property
+    def _mixes_rows(self) -> bool:
+        return fault_across_rows(self.config) is not None
 
     def _options(self, key: str, choices: Any) -> list[Any]:
         return [self.fixed[key]] if key in self.fixed else list(choices)
@@ -151,6 +170,8 @@ class Space:
 
     def _micro_batches(self, mesh: MeshShape) -> list[int]:
         """Sizes that suit every step of a batch ramp."""
+        if self._mixes_rows:
+            return [1]
         config = self.config
         rows = math.gcd(
             *(math.ceil(size / mesh.batch_ranks) for size in config.data.batch_sizes(config.train.global_batch))

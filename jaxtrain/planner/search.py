@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxtrain import garbage, schedules
 from jaxtrain.config import Config, MeshShape, resolve
+from jaxtrain.config.one_rule import check_any_layout
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.planner import display
@@ -53,6 +54,8 @@ class Plan(display.Displayed):
     """The settings that were given, and so not searched."""
     advice: tuple[str, ...] = ()
     """With no rows: why, and what would fit."""
+    ruled_out: tuple[str, ...] = ()
+    """The layouts that the model's own code cannot take."""
 
     @property
     def best(self) -> Prediction:
@@ -62,7 +65,7 @@ class Plan(display.Displayed):
 
     @property
     def notices(self) -> list[str]:
-        return list(filter(None, [portable_notice(self.config, self.cluster)]))
+        return list(filter(None, [portable_notice(self.config, self.cluster), *self.ruled_out]))
 
     @functools.cached_property
     def faster_batch(self) -> Prediction | None:
@@ -157,9 +160,11 @@ def search(
     if "parallel.schedule" in fixed or "pp" in fixed:
         name = fixed.get("parallel.schedule", "zero_bubble")
         schedules.check(name, fixed.get("pp", 2), config.parallel.chunks)
+    check_any_layout(config)
     space = Space(config, gpus, fixed)
+    ruled_out = tuple(space.ruled_out())
     if not space.meshes:
-        return Plan(config, gpus, cluster, (), 0, 0, fixed)
+        return Plan(config, gpus, cluster, (), 0, 0, fixed, ruled_out=ruled_out)
     everything = space.everything()
     ranked, _ = _ranked(config, everything, cluster, fixed)
     rows: list[Prediction] = []
@@ -175,7 +180,7 @@ def search(
         configs = [resolve(space.config_of(finalists, index)) for index in chosen]
         rows = [row for row in predict_all(configs, cluster, None if run is None else tuple(run)) if row.fits]
     rows = sorted(rows[:top], key=lambda row: row.step_time_s)
-    return Plan(config, gpus, cluster, tuple(rows), len(everything.dp), len(ranked.dp), fixed)
+    return Plan(config, gpus, cluster, tuple(rows), len(everything.dp), len(ranked.dp), fixed, ruled_out=ruled_out)
 
 
 def describe(config: Config) -> str:
@@ -276,7 +281,11 @@ def _advice(failed: Plan) -> tuple[str, ...]:
         if config.train.precision == "fp32" and fits(config=config.replace(train={"precision": "bf16"})):
             ways.append("train.precision=bf16")
         ways += [f"--cluster {name}" for name in CLUSTERS if least <= load_cluster(name).usable_bytes][-1:]
-    return cause, f"What would work: {'; or '.join(ways)}." if ways else "Only a smaller model would work."
+    return (
+        cause,
+        *failed.ruled_out,
+        f"What would work: {'; or '.join(ways)}." if ways else "Only a smaller model would work.",
+    )
 
 
 def _objection(config: Config, gpus: int, fixed: Mapping[str, Any]) -> str:
@@ -285,9 +294,9 @@ def _objection(config: Config, gpus: int, fixed: Mapping[str, Any]) -> str:
         mesh = MeshShape.parse({"dp": -1} | {axis: fixed[axis] for axis in AXES if axis in fixed}).filled(gpus)
     except InputError as error:
         return f"{str(error).split('. ')[0].capitalize()}."
-    return (
-        f"With {mesh}, {objection.split('. ')[0]}." if (objection := Space(config, gpus, fixed).objection(mesh)) else ""
-    )
+    objection = Space(config, gpus, fixed).objection(mesh)
+    # `Plan.ruled_out` says why a model's own code cannot take a mesh.
+    return f"With {mesh}, {str(objection).split('. ')[0]}." if type(objection) is InputError else ""
 
 
 def _without(fixed: Mapping[str, Any], key: str) -> dict[str, Any]:

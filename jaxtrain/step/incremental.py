@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxtrain.errors import InputError
 from jaxtrain.kernels.attention import MASKED, Options, Window
 from jaxtrain.model.blueprint import Blueprint, Group
+from jaxtrain.parallel import mixing
 from jaxtrain.parallel.layer_costs import trace_costs
 from jaxtrain.parallel.operations import Methods, Tokens, run_layer
 from jaxtrain.parallel.passes import Weights
@@ -23,14 +25,25 @@ GroupCache = list[tuple[Array, Array]]
 Cache = dict[str, GroupCache]
 
 
+def check_can_decode(blueprint: Blueprint, length: int) -> None:
+    """The cache holds keys and values, so a new token knows the earlier ones through `attend` alone."""
+    if fault := mixing.first_fault(blueprint, length, mixing.in_decoding):
+        raise InputError(
+            f"this model cannot generate, since that runs it on one new token at a time.\n{fault.explained()}\n"
+            "With the model as it is, `jaxtrain evaluate` would work, since it runs whole rows."
+        )
+
+
 def empty_cache(blueprint: Blueprint, batch: int, length: int, dtype: DTypeLike) -> Cache:
+    check_can_decode(blueprint, length)
+
     def blank(group: Group, heads: int, width: int) -> Array:
         return jnp.zeros((len(group.layers), batch, length, heads, width), dtype)
 
     return {
         group.name: [
             (blank(group, call.kv_heads, call.head_dim), blank(group, call.kv_heads, call.value_dim))
-            for call in trace_costs(blueprint, group).attention
+            for call in trace_costs(blueprint, group, length=length).attention
         ]
         for group in blueprint.groups
     }
