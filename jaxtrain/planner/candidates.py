@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxtrain import schedules
 from jaxtrain.config import Config, MeshShape, check_layout
-from jaxtrain.config.one_rule import BrokenRule, fault_across_rows
+from jaxtrain.config.one_rule import BrokenRule, check_any_layout, fault_across_rows
 from jaxtrain.errors import InputError
 from jaxtrain.planner.costs.layouts import CONTEXT, OFFLOAD, RECOMPUTE, Choices
 from jaxtrain.settings.mesh import AXES
+from jaxtrain.tracing.editions import running_own_code
 
 SEARCHED = {
     "parallel": ("zero", "zero_group", "schedule", "chunks", "context"),
@@ -70,7 +71,9 @@ class Space:
 
     @functools.cached_property
     def _objections(self) -> dict[MeshShape, InputError | None]:
-        return {mesh: self.objection(mesh) for mesh in self._factorings()}
+        check_any_layout(self.config)
+        with running_own_code():  # That call has looked for edits to the model's code, so thousands more need not.
+            return {mesh: self.objection(mesh) for mesh in self._factorings()}
 
     def everything(self) -> Choices:
         """Each mesh with each ZeRO stage, micro-batch size, recomputation, offload and schedule."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxtrain import garbage, schedules
 from jaxtrain.config import Config, MeshShape, resolve
-from jaxtrain.config.one_rule import check_any_layout
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.planner import display
@@ -160,7 +159,6 @@ def search(
     if "parallel.schedule" in fixed or "pp" in fixed:
         name = fixed.get("parallel.schedule", "zero_bubble")
         schedules.check(name, fixed.get("pp", 2), config.parallel.chunks)
-    check_any_layout(config)
     space = Space(config, gpus, fixed)
     ruled_out = tuple(space.ruled_out())
     if not space.meshes:

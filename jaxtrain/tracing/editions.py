@@ -6,21 +6,25 @@ an installed library's, and remembers what each led to. Looking at those again t
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.tracing.sources import installed_package
+from jaxtrain.tracing.sources import installed_package, is_built_in_model, is_own
 
 # A larger container is data, and is known by its identity alone.
-MOST_ENTRIES = 1 << 12
+MOST_ENTRIES = 1 << 16
+_PARTS_OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _PLAIN = (str, bytes, int, float, type(None))
 
 Read = Callable[[], Sequence[Any]]
+# By the `id` of a namespace: that namespace, and the names that are looked up in it.
+Lookups = dict[int, tuple[dict[str, Any], set[str]]]
 
 
 class _Watch:
@@ -79,48 +83,56 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _survey(root: Any) -> list[tuple[Read, Sequence[Any]]]:
-    seen, visited, waiting = [], {id(root)}, [root]
+    """As few readers as will do, since every look-up of a family calls them all."""
+    readers: list[Read] = []
+    functions: list[types.FunctionType] = []
+    lookups: Lookups = {}
+    visited, waiting = {id(root): root}, [root]
     while waiting:
-        for read in _readers(waiting.pop()):
-            seen.append((read, found := read()))
-            new = {id(value): value for value in found if id(value) not in visited and not isinstance(value, _PLAIN)}
-            visited.update(new)
-            waiting.extend(new.values())
-    return seen
+        value, found = waiting.pop(), []
+        if isinstance(value, types.FunctionType) and _is_watched(value.__code__.co_filename):
+            functions.append(value)
+            found = [*_PARTS_OF_A_FUNCTION(value), *_look_up_names(value, lookups)]
+        for read in _readers(value):
+            readers.append(read)
+            found += read()
+        new = {id(each): each for each in found if id(each) not in visited and not isinstance(each, _PLAIN)}
+        visited |= new
+        waiting += new.values()
+    readers.append(lambda: list(itertools.chain.from_iterable(map(_PARTS_OF_A_FUNCTION, functions))))
+    readers += [functools.partial(_looked_up, space, list(names)) for space, names in lookups.values()]
+    return [(read, read()) for read in readers]
 
 
 def _readers(value: Any) -> Iterator[Read]:
     """Each gives some of the objects that `value` leads to."""
     if isinstance(value, types.FunctionType):
-        yield from _of_function(value)
+        if value.__closure__ and _is_watched(value.__code__.co_filename):
+            yield functools.partial(_enclosed, value)
+        if hasattr(value, "__wrapped__"):  # By a library's decorator, perhaps.
+            yield lambda: (value.__wrapped__,)
     elif isinstance(value, type):
-        if _is_watched(sys.modules.get(value.__module__)):
+        if _is_of_watched_module(value):
             yield lambda: (*value.__bases__, *vars(value).values())
     elif isinstance(value, np.ndarray):
-        if value.size <= MOST_ENTRIES**2:
+        if value.size <= MOST_ENTRIES:
             yield lambda: (value.tobytes(),)
-    elif isinstance(value, dict | list | tuple | set | frozenset):
+    elif isinstance(value, dict | list | tuple | set):
         if len(value) <= MOST_ENTRIES:
             yield lambda: (*value, *value.values()) if isinstance(value, dict) else tuple(value)
     elif not isinstance(value, types.ModuleType):
         yield from _of_object(value)
 
 
-def _of_function(function: types.FunctionType) -> Iterator[Read]:
-    cells = [cell for cell in function.__closure__ or () if _is_filled(cell)]
-    if installed_package(function.__code__.co_filename):
-        if hasattr(function, "__wrapped__"):  # A library's decorator.
-            yield lambda: (function.__wrapped__,)  # type: ignore[attr-defined]
-        return
-    yield lambda: (function.__code__, function.__defaults__, function.__kwdefaults__)
-    yield lambda: [cell.cell_contents for cell in cells if _is_filled(cell)]
-    names, spaces = sorted(_names_in(function.__code__)), [function.__globals__]
-    # `module.name` and `from module import name` reach further than the function's own globals.
-    modules = [*filter(None, map(sys.modules.get, names)), *(cell.cell_contents for cell in cells)]
+def _look_up_names(function: types.FunctionType, lookups: Lookups) -> Iterator[Any]:
+    """In its globals, and in the modules that it may reach: by `module.name`, or by an import of its own."""
+    names, spaces = _names_in(function.__code__), [function.__globals__]
+    others = [*map(sys.modules.get, names), *_enclosed(function)]
     for space in spaces:
-        yield functools.partial(_looked_up, space, names)
-        for module in (*modules, *map(space.get, names)):
-            if isinstance(module, types.ModuleType) and _is_watched(module):
+        lookups.setdefault(id(space), (space, set()))[1].update(names)
+        yield from (found := _looked_up(space, names))
+        for module in (*others, *found):
+            if isinstance(module, types.ModuleType) and _is_watched(getattr(module, "__file__", None) or "<frozen >"):
                 spaces += [vars(module)] * all(vars(module) is not known for known in spaces)
 
 
@@ -139,11 +151,11 @@ def _of_object(value: Any) -> Iterator[Read]:
     if not isinstance(attributes, dict):
         return
     is_namespace = type(value).__module__ in ("types", "argparse")
-    if is_namespace or callable(value) or _is_watched(sys.modules.get(type(value).__module__)):
+    if is_namespace or callable(value) or _is_of_watched_module(type(value)):
         yield lambda: (type(value), *attributes.values())
 
 
-def _looked_up(space: dict[str, Any], names: list[str]) -> list[Any]:
+def _looked_up(space: dict[str, Any], names: Iterable[str]) -> list[Any]:
     return list(map(space.get, names))
 
 
@@ -152,12 +164,21 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+def _enclosed(function: types.FunctionType) -> list[Any]:
+    contents = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            contents.append(cell.cell_contents)
+    return contents
 
 
-def _is_watched(module: Any) -> bool:
+@functools.cache
+def _is_watched(file: str) -> bool:
+    return is_built_in_model(file) or (is_own(file) and not installed_package(file))
+
+
+def _is_of_watched_module(kind: type) -> bool:
     """A notebook's module has no file, and code that was run by `exec` may have no module."""
-    if getattr(module, "__name__", "").partition(".")[0] in sys.stdlib_module_names - {"__main__", "builtins"}:
-        return False
-    return module is sys.modules["__main__"] or not installed_package(getattr(module, "__file__", None) or "")
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    has_methods = any(isinstance(member, types.FunctionType) for member in vars(kind).values())
+    return _is_watched(file) if file else has_methods or kind.__module__ not in sys.builtin_module_names

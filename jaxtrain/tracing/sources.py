@@ -45,6 +45,10 @@ def is_own(file: str) -> bool:
     return installed_package(file) not in {"python", *_FRAMEWORKS} and not Path(file).is_relative_to(_PACKAGE)
 
 
+def is_built_in_model(file: str) -> bool:
+    return Path(file).parent in (_PACKAGE / "families", _PACKAGE / "model")
+
+
 def own_lines(lines: Iterable[Line]) -> list[Line]:
     """Without those of a library that the user's code calls, unless that code is itself installed."""
     own = [line for line in lines if is_own(line.file)]
@@ -53,8 +57,7 @@ def own_lines(lines: Iterable[Line]) -> list[Line]:
 
 def line_at_fault(innermost_first: list[Line]) -> Line | None:
     """The user's, or else that of a built-in family or part."""
-    homes = _PACKAGE / "families", _PACKAGE / "model"
-    built_in = [line for line in innermost_first if Path(line.file).parent in homes]
+    built_in = [line for line in innermost_first if is_built_in_model(line.file)]
     return next(iter(own_lines(innermost_first) or built_in), None)
 
 
