@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrain.model.blueprint import Blueprint, Group
 from jaxtrain.parallel import mixing
-from jaxtrain.parallel.layer_costs import LayerCosts, trace_costs
+from jaxtrain.parallel.layer_costs import USUAL_LENGTH, LayerCosts, trace_costs
 from jaxtrain.parallel.layout import axes_split_by_tp
 
 
@@ -28,7 +28,7 @@ class Traces(NamedTuple):
     group: Group
     dtype: Any
     in_fp8: bool
-    length: int
+    length: int = USUAL_LENGTH
 
     def at(self, tp: int) -> LayerCosts:
         return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8, self.length)
