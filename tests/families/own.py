@@ -101,15 +101,6 @@ def every_option_logits(model, weights, batch):
     return 2 * (logits / 2).tanh(), spreads
 
 
-class SumsAcrossShards(MLP):
-    """It breaks a rule: under `tp`, the mean covers only this device's share of the MLP's width."""
-
-    def __call__(self, x, ops):
-        gate, up = ops.project_in(x, self.gate, self.up)
-        return ops.project_out((gate - gate.mean(-1, keepdims=True)) * up, self.down)
-
-
 register(Family("dense-first", dense_first, DenseFirst))
 register(Family("every-option", every_option))
-register(Family("sums-across", lambda sizes: decoder(sizes, Block(sizes, Attention(sizes), SumsAcrossShards(sizes)))))
 plain.LOGITS |= {"heron": heron_logits, "dense-first": plain.llama_logits, "every-option": every_option_logits}

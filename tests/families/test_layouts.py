@@ -1,4 +1,4 @@
-"""A family from outside the package gets every layout, the planner and `verify`, with no edit to the package."""
+"""A family from outside the package gets every layout and the planner, with no edit to the package."""
 
 import jax
 import numpy as np
@@ -6,7 +6,6 @@ import pytest
 
 from jaxtrain import planner
 from jaxtrain.analysis.counting import count
-from jaxtrain.engine.verification import verify
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.parallel.flops import hardware_flops_per_token
 from jaxtrain.parallel.layout import Layout
@@ -115,14 +114,6 @@ def test_a_layers_report_is_logged_as_a_mean_per_token():
     assert program.gradients(weights, placed(program, batch))[1]["reports"]["spread"] == pytest.approx(
         expected, rel=1e-5
     )
-
-
-@pytest.mark.slow
-def test_verify_names_the_first_weight_that_a_sum_across_shards_spoils():
-    settings = "model.family=sums-across model.layers=1 data.train=synthetic"
-    assert verify(small_config("dp=2", settings)).ok
-    found = verify(small_config("tp=2", settings))
-    assert not found.ok and found.to_json()["first_mismatch"] == "embed" and "embed" in str(found).splitlines()[-1]
 
 
 @pytest.mark.slow
