@@ -2,14 +2,18 @@ import json
 
 import numpy as np
 import pytest
+from jax import lax
 
 from jaxtrain import verify
 from jaxtrain.engine.shrinking import differences, shrunk
 from jaxtrain.engine.verification import Answer, compare
+from jaxtrain.families import Family, register
+from jaxtrain.families.llama import Block
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.model import MLP, Attention
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.layout import TENSOR
-from tests.families import own  # noqa: F401  (It registers them.)
+from tests.families import own
 from tests.layouts import small_config
 
 RUN = "--mesh dp=2,tp=2 model.layers=1 model.hidden=32 train.global_batch=2 data.seq_len=32"
@@ -30,8 +34,32 @@ def test_it_fails_when_a_reduction_is_removed(capsys, monkeypatch):
 
     monkeypatch.setattr(collectives, "all_reduce", all_reduce_but_not_over_tp)
     assert verify.main([*RUN.split(), "--json"]) == 1
-    wrong = set(json.loads(capsys.readouterr().out)["mismatches"])
-    assert wrong - {"grad_norm"} == {"layers.attention_norm", "layers.mlp_norm", "final_norm"}
+    found = json.loads(capsys.readouterr().out)
+    assert set(found["mismatches"]) - {"grad_norm"} == {"layers.attention_norm", "layers.mlp_norm", "final_norm"}
+    culprit = found["culprit"]
+    assert (culprit["failing"], culprit["matching"], culprit["weight"]) == (["tp=2"], ["dp=1", "dp=2"], "final_norm")
+
+
+class KnowsItsMesh(MLP):
+    """No trace without a mesh can show that its last layer's gradient is wrong under `cp`."""
+
+    def __call__(self, x, ops):
+        y = super().__call__(x, ops)
+        factor = ops.of_this_layer([1, collectives.ranks(("cp",))])
+        return lax.stop_gradient(y) + factor * (y - lax.stop_gradient(y))
+
+
+@pytest.mark.slow
+def test_a_mismatch_names_the_axis_and_the_part_where_it_starts(capsys):
+    def build(sizes):
+        return own.decoder(sizes, Block(sizes, Attention(sizes), KnowsItsMesh(sizes)))
+
+    register(Family("knows-its-mesh", build))
+    assert verify.main([*RUN.split(), "model.family=knows-its-mesh", "model.layers=2", "--mesh", "cp=2"]) == 1
+    printed, line = capsys.readouterr().out, KnowsItsMesh.__call__.__code__.co_firstlineno
+    assert "The fault lies with cp=2" in printed and "treat each token by itself" in printed
+    assert f"first goes wrong at layers.mlp.down of layer 1 ({__file__}:{line})" in printed
+    assert "10 of 12 gradients" in printed and "embed" not in printed and "--mesh dp=1 matches" in printed
 
 
 @pytest.mark.slow
@@ -80,5 +108,5 @@ def test_it_names_the_first_and_the_worst_gradient_and_takes_a_missing_one_for_z
     verification = compare("tp=2", found, Answer(1.0, 1.0, {"down": one, "embed": one, "q": one, "bias": 0 * one}))
     assert verification.mismatches == ["q", "down"]
     assert (verification.to_json()["first_mismatch"], verification.to_json()["worst_mismatch"]) == ("q", "down")
-    assert "The first weight whose gradient differs is q; the worst is down." in str(verification)
+    assert str(verification).endswith("tp=2 does NOT match one device in q, down.")
     assert compare("tp=2", found, Answer(1.0, 1.0, found.gradients | {"bias": one})).mismatches == ["bias"]

@@ -7,7 +7,7 @@ from jaxtrain.config import Config, check_layout
 from jaxtrain.data import tokenizer_spec
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel.flops import attention_calls
+from jaxtrain.parallel.attention_uses import attention_uses
 
 # The vocabulary and the rows' length stay, so that the data does too.
 COUNTS = ("experts", "kv_heads", "heads")
@@ -79,4 +79,4 @@ def _if_alike(config: Config, model: dict[str, Any], train: dict[str, Any]) -> C
 
 
 def _windows(config: Config) -> list[set[int]]:
-    return [set(call.windows) for call in attention_calls(config.model)]
+    return [set(use.windows) for use in attention_uses(config.model, "fp32", False, 1, config.data.seq_len)]

@@ -12,7 +12,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxtrain.config import Config
+from jaxtrain.config import Config, resolve
+from jaxtrain.config.one_rule import fault_across_rows
+from jaxtrain.engine.culprits import Culprit, origin_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.job import coordination
@@ -25,6 +27,8 @@ LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
 # The planner's figures are estimates, and a host has other work.
 USABLE_SHARE = 0.75
+# One fault spoils the gradient of every weight before it, so a longer list says nothing more.
+MOST_LISTED = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Verification:
     """If the model did not fit one device: each key that was changed, with its value before and after."""
     loss_tolerance: float = LOSS_TOLERANCE
     gradient_tolerance: float = GRADIENT_TOLERANCE
+    culprit: Culprit | None = None
+    """Where a mismatch of the loss or the gradients comes from."""
 
     @property
     def mismatches(self) -> list[str]:
@@ -82,7 +88,12 @@ class Verification:
 
     @property
     def verdict(self) -> str:
-        return "matches one device" if self.ok else f"does NOT match one device in {', '.join(self.mismatches)}"
+        if self.ok:
+            return "matches one device"
+        wrong, gradients = self._wrong_gradients, len(self.errors) - 1
+        counted = [f"{len(wrong)} of {gradients} gradients"] if len(wrong) > MOST_LISTED else wrong
+        others = [name for name in self.mismatches if name not in wrong and (name != "grad_norm" or not wrong)]
+        return f"does NOT match one device in {', '.join([*others, *counted])}"
 
     def to_json(self) -> dict[str, Any]:
         def number(value: float) -> float | None:
@@ -98,6 +109,7 @@ class Verification:
             "mismatches": self.mismatches,
             "first_mismatch": self.first_mismatch,
             "worst_mismatch": self.worst_mismatch,
+            "culprit": self.culprit and dataclasses.asdict(self.culprit),
             "tolerances": {"loss": self.loss_tolerance, "gradient": self.gradient_tolerance},
             "shrunk": {key: {"from": old, "to": new} for key, (old, new) in self.shrunk.items()},
         }
@@ -113,9 +125,9 @@ class Verification:
 
         changes = "; ".join(f"{key} from {json.dumps(a)} to {json.dumps(b)}" for key, (a, b) in self.shrunk.items())
         updates = [line(_update_of(name), error) for name, error in self.update_errors.items()]
-        culprits = (
-            f"The first weight whose gradient differs is {self.first_mismatch}; the worst is {self.worst_mismatch}."
-        )
+        spoilt = self._wrong_gradients if len(self._wrong_gradients) > MOST_LISTED else []
+        shown = {self.worst_mismatch, self.culprit and self.culprit.weight}
+        errors = {name: error for name, error in self.errors.items() if name not in spoilt or name in shown}
         return "\n".join(
             [
                 *([f"Shrunk to fit one device: {changes}."] if changes else []),
@@ -123,10 +135,10 @@ class Verification:
                 f"Allowed: {self.loss_tolerance:.0e}.",
                 line("loss", abs(self.loss - self.reference_loss)),
                 f"Gradients, relative to their norm. Allowed: {self.gradient_tolerance:.0e}.",
-                *(line(name, error) for name, error in self.errors.items()),
+                *(line(name, error) for name, error in errors.items()),
                 *(["The optimizer's updates, from the same gradients.", *updates] if updates else []),
                 f"{self.mesh} {self.verdict}.",
-                *([culprits] if self.first_mismatch else []),
+                *([str(self.culprit)] if self.culprit else []),
             ]
         )
 
@@ -139,7 +151,7 @@ def on_one_device(config: Config) -> Config:
     """The same model and batch with every layout setting at its plainest."""
     parallel = type(config.parallel)().model_dump() | {"zero": 0}
     train = {
-        "micro_batch": None,
+        "micro_batch": 1 if fault_across_rows(config) else None,
         "recompute": "none",
         "recompute_layers": None,
         "offload": "none",
@@ -189,9 +201,13 @@ def verify(
     answers: list[Answer] = []
     updates = []
     notify_once = functools.cache(notify)
-    for settings, where in ((config, devices), (on_one_device(config), jax.local_devices()[:1])):
+
+    def start(settings: Config, where: Sequence[Any] | None) -> tuple[StepProgram, dict[str, jax.Array]]:
         program = StepProgram(settings, where, optimizer=optimizer, loss=loss)
-        weights = import_weights(program, notify_once) if config.model.init_from else program.init_weights()
+        return program, import_weights(program, notify_once) if config.model.init_from else program.init_weights()
+
+    for settings, where in ((config, devices), (on_one_device(config), jax.local_devices()[:1])):
+        program, weights = start(settings, where)
         answers.append(answer(program, weights, batch.read, batch.rows))
         if optimizer is not None:
             # The same gradients for both: an optimizer that takes signs would blow up the rounding of tiny ones.
@@ -201,7 +217,30 @@ def verify(
         del weights  # Before the other side's take their place.
     update_errors = {name: _error(updates[0][name], right) for name, right in updates[1].items()} if updates else {}
     verification = compare(str(config.mesh), *answers)
-    return dataclasses.replace(verification, update_errors=update_errors, shrunk=differences(whole, config))
+
+    def matches(mesh: str) -> bool | None:
+        """None if this process cannot run that mesh by itself."""
+        if mesh == str(config.mesh):
+            return False
+        try:
+            settings = resolve(
+                config.replace(mesh, parallel={"zero_group": None}, train={"micro_batch": config.micro_batch})
+            )
+        except InputError:
+            return None
+        if len(where := jax.local_devices()[: settings.mesh.devices]) < settings.mesh.devices:
+            return None
+        notify(f"They differ. Trying {mesh} alone.")
+        return compare(mesh, answer(*start(settings, where), batch.read, batch.rows), answers[1]).ok
+
+    culprit = None
+    if not verification.ok:
+        in_forward = "loss" in verification.mismatches
+        weight = None if in_forward else origin_of(config, answers[0].gradients, answers[1].gradients, _differs)
+        culprit = Culprit.found(config, matches, in_forward, weight or (verification.worst_mismatch, None))
+    return dataclasses.replace(
+        verification, update_errors=update_errors, shrunk=differences(whole, config), culprit=culprit
+    )
 
 
 def fitted(config: Config, memory_gib: float | None = None, updates: bool = False) -> Config:
@@ -247,6 +286,10 @@ def _device_bytes(config: Config, updates: bool) -> int:
 def _error(value: Any, right: Any) -> float:
     distance, size = (np.linalg.norm(np.asarray(x, np.float64).ravel()) for x in (value - right, right))
     return float(distance / size if size else distance)
+
+
+def _differs(value: np.ndarray, right: np.ndarray) -> bool:
+    return not _error(value, right) <= GRADIENT_TOLERANCE
 
 
 def _whole(program: StepProgram, placed: dict[str, jax.Array]) -> dict[str, np.ndarray]:
