@@ -23,6 +23,21 @@ def resolve(config: Config, devices: int | None = None) -> Config:
 
 
 def check_layout(config: Config) -> None:
+    from jaxtrain.config.one_rule import check_one_rule  # It imports JAX, which `--help` does without.
+
+    _check_divides(config)
+    check_one_rule(config, _divides)
+
+
+def _divides(config: Config) -> bool:
+    try:
+        _check_divides(config)
+    except InputError:
+        return False
+    return True
+
+
+def _check_divides(config: Config) -> None:
     for check in (_check_mesh, _check_tensor, _check_context, _check_sequence, _check_experts, _check_zero):
         check(config)
     schedules.check(config.parallel.schedule, config.mesh.pp, config.parallel.chunks)
