@@ -70,18 +70,22 @@ def _check_mesh(config: Config) -> None:
 
 def _check_tensor(config: Config) -> None:
     from jaxtrain.parallel.layout import axes_split_by_tp
+    from jaxtrain.parallel.mixing import key_value_widths
 
-    model, tp, split_axes = config.model, config.mesh.tp, axes_split_by_tp(blueprint_of(config.model, config.tuning))
+    model, tp, blueprint = config.model, config.mesh.tp, blueprint_of(config.model, config.tuning)
 
     def problem(ranks: int) -> str | None:
         if model.heads % ranks:
             return f"does not divide model.heads={model.heads}"
         if model.kv_heads % ranks and ranks % model.kv_heads:
             return f"is neither a divisor nor a multiple of model.kv_heads={model.kv_heads}"
-        for name, axis, size in split_axes:
+        for name, axis, size in axes_split_by_tp(blueprint):
             if size % ranks:
                 what = f"model.mlp={size}" if size == model.mlp else f"the {size} entries along {name}'s axis {axis}"
                 return f"does not divide {what}"
+        for name, size in key_value_widths(blueprint).items():
+            if size % min(ranks, model.kv_heads):
+                return f"does not divide the {size} entries along {name}'s axis kv_heads"
         return None
 
     if cause := problem(tp):

@@ -116,7 +116,7 @@ def trace_costs(
     length: int | None = None,
 ) -> LayerCosts:
     """`length` is that of the run's rows. It matters only to a layer that mixes tokens outside `ops`."""
-    part = mixing.Part(blueprint, group, length or USUAL_LENGTH)
+    part = mixing.ModelPart(blueprint, group, length or USUAL_LENGTH)
     if not mixing.across_tokens(part):
         return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1, TOKENS * tp)
     # One that mixes rows too only ever runs on one row, so all its sizes may count as growing with the tokens.

@@ -7,7 +7,7 @@ Each layer is traced with `PlainOperations` at its real sizes, and again with on
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxtrain.errors import InputError
 from jaxtrain.model.blueprint import Blueprint, Group
-from jaxtrain.parallel.layout import RULES, TENSOR, tensor_axis_sizes
+from jaxtrain.parallel.layout import RULES, TENSOR, axes_split_by_tp, tensor_axis_sizes
 from jaxtrain.parallel.mixing_faults import Fault, Mixed
 from jaxtrain.parallel.plain_operations import EXPERT_OUTPUT, PlainOperations
 from jaxtrain.tracing import sources, splits
@@ -37,7 +37,7 @@ _KV_COPY = _CP | _FEATURES | {"gather": SEQUENCE}
 _TP = _KV_COPY | {"sum_over kv_heads": TERM}
 
 
-class Sizes(NamedTuple):
+class DeviceSizes(NamedTuple):
     """Of what one device holds. The fractions are of a weight's axis."""
 
     length: int
@@ -49,7 +49,7 @@ class Sizes(NamedTuple):
     expert_rows: int = 2
 
 
-class Part(NamedTuple):
+class ModelPart(NamedTuple):
     """A group's layer, or the final norm, on rows of this length."""
 
     blueprint: Blueprint
@@ -61,10 +61,10 @@ class Part(NamedTuple):
         return self.group.name if self.group else "final_norm"
 
     @property
-    def whole(self) -> Sizes:
-        return Sizes(self.length, self.length)
+    def whole(self) -> DeviceSizes:
+        return DeviceSizes(self.length, self.length)
 
-    def arguments(self, sizes: Sizes) -> tuple[Any, ...]:
+    def arguments(self, sizes: DeviceSizes) -> tuple[Any, ...]:
         """The shapes that `run` takes."""
         shares = {TENSOR: sizes.heads, RULES["kv_heads"]: sizes.kv_heads, RULES["expert"]: sizes.experts}
         weights = {}
@@ -78,14 +78,18 @@ class Part(NamedTuple):
         return weights, number, positions, jax.ShapeDtypeStruct((sizes.rows, sizes.piece), bool), stream
 
     def run(
-        self, sizes: Sizes, weights: dict[str, Array], number: Array, positions: Array, is_token: Array, stream: Any
+        self,
+        sizes: DeviceSizes,
+        weights: dict[str, Array],
+        number: Array,
+        positions: Array,
+        is_token: Array,
+        stream: Any,
     ) -> tuple[Any, list[Array]]:
         """The stream that it passes on, and its reports."""
         module, model = self.template.bind(weights), self.blueprint.model
-        experts = sizes.experts, sizes.expert_rows
-        ops = PlainOperations(
-            model, number, self.group.layers if self.group else range(0), positions, is_token, experts
-        )
+        layers, experts = self.group.layers if self.group else range(0), (sizes.experts, sizes.expert_rows)
+        ops = PlainOperations(model, number, layers, positions, is_token, experts)
         before = _values_of(module)
         result = module(stream, ops) if self.group else module(stream)
         for name, value in _values_of(module).items():
@@ -106,8 +110,15 @@ class Part(NamedTuple):
         return self.group.layer if self.group else self.blueprint.final_norm
 
 
-def parts_of(blueprint: Blueprint, length: int) -> list[Part]:
-    return [Part(blueprint, group, length) for group in (*blueprint.groups, None)]
+def parts_of(blueprint: Blueprint, length: int) -> list[ModelPart]:
+    return [ModelPart(blueprint, group, length) for group in (*blueprint.groups, None)]
+
+
+@functools.lru_cache(maxsize=64)
+def key_value_widths(blueprint: Blueprint) -> dict[str, int]:
+    """By weight. `sizes.where` may have made one that is no multiple of the key/value heads."""
+    weights = blueprint.weights.items()
+    return {name: it.shape[it.axes.index("kv_heads")] for name, it in weights if "kv_heads" in it.axes}
 
 
 def first_fault(blueprint: Blueprint, length: int, find: Callable[..., Fault | None], *split: int) -> Fault | None:
@@ -116,7 +127,7 @@ def first_fault(blueprint: Blueprint, length: int, find: Callable[..., Fault | N
 
 
 @functools.lru_cache(maxsize=1024)
-def in_any_layout(part: Part) -> Fault | None:
+def in_any_layout(part: ModelPart) -> Fault | None:
     """An expert is given whatever rows chose it, so it may never mix them."""
     traced = traced_whole(part)
     if not any(splits.exchange_at((eqn,)) == "expert rows" for eqn in all_equations(traced.jaxpr)):
@@ -125,43 +136,38 @@ def in_any_layout(part: Part) -> Fault | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def across_rows(part: Part) -> Fault | None:
+def across_rows(part: ModelPart) -> Fault | None:
     # JAX leaves out steps for a dimension of size 1, so neither trace may have one row.
     return _compare(part, "rows", Proof(_ROWS), part.whole._replace(rows=2), part.whole._replace(rows=3))
 
 
 @functools.lru_cache(maxsize=1024)
-def across_tokens(part: Part) -> Fault | None:
+def across_tokens(part: ModelPart) -> Fault | None:
     """Whether a token's result needs more than that token. Reports and gradients do not count."""
-    few = _other_count(part.length)
-    return _compare(part, "tokens", Proof(_DECODING, of_gradients=False), part.whole, Sizes(few, few), reports=False)
+    few, proof = _other_count(part.length), Proof(_DECODING, of_gradients=False)
+    return _compare(part, "tokens", proof, part.whole, DeviceSizes(few, few), reports=False)
 
 
-def in_decoding(part: Part) -> Fault | None:
+def in_decoding(part: ModelPart) -> Fault | None:
     """The same for a model that has trained, and so can only fail by needing rows of its own length."""
     return of_this_length(part) or across_tokens(part)
 
 
-def of_this_length(part: Part) -> Fault | None:
+def of_this_length(part: ModelPart) -> Fault | None:
     return _failure(part, "tokens", part.whole)
 
 
-def under_cp(part: Part, cp: int) -> Fault | None:
+def under_cp(part: ModelPart, cp: int) -> Fault | None:
     # What may be cut between any two tokens may be cut anywhere, so all meshes share one proof.
     return _cut_into(part, part.length) and _cut_into(part, 2 * cp) if cp > 1 else None
 
 
 @functools.lru_cache(maxsize=1024)
-def under_tp(part: Part, tp: int, cp: int) -> Fault | None:
+def under_tp(part: ModelPart, tp: int, cp: int) -> Fault | None:
     blueprint, model = part.blueprint, part.blueprint.model
-    widths = (
-        size
-        for weight in blueprint.weights.values()
-        for axis, size in zip(weight.axes, weight.shape, strict=True)
-        if RULES.get(axis) == TENSOR
-    )
-    ranks, finest = tensor_axis_sizes(tp, model.kv_heads), math.gcd(model.heads, *widths)
-    first = math.gcd(finest, model.kv_heads)
+    ranks = tensor_axis_sizes(tp, model.kv_heads)
+    finest = math.gcd(model.heads, *(size for *_, size in axes_split_by_tp(blueprint)))
+    first = math.gcd(finest, model.kv_heads, *key_value_widths(blueprint).values())
     # Again the finest split is tried first. Past the key/value heads, `tp` splits all else further.
     for before, after, at_most in ((1, ranks["tp"], first), (ranks["tp"], tp, finest)):
         is_in_doubt = after > before and _split_further(part, before, at_most, 1)
@@ -171,20 +177,20 @@ def under_tp(part: Part, tp: int, cp: int) -> Fault | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def under_ep(part: Part) -> Fault | None:
+def under_ep(part: ModelPart) -> Fault | None:
     experts = part.blueprint.model.experts
     other = part.whole._replace(experts=Fraction(_other_count(experts), experts))
     return _compare(part, "experts", Proof({"experts": 0}), part.whole, other)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cut_into(part: Part, pieces: int) -> Fault | None:
+def _cut_into(part: ModelPart, pieces: int) -> Fault | None:
     other = part.length // pieces * _other_count(pieces)
-    return _compare(part, "tokens", Proof(_CP), part.whole, Sizes(other, other))
+    return _compare(part, "tokens", Proof(_CP), part.whole, DeviceSizes(other, other))
 
 
 @functools.lru_cache(maxsize=1024)
-def _split_further(part: Part, before: int, after: int, tokens: int) -> Fault | None:
+def _split_further(part: ModelPart, before: int, after: int, tokens: int) -> Fault | None:
     """From `before` ranks to `after`, each of which has a multiple of `tokens` between the blocks."""
     splits_kv = after <= part.blueprint.model.kv_heads
     one = part.whole._replace(heads=Fraction(1, before), kv_heads=Fraction(1, before))
@@ -208,7 +214,9 @@ def _other_count(count: int) -> int:
     return next(other for other in itertools.count(2) if math.gcd(other, count) == 1)
 
 
-def _compare(part: Part, mixed: Mixed, proof: Proof, one: Sizes, other: Sizes, reports: bool = True) -> Fault | None:
+def _compare(
+    part: ModelPart, mixed: Mixed, proof: Proof, one: DeviceSizes, other: DeviceSizes, reports: bool = True
+) -> Fault | None:
     traced_whole(part)
     if failure := _failure(part, mixed, one) or _failure(part, mixed, other):
         return failure  # The layer works at its real sizes, so the fault lies in needing those.
@@ -220,12 +228,11 @@ def _compare(part: Part, mixed: Mixed, proof: Proof, one: Sizes, other: Sizes, r
     line, last = splits.line_of(wrong.where, __file__), wrong.where[-1] if wrong.where else None
     if last and str(last.source_info.name_stack).endswith(EXPERT_OUTPUT):
         return Fault(mixed, "misplaced", part.name, line, "run_experts")
-    return Fault(
-        mixed, wrong.cause, part.name, line, splits.exchange_at(wrong.where) or (last.primitive.name if last else "")
-    )
+    operation = splits.exchange_at(wrong.where) or (last.primitive.name if last else "")
+    return Fault(mixed, wrong.cause, part.name, line, operation)
 
 
-def _failure(part: Part, mixed: Mixed, sizes: Sizes) -> Fault | None:
+def _failure(part: ModelPart, mixed: Mixed, sizes: DeviceSizes) -> Fault | None:
     try:
         with running_own_code():
             _traced(part, sizes)
@@ -235,7 +242,7 @@ def _failure(part: Part, mixed: Mixed, sizes: Sizes) -> Fault | None:
     return None
 
 
-def traced_whole(part: Part) -> Any:
+def traced_whole(part: ModelPart) -> Any:
     """Any error in the user's code raises here."""
     adapted = " and with adapters, under which only `weight[...]` is an array," * bool(part.template.adapted)
     with running_own_code(), sources.blaming_own_code(f"tracing `{part.name}` on {part.length:,} tokens{adapted}"):
@@ -243,13 +250,10 @@ def traced_whole(part: Part) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _traced(part: Part, sizes: Sizes) -> Any:
+def _traced(part: ModelPart, sizes: DeviceSizes) -> Any:
     return jax.make_jaxpr(functools.partial(part.run, sizes))(*part.arguments(sizes))
 
 
 def _values_of(module: nnx.Module) -> dict[str, Any]:
-    def leaves() -> Iterator[tuple[str, Any]]:
-        for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Variable)):
-            yield ".".join(map(str, path)), next(iter(jax.tree.leaves(variable)), None)
-
-    return dict(leaves())
+    variables = nnx.to_flat_state(nnx.state(module, nnx.Variable))
+    return {".".join(map(str, path)): next(iter(jax.tree.leaves(variable)), None) for path, variable in variables}

@@ -21,10 +21,12 @@ from jaxtrain.model.weights import Weight
 from jaxtrain.parallel import mixing
 from jaxtrain.tracing.editions import running_own_code
 
-# Relative to the largest result. A chunked scan rounds differently when a document starts elsewhere in a chunk.
+# Relative to a token's largest result. A chunked scan rounds differently when a document starts elsewhere in a chunk.
 TOLERANCE = 1e-4
 # Longer rows are halved, as far as the layer takes that.
 LONG_ENOUGH = 256
+# A recurrence may explode on matrices that are larger than its own, so they are halved until its results are tame.
+SCALES, TAME = [0.5**halvings for halvings in range(6)], 1e3
 
 
 def check_documents_stay_apart(config: Config) -> None:
@@ -49,7 +51,7 @@ def check_documents_stay_apart(config: Config) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _keeps_documents_apart(part: mixing.Part) -> bool:
+def _keeps_documents_apart(part: mixing.ModelPart) -> bool:
     while part.length >= 2 * LONG_ENOUGH and not mixing.of_this_length(
         shorter := part._replace(length=part.length // 2)
     ):
@@ -60,26 +62,28 @@ def _keeps_documents_apart(part: mixing.Part) -> bool:
     documents = np.split(np.arange(part.length), _starts(part.length))
 
     @jax.jit
-    def run(layer: Array, positions: Array, inputs: Any) -> Any:
+    def run(layer: Array, scale: Array, positions: Array, inputs: Any) -> Any:
         declared = part.blueprint.weights
-        weights = {name: _random_like(declared[name], shapes[name].shape, at) for at, name in enumerate(shapes)}
+        weights = {name: _random_like(declared[name], shapes[name].shape, at, scale) for at, name in enumerate(shapes)}
         return part.run(part.whole, weights, layer, positions, jnp.ones(positions.shape, bool), inputs)[0]
 
-    def results(layer: int, documents: list[np.ndarray], kept: np.ndarray) -> np.ndarray:
+    def results(layer: int, scale: float, documents: list[np.ndarray], kept: np.ndarray) -> np.ndarray:
         """[token, entry], with other inputs for the tokens that are not `kept`."""
         order, positions = np.concatenate(documents), np.concatenate([np.arange(len(it)) for it in documents])
         given = jax.tree.map(lambda x, other: np.where(kept, x[0].T, other[0].T).T[None, order], inputs, others)
-        found = jax.tree.leaves(run(layer, positions[None].astype(np.int32), given))
+        found = jax.tree.leaves(run(layer, scale, positions[None].astype(np.int32), given))
         return np.concatenate([np.reshape(it, (part.length, -1)) for it in found], 1)[np.argsort(order)]
 
     is_odd = np.concatenate([np.full(len(it), number % 2 == 1) for number, it in enumerate(documents)])
     with running_own_code(), jax.default_matmul_precision("highest"):
         # `of_this_layer` may switch the mixing on in only some layers.
         for layer in part.group.layers if part.group else [0]:
-            expected = results(layer, documents, is_odd | ~is_odd)
+            for scale in SCALES:
+                if np.abs(expected := results(layer, scale, documents, is_odd | ~is_odd)).max() < TAME:
+                    break
             for kept in (is_odd, ~is_odd):
-                error = np.abs(results(layer, documents[::-1], kept) - expected)[kept].max(initial=0)
-                if not error <= TOLERANCE * np.abs(expected).max():  # NaN fails too.
+                errors = np.abs(results(layer, scale, documents[::-1], kept) - expected).max(1)
+                if not (errors <= TOLERANCE * np.abs(expected).max(1))[kept].all():  # NaN fails too.
                     return False
     return True
 
@@ -89,7 +93,7 @@ def _starts(length: int) -> list[int]:
     return sorted(start for start in {1, 3, length // 3 | 1, 3 * length // 4 | 1} if start < length)
 
 
-def _random_like(weight: Weight, shape: tuple[int, ...], seed: int) -> Array:
+def _random_like(weight: Weight, shape: tuple[int, ...], seed: int, scale: Array) -> Array:
     """Large enough that every path through the layer shows, also one that starts at zero.
 
     Each entry is a hash of its index, so the compiler makes no more of the experts than the one that is read.
@@ -97,6 +101,6 @@ def _random_like(weight: Weight, shape: tuple[int, ...], seed: int) -> Array:
     index = sum(jax.lax.broadcasted_iota(jnp.float32, shape, axis) * math.sqrt(axis + 2) for axis in range(len(shape)))
     noise = jnp.sin(1e4 * jnp.sin(index + seed + 1))
     if weight.low_precision and len(shape) > 1:
-        return noise / math.sqrt(shape[-2])
+        return scale * noise / math.sqrt(shape[-2])
     # Upwards only, for a weight whose root or logarithm is taken.
     return (weight.draw(jax.random.key(seed)) if weight.draw else weight.mean) + 0.2 * jnp.abs(noise)

@@ -27,7 +27,7 @@ class Whole:
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Sharded:
     dimension: int
     runs: Runs | None
     """None if the value is the same all along the dimension, so that any runs will do."""
@@ -49,7 +49,7 @@ class Wrong:
 
 
 @dataclasses.dataclass(frozen=True)
-class Counter:
+class Arange:
     """An `arange` along the split dimension. It is right only as an index into that dimension."""
 
     where: Where = dataclasses.field(compare=False)
@@ -60,7 +60,7 @@ class Counter:
     """Whether it is only the test for a negative index, which never holds."""
 
 
-State = Whole | Split | Partial | Wrong | Counter
+State = Whole | Sharded | Partial | Wrong | Arange
 
 
 class Pair(NamedTuple):
@@ -84,7 +84,7 @@ class Pair(NamedTuple):
         """Each is split along the dimension that differs, and has lost the split if none does."""
         found = (by_shape(*twins, self.where) for twins in zip(self.one.outvars, self.other.outvars, strict=True))
         return [
-            Split(it.dimension, runs) if isinstance(it, Split) else it if isinstance(it, Wrong) else self.mixes()[0]
+            Sharded(it.dimension, runs) if isinstance(it, Sharded) else it if isinstance(it, Wrong) else self.mixes()[0]
             for it in found
         ]
 
@@ -103,12 +103,12 @@ def by_shape(one: Any, other: Any, where: Where = ()) -> State:
     dimensions = [dimension for dimension, (a, b) in enumerate(sizes) if a != b]
     if len(dimensions) > 1:
         return Wrong("split twice", where)
-    return Split(dimensions[0], (sizes[dimensions[0]],)) if dimensions else Whole()
+    return Sharded(dimensions[0], (sizes[dimensions[0]],)) if dimensions else Whole()
 
 
 def as_wrong(state: State, where: Where) -> Wrong:
     """For a state that cannot be used at `where`. The fault lies where it was made, if that is known."""
-    if isinstance(state, Wrong | Partial | Counter):
+    if isinstance(state, Wrong | Partial | Arange):
         cause = (
             state.cause if isinstance(state, Wrong) else "mixes" if isinstance(state, Partial) else "depends on size"
         )
@@ -118,25 +118,27 @@ def as_wrong(state: State, where: Where) -> Wrong:
 
 def agree(states: Sequence[State]) -> tuple[bool, Runs | None]:
     """Whether the split ones are dealt out alike, and how."""
-    found = {state.runs for state in states if isinstance(state, Split) and state.runs}
+    found = {state.runs for state in states if isinstance(state, Sharded) and state.runs}
     return len(found) < 2, next(iter(found), None)
 
 
 def apply(pair: Pair, states: list[State]) -> list[State]:
     """The states of the results. Whatever is not known to be right is wrong."""
-    if any(isinstance(state, Counter) for state in states) and (found := _of_counter(pair, states)):
+    if any(isinstance(state, Arange) for state in states) and (found := _of_arange(pair, states)):
         return found
     if faults := [state for state in states if isinstance(state, Wrong)] + [
-        it for it in states if isinstance(it, Counter)
+        it for it in states if isinstance(it, Arange)
     ]:
         # A mean divides its sum by a constant that follows the size, and is better named for the sum.
         sums = [state for state in states if isinstance(state, Partial) and not faults[0].where]
         return pair.all(as_wrong([*sums, *faults][0], pair.where))
     if any(isinstance(state, Partial) for state in states):
         return _of_partial(pair, states)
+    if pair.name == "new_ref":  # What is written into it later cannot be followed.
+        return pair.mixes()
     if not _have_same_settings(pair):
         return pair.all(Wrong("depends on size", pair.where))
-    if not any(isinstance(state, Split) for state in states):
+    if not any(isinstance(state, Sharded) for state in states):
         return _of_whole(pair, states)
     if rule := _RULES.get("scatter" if pair.name.startswith("scatter") else pair.name):
         return rule(pair, states)
@@ -175,7 +177,7 @@ def _worked_along(pair: Pair) -> Collection[int] | None:
         return [at for at, each in enumerate(zip(*map(settings.get, keys), strict=True)) if each != (1, 1, 1, (0, 0))]
     if name == "pad":
         return [at for at, padding in enumerate(settings["padding_config"]) if any(padding)]
-    if name in ELEMENTWISE or name == "bitcast_convert_type":
+    if name in ELEMENTWISE or name in ("bitcast_convert_type", "random_bits", "random_fold_in", "random_split"):
         return ()
     if name.startswith(("reduce_", "argm")) and "axes" in settings:
         return settings["axes"]
@@ -187,7 +189,7 @@ def _worked_along(pair: Pair) -> Collection[int] | None:
 def _apart_from(pair: Pair, states: list[State], mixed: Collection[int] | None) -> list[State]:
     """For a primitive that treats entries apart along all but the `mixed` dimensions."""
     are_alike, runs = agree(states)
-    if mixed is None or not are_alike or any(isinstance(it, Split) and it.dimension in mixed for it in states):
+    if mixed is None or not are_alike or any(isinstance(it, Sharded) and it.dimension in mixed for it in states):
         return pair.mixes()
     return pair.results(runs)
 
@@ -197,9 +199,9 @@ def _of_whole(pair: Pair, states: list[State]) -> list[State]:
     if all(isinstance(state, Whole) for state in shaped) and _have_same_settings(pair, ignored=()):
         keeps_zero = pair.name in _MOVES or pair.name == "convert_element_type"
         return pair.all(Whole(keeps_zero and all(state == Whole(is_zero=True) for state in states)))
-    if isinstance(result := shaped[0], Split):
+    if isinstance(result := shaped[0], Sharded):
         if pair.name == "iota" and pair.one.params["dimension"] == result.dimension:
-            return [Counter(pair.where)]
+            return [Arange(pair.where)]
         if pair.name in ("broadcast_in_dim", "iota"):
             return pair.results(None)
         if pair.name == "tile":
@@ -228,28 +230,28 @@ def _of_partial(pair: Pair, states: list[State]) -> list[State]:
     return pair.all(first if is_linear and _have_same_settings(pair, ignored=()) else as_wrong(first, pair.where))
 
 
-def _of_counter(pair: Pair, states: list[State]) -> list[State] | None:
+def _of_arange(pair: Pair, states: list[State]) -> list[State] | None:
     """Follows `x[jnp.arange(len(x)), chosen]` from the `arange` to the gather or the scatter."""
-    at, counter = next((at, state) for at, state in enumerate(states) if isinstance(state, Counter))
+    at, arange = next((at, state) for at, state in enumerate(states) if isinstance(state, Arange))
     name, others = pair.name, [*states[:at], *states[at + 1 :]]
-    if counter.is_sign:
+    if arange.is_sign:
         return [states[1]] if name == "select_n" and at == 0 else None
-    if not all(isinstance(state, Whole | Split) for state in others):
+    if not all(isinstance(state, Whole | Sharded) for state in others):
         return None
     counted: Any = by_shape(pair.one.invars[at], pair.other.invars[at])
-    if name == "lt" and states == [counter, Whole(is_zero=True)]:
-        return [dataclasses.replace(counter, is_sign=True)]
-    if name in ("broadcast_in_dim", "convert_element_type", "reshape") and counter == Counter(()):
+    if name == "lt" and states == [arange, Whole(is_zero=True)]:
+        return [dataclasses.replace(arange, is_sign=True)]
+    if name in ("broadcast_in_dim", "convert_element_type", "reshape") and arange == Arange(()):
         moved = apply(pair, [counted])[0]
-        return [counter] if isinstance(moved, Split) and moved.runs == counted.runs else None
-    if name == "concatenate" and counter == Counter(()):
+        return [arange] if isinstance(moved, Sharded) and moved.runs == counted.runs else None
+    if name == "concatenate" and arange == Arange(()):
         last, (are_alike, runs) = pair.one.invars[0].aval.ndim - 1, agree(others)
         are_columns = all(pair.sizes(number, last) == (1, 1) for number in range(len(states)))
-        return [Counter(counter.where, at, runs)] if are_alike and are_columns else None
-    if (name == "gather" or name.startswith("scatter")) and at == 1 and isinstance(operand := states[0], Split):
-        indexed = _indexed_dimensions(pair)[counter.column]
+        return [Arange(arange.where, at, runs)] if are_alike and are_columns else None
+    if (name == "gather" or name.startswith("scatter")) and at == 1 and isinstance(operand := states[0], Sharded):
+        indexed = _indexed_dimensions(pair)[arange.column]
         if operand.dimension == indexed and (pair.sizes(0, indexed),) == counted.runs:
-            return _apart_from(pair, [*others, Split(indexed, counter.runs)], ())
+            return _apart_from(pair, [*others, Sharded(indexed, arange.runs)], ())
     return None
 
 
@@ -261,7 +263,7 @@ def _reshape(pair: Pair, states: list[State]) -> list[State]:
     """The runs keep their places in memory, and must fall along one dimension of the result."""
     given: Any = states[0]
     (result,) = pair.results(None)
-    if not isinstance(result, Split) or pair.one.params["dimensions"] is not None:
+    if not isinstance(result, Sharded) or pair.one.params["dimensions"] is not None:
         return pair.mixes()
     sides = (pair.one.invars[0].aval.shape, given.dimension), (pair.one.outvars[0].aval.shape, result.dimension)
     (outer, inner), (new_outer, new_inner) = ((math.prod(it[:at]), math.prod(it[at + 1 :])) for it, at in sides)
@@ -282,7 +284,7 @@ def _between(pair: Pair, given: Any, start: tuple[int, int], stop: tuple[int, in
     if start not in edges or stop not in edges:
         return pair.mixes()[0]
     inside = runs[edges.index(start) : edges.index(stop)]
-    return Whole() if all(a == b for a, b in inside) else Split(given.dimension, given.runs and inside)
+    return Whole() if all(a == b for a, b in inside) else Sharded(given.dimension, given.runs and inside)
 
 
 def _slice(pair: Pair, states: list[State]) -> list[State]:
@@ -303,7 +305,7 @@ def _split(pair: Pair, states: list[State]) -> list[State]:
 
 def _concatenate(pair: Pair, states: list[State]) -> list[State]:
     at = pair.one.params["dimension"]
-    if not any(isinstance(state, Split) and state.dimension == at for state in states):
+    if not any(isinstance(state, Sharded) and state.dimension == at for state in states):
         return _apart_from(pair, states, [at])
     return pair.results(tuple(run for number in range(len(states)) for run in _runs_of(pair, states, number, at)))
 
@@ -327,7 +329,7 @@ def _summed(pair: Pair, states: list[State]) -> list[State]:
 
 def _dot_general(pair: Pair, states: list[State]) -> list[State]:
     summed = zip(states, pair.one.params["dimension_numbers"][0], strict=True)
-    if any(isinstance(state, Split) and state.dimension in dimensions for state, dimensions in summed):
+    if any(isinstance(state, Sharded) and state.dimension in dimensions for state, dimensions in summed):
         return _summed(pair, states)
     results = pair.results(agree(states)[1])
     return results if isinstance(results[0], Wrong) else _apart_from(pair, states, ())
@@ -362,7 +364,7 @@ def _indexed_dimensions(pair: Pair) -> Sequence[int]:
 
 def _gather(pair: Pair, states: list[State]) -> list[State]:
     """Also a dynamic slice, whose start is moved to 0 along a dimension that it takes whole."""
-    if isinstance(operand := states[0], Split):
+    if isinstance(operand := states[0], Sharded):
         at, numbers = operand.dimension, pair.one.params.get("dimension_numbers")
         is_taken_whole = pair.setting("slice_sizes", at) == pair.sizes(0, at)
         is_indexed = numbers and at in numbers.start_index_map
@@ -375,14 +377,18 @@ def _scatter(pair: Pair, states: list[State]) -> list[State]:
     operand, _, updates = states
     if operand == Whole(is_zero=True) and pair.name in ("scatter-add", "scatter_add"):
         return _summed(pair, states)
-    if isinstance(operand, Split) and isinstance(updates, Split) and operand.dimension not in _indexed_dimensions(pair):
+    if (
+        isinstance(operand, Sharded)
+        and isinstance(updates, Sharded)
+        and operand.dimension not in _indexed_dimensions(pair)
+    ):
         return _apart_from(pair, states, ())
     return pair.mixes()
 
 
 def _dynamic_update_slice(pair: Pair, states: list[State]) -> list[State]:
     operand = states[0]
-    covers_it = isinstance(operand, Split) and pair.sizes(0, operand.dimension) == pair.sizes(1, operand.dimension)
+    covers_it = isinstance(operand, Sharded) and pair.sizes(0, operand.dimension) == pair.sizes(1, operand.dimension)
     return _apart_from(pair, states, () if covers_it else None)
 
 

@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Var
 from jaxtrain.tracing import split_rules
 from jaxtrain.tracing.equations import inputs_of, needed_equations, scan_operands
 from jaxtrain.tracing.sources import Line, is_own, line_at_fault
-from jaxtrain.tracing.split_rules import Counter, Pair, Partial, Split, State, Where, Whole, Wrong
+from jaxtrain.tracing.split_rules import Arange, Pair, Partial, Sharded, State, Where, Whole, Wrong
 
 TERM = -1
 _PREFIX = "exchange: "
@@ -63,14 +63,13 @@ class Proof:
             ClosedJaxpr(it.jaxpr.replace(outvars=it.jaxpr.outvars[results]), it.consts) for it in (one, other)
         )
         given = [split_rules.by_shape(*twins) for twins in zip(one.jaxpr.invars, other.jaxpr.invars, strict=True)]
-        faults = (state for state in self._follow(one, other, given, ()) if not isinstance(state, Whole | Split))
+        faults = (state for state in self._follow(one, other, given, ()) if not isinstance(state, Whole | Sharded))
         return next((split_rules.as_wrong(state, ()) for state in faults), None)
 
     def _follow(self, one: Any, other: Any, given: Sequence[State], where: Where) -> list[State]:
         """From the states of two jaxprs' arguments to those of their results."""
         values = dict(_constants(one)) | dict(_constants(other))
         one, other = getattr(one, "jaxpr", one), getattr(other, "jaxpr", other)
-        # A body has one more argument for each constant, and another size may need more of those.
         if len(one.invars) != len(other.invars):
             return [Wrong("depends on size", where)] * len(one.outvars)
         states, twins = dict(zip(one.invars, given, strict=True)), dict(zip(one.invars, other.invars, strict=True))
@@ -117,9 +116,13 @@ class Proof:
         if pair.name in _CALLS or pair.name in _WITH_OWN_GRADIENT:
             key = next(key for key in ("jaxpr", "call_jaxpr") if key in pair.one.params)
             results = self._inside(pair, key, states)
-            if self.of_gradients and pair.name in _WITH_OWN_GRADIENT and _is_written_by_user(pair.one.params[key]):
-                return self._with_gradient(pair, states, results)
-            return results
+            # JAX's own functions have forward-mode rules, and those are right.
+            is_library = pair.name == "custom_jvp_call" and not _is_written_by_user(pair.one.params[key])
+            needs_proof = self.of_gradients and pair.name in _WITH_OWN_GRADIENT and not is_library
+            return self._with_gradient(pair, states, results) if needs_proof else results
+        if pair.name == "call_hi_primitive":
+            results = self._follow(_expanded(pair.one), _expanded(pair.other), states, pair.where)
+            return self._with_gradient(pair, states, results) if self.of_gradients else results
         with_bodies = {"scan": self._scan, "while": self._while, "cond": self._cond, "custom_linear_solve": self._solve}
         return with_bodies.get(pair.name, split_rules.apply)(pair, states)
 
@@ -127,7 +130,7 @@ class Proof:
         return self._follow(pair.one.params[key], pair.other.params[key], states, pair.where)
 
     def _exchange(self, pair: Pair, state: State, takes: int) -> State:
-        if isinstance(state, Split):
+        if isinstance(state, Sharded):
             fits = state.dimension == takes and len(state.runs or ()) < 2
         else:
             fits = takes == TERM and (isinstance(state, Partial) or state == Whole(is_zero=True))
@@ -141,9 +144,8 @@ class Proof:
         """The order of its products follows the sizes, so the first trace's is traced again at the second's sizes."""
         operands, others = inputs_of(eqns), inputs_of(other_eqns)
         constants = iter([var for var in others if var not in twins.values()])
-        if None in (matched := [twins.get(var) or next(constants, None) for var in operands]) or {*matched} != {
-            *others
-        }:
+        matched = [twins.get(var) or next(constants, None) for var in operands]
+        if set(matched) != set(others):
             return [Wrong("depends on size", where)]
         alone = jaxpr.replace(constvars=[], invars=operands, outvars=eqns[-1].outvars, eqns=eqns)
         one, other = (_traced(functools.partial(jax.core.eval_jaxpr, alone, []), it) for it in (operands, matched))
@@ -161,7 +163,7 @@ class Proof:
                 return pair.all(split_rules.as_wrong(state, pair.where))
         are_alike, runs = split_rules.agree(scanned)
         # Only a map is right. With a constant that is split too, it would pair each entry with all the others.
-        is_map = all(isinstance(it, Whole) for it in fixed) and all(isinstance(it, Split) for it in scanned)
+        is_map = all(isinstance(it, Whole) for it in fixed) and all(isinstance(it, Sharded) for it in scanned)
         if carried or not are_alike or not is_map:
             return pair.mixes()
         each = self._inside(pair, "jaxpr", [Whole()] * len(states))
@@ -187,9 +189,10 @@ class Proof:
         return self._follow(one, other, [*states[first:stop], *states[right:]], pair.where)
 
     def _with_gradient(self, pair: Pair, states: list[State], results: list[State]) -> list[State]:
-        if not all(isinstance(state, Whole | Split | Partial) for state in (*states, *results)):
+        if not all(isinstance(state, Whole | Sharded | Partial) for state in (*states, *results)):
             return results
-        varied = [at for at, var in enumerate(pair.one.invars) if _is_float(var)][pair.one.params["num_consts"] :]
+        constants = pair.one.params.get("num_consts", 0)
+        varied = [at for at, var in enumerate(pair.one.invars) if _is_float(var) and at >= constants]
         made = [at for at, var in enumerate(pair.one.outvars) if _is_float(var)]
 
         def backward(eqn: Any) -> Any:
@@ -257,6 +260,12 @@ def _evaluate(eqn: Any, *operands: Any) -> list[Any]:
     return jax.core.eval_jaxpr(alone, [], *operands)
 
 
+def _expanded(eqn: Any) -> Any:
+    """JAX keeps some of its functions, such as `searchsorted`, as one equation until it compiles them."""
+    shapes = (jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars)
+    return jax.jit(functools.partial(_evaluate, eqn)).trace(*shapes).lojax.jaxpr
+
+
 def _is_float(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
@@ -267,9 +276,9 @@ def _of_gradient(state: State, where: Where) -> State:
 
 
 def _shifted(state: State, by: int) -> State:
-    if isinstance(state, Counter):
+    if isinstance(state, Arange):
         return split_rules.as_wrong(state, ())
-    return Split(state.dimension + by, state.runs) if isinstance(state, Split) else state
+    return Sharded(state.dimension + by, state.runs) if isinstance(state, Sharded) else state
 
 
 def _either(pair: Pair, one: State, other: State) -> State:
@@ -278,10 +287,10 @@ def _either(pair: Pair, one: State, other: State) -> State:
         return one
     if one == Whole(is_zero=True):
         return other
-    if isinstance(one, Split) and isinstance(other, Split):
+    if isinstance(one, Sharded) and isinstance(other, Sharded):
         are_alike, runs = split_rules.agree([one, other])
-        return Split(one.dimension, runs) if are_alike else pair.mixes()[0]
-    culprit = min(one, other, key=lambda state: (not isinstance(state, Wrong), isinstance(state, Whole | Split)))
+        return Sharded(one.dimension, runs) if are_alike else pair.mixes()[0]
+    culprit = min(one, other, key=lambda state: (not isinstance(state, Wrong), isinstance(state, Whole | Sharded)))
     return split_rules.as_wrong(culprit, pair.where)
 
 

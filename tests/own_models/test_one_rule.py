@@ -18,7 +18,7 @@ from jaxtrain.step.packing_check import check_documents_stay_apart
 from jaxtrain.step.program import StepProgram
 from tests.families import own  # noqa: F401  (It registers them.)
 from tests.layouts import answer_of, awkward_batch
-from tests.own_models.layers import BREAKS, LINES, Kit, config_of, family
+from tests.own_models.layers import BREAKS, LINES, Kit, config_of, family, scanned
 
 ONE_ROW = "train.micro_batch=1"
 BUILT_IN = [name for name, it in all_families().items() if it.is_built_in]
@@ -139,6 +139,13 @@ def test_a_norm_over_groups_of_heads_may_be_split_between_the_groups_only():
     assert {row.config.mesh.tp for row in planner.plan(config_of("grouped"), 4, top=20).rows} == {1, 2}
 
 
+def test_tp_must_divide_a_key_value_axis_of_another_size():
+    family("odd", lambda sizes: Kit(sizes.where(kv_heads=3), lambda m, x, ops: x))
+    assert "the 3 entries along layers.kv's axis kv_heads. tp=1 would work" in refusal(
+        resolve, config_of("odd", "tp=2")
+    )
+
+
 def test_the_final_norm_keeps_the_rule_too():
     class Centred(RMSNorm):
         def __call__(self, x):
@@ -153,6 +160,20 @@ def test_a_pair_is_two_documents_whatever_the_packing():
     assert "train.objective=dpo" in refusal(check_documents_stay_apart, config_of("scan_by_token", settings=pairs))
     check_documents_stay_apart(config_of("scan_that_restarts", settings=f"{pairs} data.seq_len=1024"))
     check_documents_stay_apart(config_of("scan_by_token", settings="data.packing=false"))
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_recurrence_that_large_weights_would_blow_up_is_still_judged_rightly(restarts):
+    def delta_rule(m, x, ops):
+        def step(state, token):
+            state = jnp.where(restarts & (token[1][:, None] == 0), 0, state)
+            state += token[0] * (1 - (token[0] * state).sum(-1, keepdims=True))
+            return state, state
+
+        return m.through_mlp(x, ops, lambda up: scanned(step, 0 * up[:, 0], up, ops.positions))
+
+    family("delta", lambda sizes: Kit(sizes, delta_rule))
+    assert bool(refusal(check_documents_stay_apart, config_of("delta", settings="data.seq_len=400"))) != restarts
 
 
 def test_a_plan_leaves_those_layouts_out_and_says_why(capsys):

@@ -35,7 +35,7 @@ class Traces(NamedTuple):
 
     def can_have(self, tp: int) -> bool:
         """Whether it can be traced at a size of `tp` that no layout of the search may have."""
-        part = mixing.Part(self.blueprint, self.group, self.length)
+        part = mixing.ModelPart(self.blueprint, self.group, self.length)
         return not mixing.across_tokens(part) and not mixing.under_tp(part, tp, 1)
 
 
