@@ -90,6 +90,8 @@ class ModelPart(NamedTuple):
         module, model = self.template.bind(weights), self.blueprint.model
         layers, experts = self.group.layers if self.group else range(0), (sizes.experts, sizes.expert_rows)
         ops = PlainOperations(model, number, layers, positions, is_token, experts)
+        if not callable(module):
+            raise InputError(f"`{self.name}` is of the class {type(module).__name__}, which needs a `__call__` method.")
         before = _values_of(module)
         result = module(stream, ops) if self.group else module(stream)
         for name, value in _values_of(module).items():

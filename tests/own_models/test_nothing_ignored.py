@@ -58,6 +58,11 @@ class HeadWithBias(Head):
         self._bias = weight(sizes, "vocab")
 
 
+class AsInPyTorch(Head):
+    def forward(self, x):
+        return x
+
+
 class OwnForward(Decoder):
     def __call__(self, ids):
         return ids
@@ -82,6 +87,8 @@ class WideEmbedding(Embedding):
         ),
         (lambda sizes, _: {"embed": NormedEmbedding(sizes)}, "NormedEmbedding.__call__ .* would never be called"),
         (lambda sizes, _: {"embed": InheritsCall(sizes)}, "InheritsCall.__call__ .* would never be called"),
+        (lambda sizes, _: {"head": AsInPyTorch(sizes)}, "head has the attribute `forward`"),
+        (lambda sizes, _: {"layers": Layers(nnx.Module(), 2)}, "needs a `__call__` method"),
         (lambda sizes, _: {"kind": OwnForward}, "OwnForward.__call__ .* would never be called"),
         (lambda sizes, _: {"head": HeadWithBias(sizes)}, "head has the attribute `_bias`"),
         (lambda sizes, _: {"head": with_attribute(Head(sizes), "scale", 0.5)}, "head has the attribute `scale`"),
