@@ -30,9 +30,9 @@ CONFIGS = {
     if "H100" in (text := path.read_text(encoding="utf-8")) or "one node" in text
 }
 MATMUL_TYPES = {"bf16": {"bf16"}, "fp8": {"f8e4m3fn", "f8e5m2"}}
-# FLOPs run over the model's, without recomputation.
-MOST_FLOPS, MOST_FLOPS_WITH_EXPERTS = 1.03, 1.10
-MOST_EXPLAIN_ERROR_GIB, MOST_PLANNER_ERROR = 1, 0.15
+# FLOPs run over those needed, without recomputation.
+MOST_FLOPS, MOST_FLOPS_WITH_EXPERTS = 1.01, 1.08
+MOST_EXPLAIN_ERROR_GIB, MOST_ABOVE_THE_PLAN = 1, 0.10
 COLUMNS = "case", "tokens/s", "published", "MFU", "FLOPs run", "GiB", "explain's", "planner's", "deterministic"
 
 
@@ -72,12 +72,21 @@ def config_of(name: str, changes: list[str]) -> "Config":
     return planner.plan(wanted, case.gpus, top=1).best.config
 
 
+def scores_share(config: "Config") -> float:
+    """The FLOPs with attention's scores, which any fused backward computes again, over the model's."""
+    from jaxtrain.parallel import flops
+
+    keys = flops.keys_in_a_full_row(config.model, config.data.seq_len)
+    needed = flops.model_flops_per_token(config.model, keys, config.tuning)
+    return flops.hardware_flops_per_token(config.model, keys, "none", config.tuning) / needed
+
+
 def faults_of(config: "Config", report: "TargetReport", whole: Whole, deterministic: Whole | None) -> dict[str, bool]:
     """Each fault's description, and whether it is there."""
     from jaxtrain import planner
 
     plan, usable, estimate = planner.predict(config), report.usable_bytes / GIB, report.estimate
-    flops = estimate.flops / estimate.model_flops if estimate else 0
+    flops = estimate.flops / estimate.model_flops / scores_share(config) if estimate else 0
     recomputes = config.train.recompute == "full" or bool(config.train.recompute_layers)
     most_flops = MOST_FLOPS_WITH_EXPERTS if config.model.experts else MOST_FLOPS
     wanted_types = MATMUL_TYPES.get(config.train.precision, set())
@@ -85,12 +94,12 @@ def faults_of(config: "Config", report: "TargetReport", whole: Whole, determinis
         f"needs {whole.gib:.1f} GiB of {usable:.1f}": whole.gib > usable,
         "does not fit with train.deterministic": bool(deterministic and deterministic.gib > usable),
         "is more than 1 GiB from explain's memory": abs(whole.gib - report.total_bytes / GIB) > MOST_EXPLAIN_ERROR_GIB,
-        "is more than 15% from the planner's memory": abs(plan.peak_gib / whole.gib - 1) > MOST_PLANNER_ERROR,
+        "needs over 10% more memory than planned": whole.gib > (1 + MOST_ABOVE_THE_PLAN) * plan.peak_gib,
         f"pins {whole.host_gib:.1f} GiB, more than its pool": whole.host_gib > plan.pinned_bytes / GIB,
         "has no fused attention": whole.attention == "blockwise",
         "has no estimate": not estimate,
         f"multiplies only {report.matmul_types}": not wanted_types <= {*report.matmul_types},
-        f"runs {flops:.2f} times the model's FLOPs": flops > most_flops and not recomputes,
+        f"runs {flops:.2f} times the FLOPs that it needs": flops > most_flops and not recomputes,
     }
 
 

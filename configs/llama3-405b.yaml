@@ -1,4 +1,5 @@
 # 1,024 H100s. Add data.train=YOUR_FILES data.tokenizer=meta-llama/Llama-3.1-405B.
+# Not the planner's pick: its groups of 256 are a little faster, and just too large with train.deterministic.
 mesh: dp=1024
 model:
   preset: llama3-405b
@@ -9,4 +10,4 @@ train:
   offload: activations
 parallel:
   zero: 3
-  zero_group: 256
+  zero_group: 512

@@ -7,6 +7,7 @@ No rate is fitted to these runs. Each takes about two minutes to compile.
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from jaxtrain.analysis.gpu_target import compile_for
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import load_config
 from jaxtrain.job import devices
+from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.text import table
 
 MOST_ERROR, MOST_TOO_FAST_IN_THE_MEDIAN = 0.10, 0.05
@@ -64,6 +66,9 @@ def main() -> int:
     met[f"The median error is {median:+.1%}"] = median >= -MOST_TOO_FAST_IN_THE_MEDIAN
     if all(pair := [estimates.get(f"llama2-70b-fp8-{gpus}") for gpus in (64, 256)]):
         met[f"From 64 to 256 GPUs, FP8's step takes {pair[1] / pair[0] - 1:.1%} longer"] = pair[1] > 1.01 * pair[0]
+    if not args.runs:
+        shown = [f"{abs(error):.0%}" for error in (min(errors.values()), max(errors.values()), median)]
+        met[f"`plan` and `explain` state {', '.join(shown)}"] = re.findall(r"\d+%", KNOWN_ERROR) == shown
     print(*(f"{finding}{'' if holds else ': MISSED'}." for finding, holds in met.items()), sep="\n")
     return int(not all(met.values()))
 

@@ -17,6 +17,7 @@ from jaxtrain.planner.costs.timing import time_parts
 from jaxtrain.planner.costs.traffic import step_bytes
 from jaxtrain.planner.costs.work import step_flops
 from jaxtrain.planner.hardware import rates
+from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.planner.hardware.profiles import GIB, Cluster, load_cluster
 from jaxtrain.text import size
 
@@ -208,6 +209,7 @@ def basis(config: Config, cluster: Cluster) -> list[str]:
     precision = config.train.precision
     return [
         f"Predicted, not measured: a traced layer's counts at the rates of the {cluster.name} profile.",
+        f"{KNOWN_ERROR} A plan is a few percent from that estimate.",
         *[f"The profile's source: {cluster.source}"] * bool(cluster.source),
         f"MFU is of the {precision} peak, {rates.peak_flops(cluster, precision) / 1e12:,.0f} TFLOP/s, "
         "with one document a row.",

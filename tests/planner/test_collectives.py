@@ -1,8 +1,11 @@
 """The prices of collectives and kernels, beside figures that others have published for H100s."""
 
+from pathlib import Path
+
 import pytest
 
 from jaxtrain import planner
+from jaxtrain.config import load_config
 from jaxtrain.planner.hardware.collectives import collective_seconds, ragged_seconds
 from jaxtrain.planner.hardware.rates import attention_tflops, grouped_share
 
@@ -45,3 +48,9 @@ def test_cudnn_is_slower_on_short_documents(length, forward, backward):
 @pytest.mark.parametrize(("k", "n"), [(4096, 14336), (2048, 768), (768, 2048), (2880, 2880)])
 def test_a_grouped_matmul_is_priced_within_the_range_of_tuned_kernels(k, n):
     assert 290 <= H100.kernel_rates.grouped_matmul_tflops * grouped_share(4096, k, n, turned=False) <= 462
+
+
+def test_a_million_tokens_split_over_many_gpus_are_priced_at_cudnns_rate():
+    config = load_config(Path(__file__).parents[2] / "configs/llama3-8b-1m-context.yaml")
+    named = config.replace(train={"attention": "cudnn"})
+    assert planner.predict(config).step_time_s == planner.predict(named).step_time_s

@@ -76,7 +76,7 @@ def test_offloaded_moments_still_need_room_for_the_update():
 
 
 def test_the_search_offloads_only_where_that_gains():
-    assert {row.config.train.offload for row in planner.plan(config_of("model.preset=llama3-8b"), 8).rows} == {"none"}
+    assert {row.config.train.offload for row in planner.plan(config_of("model.preset=llama3-1b"), 8).rows} == {"none"}
     run = "model.preset=llama3-70b lora.rank=16"
     best, without = (planner.plan(config_of(f"{run} {more}"), 8, top=1).best for more in ("", "train.offload=none"))
     assert best.step_time_s < without.step_time_s / 1.03

@@ -13,6 +13,7 @@ from jaxtrain.config import Config
 from jaxtrain.parallel.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.planner import Cluster
+from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.planner.hardware.rates import peak_flops
 from jaxtrain.text import amount, size, table
 
@@ -101,7 +102,7 @@ class Estimate:
             f"{self.step_time_s:,.3f} s a step, {self.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, MFU {self.mfu:.1%}."
             f"{skew * (self.busiest_rank > 1)}\nA GPU runs {self.kernels:,} kernels and "
             f"{amount(self.flops, ('', 'k', 'M', 'G', 'T', 'P', 'E'))} FLOP, {self.flops / self.model_flops:.2f} times "
-            f"the model's. Its other kernels move {size(self.other_traffic_bytes)}.",
+            f"the model's. Its other kernels move {size(self.other_traffic_bytes)}.\n{KNOWN_ERROR}",
             table(("where the time goes", "ms", "share"), parts, "<>>"),
             table(("transfer", "over", "ms on the link", "hidden"), links, "<<>>") if links else "",
             table(("costliest operations", "line", "calls", "ms", "share"), costliest, "<<>>>"),

@@ -80,9 +80,10 @@ def _kernel(config: Config, cluster: Cluster) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _contest(config: Config, capability: float) -> Contest:
-    rows = config.rows_hold_many_documents, 1, config.data.seq_len
+    uses = attention_uses(config.model, config.train.precision, config.rows_hold_many_documents, 1, config.data.seq_len)
+    # A limit on the size of a call depends on the layout, and one that fits in memory seldom reaches it.
     contest = attention.contest(
-        list(attention_uses(config.model, config.train.precision, *rows)), capability, config.train.deterministic
+        [dataclasses.replace(it, heads=1) for it in uses], capability, config.train.deterministic
     )
     # A plan is for other machines, so what this one has installed is no limit.
     named = [it._replace(limit=None) if it.name == config.train.attention else it for it in contest.methods]

@@ -9,6 +9,11 @@ from jaxtrain.settings.section import NonNegative, Positive, Section, Size
 
 Fraction = Annotated[NonNegative, Field(le=1)]
 H100_TFLOPS, H100_MEMORY_GBPS, H100_NODE_GBPS = 989, 3350, 352
+# `make estimate-accuracy` fails unless this is what it finds.
+KNOWN_ERROR = (
+    "On 11 steps of MaxText that others timed on H100s, the estimate was from 14% too fast to 17% too slow, "
+    "and 2% too fast in the median."
+)
 
 
 class KernelRates(Section):
