@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.config import Config, resolve
 from jaxtrain.errors import InputError
+from jaxtrain.families.registry import find_family
 from jaxtrain.job.launchers import Process
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def plan_for(config: Config, devices: int, platform: str, device_kind: str) -> "
     """The layouts that `--mesh auto` chooses among. A start asks several times, and a search takes seconds."""
     from jaxtrain.planner.candidates import held_fixed
 
-    return _plan(config, devices, platform, device_kind, config.unset, repr(held_fixed(config)))
+    family = find_family(config.model.family)
+    return _plan(config, devices, platform, device_kind, config.unset, repr(held_fixed(config)), family)
 
 
 @functools.lru_cache(maxsize=4)

@@ -121,7 +121,7 @@ def test_a_plan_prices_and_names_attention_that_no_fused_kernel_takes(monkeypatc
     assert fused.best.mfu > 0.4 and portable.best.step_time_s > 2 * fused.best.step_time_s and not fused.notices
     with_triton = plan("train.precision=fp32")
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    monkeypatch.setattr(attention_costs, "_contest", attention_costs._contest.__wrapped__)  # It remembers.
+    monkeypatch.setattr(attention_costs, "_contest_of", attention_costs._contest_of.__wrapped__)  # It remembers.
     without = plan("train.precision=fp32")
     assert without.best.step_time_s >= with_triton.best.step_time_s
     assert "No fused attention kernel applies" in str(without) and without.to_json()["notices"]

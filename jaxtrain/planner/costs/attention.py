@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.families.registry import Family, find_family
 from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.blockwise_attention import attention_blocks, blocks_met, blocks_met_after_halo
 from jaxtrain.methods import attention, rule
@@ -78,8 +79,13 @@ def _kernel(config: Config, cluster: Cluster) -> str:
     return "pallas" if name == "tokamax" else name
 
 
-@functools.lru_cache(maxsize=16)
 def _contest(config: Config, capability: float) -> Contest:
+    return _contest_of(find_family(config.model.family), config, capability)
+
+
+@functools.lru_cache(maxsize=16)
+def _contest_of(family: Family, config: Config, capability: float) -> Contest:
+    """A config names its family, but does not show that its code has changed."""
     uses = attention_uses(config.model, config.train.precision, config.rows_hold_many_documents, 1, config.data.seq_len)
     # A limit on the size of a call depends on the layout, and one that fits in memory seldom reaches it.
     contest = attention.contest(
