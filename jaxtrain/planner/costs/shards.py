@@ -30,6 +30,8 @@ class Shards(NamedTuple):
     zero_ranks: Values
     copies: Values
     """The ranks that hold the same shard."""
+    arrays: int
+    """How many weights they are."""
 
     @property
     def large(self) -> bool:
@@ -72,4 +74,5 @@ def _split(layouts: "Layouts", alike: list[Weight]) -> Shards:
         sharers = choices.zero_group * choices.cp * (1 if "expert" in first.axes else choices.ep)
         zero_ranks = np.where(choices.zero, sharers, 1)
         shard = share * sum(size / length * np.ceil(length / zero_ranks) for length, size in by_length.items())
-    return Shards(first, working, shard, share * max(sizes), zero_ranks, layouts.gpus / (split_ranks * zero_ranks))
+    copies = layouts.gpus / (split_ranks * zero_ranks)
+    return Shards(first, working, shard, share * max(sizes), zero_ranks, copies, len(alike))

@@ -155,7 +155,7 @@ def _priced(
         # Of blocks, XLA joins the two halves' exchanges into one.
         most_hidden = kernels.hidden_ragged_share * ~experts.sends_blocks(layouts)
     else:
-        seconds = collective_seconds(cluster, transfer.kind, transfer.size, transfer.ranks, local)
+        seconds = collective_seconds(cluster, transfer.kind, transfer.size, transfer.ranks, local, transfer.arrays)
         most_hidden = kernels.hidden_all_to_all_share if transfer.kind == "all_to_all" else 1
     transfer = transfer._replace(overlaps=transfer.overlaps * most_hidden)
     if cluster.network.stall_us:

@@ -67,13 +67,17 @@ def _zero_in_layer(layouts: Layouts, group: Layers) -> Iterator[Transfer]:
         # Among a ring's hops, XLA finds room for the gather in only one of the two passes.
         beside, gathered = np.where(layouts.uses("ring"), 0.5, 1), layouts.held_itemsize(it) * whole
         for when in "forward", "backward":
-            yield Transfer("dp", when, "all_gather", gathered, zero == 3, *ranks, beside, prefetch=True)
+            yield Transfer(
+                "dp", when, "all_gather", gathered, zero == 3, *ranks, beside, prefetch=True, arrays=it.arrays
+            )
         if it.like.trains:
             is_late = (it.like.role == "expert") & (layouts.choices.ep > 1)
             early = np.where(is_late, EARLY_EXPERT_GRADIENTS, EARLY_GRADIENTS)
             waits = layouts.schedule_has("splits_backward") & it.deferred
             for when, now in ("backward", ~waits), ("weight", waits):
-                yield Transfer("dp", when, "reduce_scatter", FP32 * whole, now & (zero >= 2), *ranks, early)
+                yield Transfer(
+                    "dp", when, "reduce_scatter", FP32 * whole, now & (zero >= 2), *ranks, early, arrays=it.arrays
+                )
 
 
 def _zero_in_step(layouts: Layouts) -> Iterator[Transfer]:
@@ -87,8 +91,11 @@ def _zero_in_step(layouts: Layouts) -> Iterator[Transfer]:
         whole, stride, trains = it.shard * it.zero_ranks, _zero_stride(layouts, it), it.like.trains
         # On a single stage, each layer is reduced while the last micro-batch's backward goes on below it.
         ranks, early = (it.zero_ranks, stride), (choices.pp == 1) & it.like.stacked
-        yield Transfer("dp", "step", "all_gather", size * layers * whole, zero < 3, *ranks)
-        yield Transfer("dp", "step", "reduce_scatter", FP32 * layers * whole, (zero < 2) & trains, *ranks, early)
+        arrays = layers * it.arrays
+        yield Transfer("dp", "step", "all_gather", size * layers * whole, zero < 3, *ranks, arrays=arrays)
+        yield Transfer(
+            "dp", "step", "reduce_scatter", FP32 * layers * whole, (zero < 2) & trains, *ranks, early, arrays=arrays
+        )
         yield Transfer(
             "dp", "step", "all_reduce", FP32 * layers * it.shard, trains, it.copies, stride * it.zero_ranks, early
         )

@@ -22,3 +22,5 @@ class Transfer(NamedTuple):
     """The share of it that compute can run beside."""
     prefetch: bool = False
     """Whether it also runs for a stage's spare layer slots."""
+    arrays: Values = 1
+    """How many make up its `size`. Each pays a ring's latency."""

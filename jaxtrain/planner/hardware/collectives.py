@@ -38,7 +38,7 @@ _USUAL_ALL_TO_ALL_SHARE = KernelRates().all_to_all_share
 
 
 def collective_seconds(
-    cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values, arrays: int = 1
+    cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values, arrays: Values = 1
 ) -> Values:
     """Of `size` bytes on its larger side, among `ranks` of which `local` share a node. `kind` is in `H100_GBPS`.
 
@@ -87,7 +87,7 @@ def _h100_bytes_per_s(kind: str, size: Values, ranks: Values) -> Values:
     return table[row, below] + (place - below) * np.diff(table)[row, below]
 
 
-def _ring_latency(kernels: KernelRates, kind: str, ranks: Values, local: Values, arrays: int) -> Values:
+def _ring_latency(kernels: KernelRates, kind: str, ranks: Values, local: Values, arrays: Values) -> Values:
     """As in NCCL's model, each array goes round a ring by itself, and a tree passes them all at once."""
     nodes = ranks / local
     hops = (ranks - nodes) * kernels.node_hop_us + (nodes - 1) * kernels.cross_hop_us
