@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError("explain has no devices for --mesh auto to fill. `jaxtrain plan --gpus N` names the mesh.")
     if args.platform not in (None, "cpu"):
         raise InputError(f"explain uses no device, so --platform {args.platform} has no effect. Try --target h100.")
-    config = resolve(config)
+    config = resolve(config.for_platform("gpu" if args.target else "cpu"))
 
     from jaxtrain.engine.explanation import explain
 

@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         answer = planning.predict(args.predict, args.cluster, args.trainer, args.encoding or UTF8)
     else:
         options = {name: getattr(args, name) for name in ("mesh", "gpus", "cluster", "top", "imports")}
-        given = config_from(args)
+        given = config_from(args).for_platform("gpu")
         config = with_planned_length(given, lambda line: print(line, file=sys.stderr))
         run = args.run + [f"data.seq_len={config.data.seq_len}"] * (config != given)
         answer = planning.search(config, run, compiled=args.compile, **options)

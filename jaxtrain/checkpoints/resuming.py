@@ -21,7 +21,7 @@ _MODEL_KEYS_FREE_ON_RESUME = ("preset", "init_from", "balance_loss", "router_z_l
 
 # Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
 # under way keeps the value that it has.
-KEPT_KEYS = ("data.seq_len",)
+KEPT_KEYS = ("data.seq_len", "train.precision", "model.balance_loss", "model.router_z_loss", "model.balance_bias_rate")
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -34,8 +34,8 @@ def newest_manifest(store: Store) -> dict[str, Any] | None:
 
 
 def with_kept_values(config: Config, saved: Config) -> Config:
-    changes = changes_between(saved, config)
-    return with_values(config, {key: changes[key][0] for key in KEPT_KEYS if key in config.unset and key in changes})
+    before = _flatten(saved)
+    return with_values(config, {key: before[key] for key in KEPT_KEYS if key in config.unset})
 
 
 def changes_between(saved: Config, current: Config) -> Changes:

@@ -90,12 +90,10 @@ def _lost_in(kind: ModelType, model: ModelConfig, origin: Settings | None) -> li
     """The keys that come back changed when the model is written as this type and read again."""
     if rejected := kind.rejects(model):
         return list(rejected)
-    if "experts" in kind.keys and not model.experts:
+    if "experts" in kind.keys and not model.experts and "dense_mlp" not in kind.keys:
         return ["experts"]
     again = type(model)(**read_model(write_model(model, kind, 1, origin), kind, type(model)))
     ours, theirs = _essentials(model), _essentials(again)
-    if any("balance_bias" in name for name in kind.spellings[0]):
-        ours.pop("balance_bias_rate", None)  # The bias that it has steered is stored.
     return [key for key, value in ours.items() if theirs.get(key, value) != value]
 
 

@@ -62,8 +62,7 @@ def _dotted_keys(settings: Settings, prefix: str = "") -> Iterator[str]:
 def with_values(config: Config, values: Settings) -> Config:
     """With these `section.key`s changed, and with the defaults that follow from them."""
     for key, value in values.items():
-        section, _, name = key.partition(".")
-        config = config.replace(None, **{section: {name: value}})
+        config = config.with_value(key, value)
     return with_longrope_factors(config, is_chosen="model.rope_scaling.long" not in config.unset) if values else config
 
 

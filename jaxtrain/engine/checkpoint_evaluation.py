@@ -66,11 +66,8 @@ def _evaluate_published(
     process: Process,
     notify: Notify,
 ) -> dict[str, Any]:
-    least_memory = {"parallel": {"zero": 3}}
-    base, config = (
-        published_config(run, step, least_memory),
-        published_config(run, step, least_memory, *settings, mesh=mesh),
-    )
+    usual = {"parallel": {"zero": 3}, "train": {"precision": "fp32"}}
+    base, config = published_config(run, step, usual), published_config(run, step, usual, *settings, mesh=mesh)
     config = devices.start(_checked(base, config), platform, notify, process)
 
     from jaxtrain.huggingface.importing import import_weights

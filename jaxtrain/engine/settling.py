@@ -53,7 +53,8 @@ def settle(
 
     def named(fingerprint: Fingerprint) -> Path:
         defaults = {key: DataConfig.model_fields[key].default for key in _NO_PART_OF_THE_NAME}
-        return default_folder(given.replace(data=defaults), config.replace(data=defaults), fingerprint)
+        resolved = config.replace(data=defaults, train={"precision": given.train.precision})
+        return default_folder(given.replace(data=defaults), resolved, fingerprint)
 
     team.on_first(lambda: _refuse_early(config, lambda: [expand_home(out)] if out else _of_same_model(named({}))))
     if out:
@@ -63,12 +64,13 @@ def settle(
             fingerprint = _fingerprint_as_given(config, sources)
         folder = Path(team.on_first(lambda: str(_folder_named(config, fingerprint, named))))
     saved = team.on_first(lambda: _saved_in(folder, config))
+    started = given.with_value("train.precision", config.train.precision)
     with coordination.failing_together():
         if saved:
-            settled = _as_saved(given, read_saved_config(saved["config"]), sources)
+            settled = _as_saved(started.with_unset(given.unset), read_saved_config(saved["config"]), sources)
         else:
-            settled = settle_new_run(given, sources, notify)
-        if settled != given:
+            settled = settle_new_run(started, sources, notify)
+        if settled != started:
             config = elasticity.fitted(settled, config.mesh.devices, jax.devices()[0], notify)
         version = rows_version(saved["data"]) if saved else ROWS_VERSION
         data, held_out = open_training_data(config, sources, version), open_eval_data(config, sources, version)

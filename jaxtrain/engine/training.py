@@ -45,7 +45,8 @@ def train(
     elasticity.check_can_try_layouts(config)
     if process.count == 1:
         check_files(config)  # With several processes, a file may be missing on one host only: see `settle`.
-    resolved = devices.start(config, platform, display.say, process)
+    platform = devices.choose_platform(platform)
+    resolved = devices.start(config.for_platform(platform), platform, display.say, process)
 
     # Imported here so that a bad setting is reported before JAX has loaded.
     from jaxtrain.engine.session import Session

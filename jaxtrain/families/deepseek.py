@@ -15,6 +15,7 @@ from pydantic import model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
+from jaxtrain.hub.balancing import OF_DEEPSEEK
 from jaxtrain.hub.config_values import Settings, at_least, positive
 from jaxtrain.model import (
     MLP,
@@ -47,9 +48,12 @@ class DenseFirst(ModelConfig):
 
     @model_validator(mode="after")
     def _check_has_experts(self) -> Self:
-        if not self.experts:
-            raise InputError(f"model.family={self.family} needs experts. model.experts=8 would work.")
-        if self.dense_layers >= self.layers:
+        if not self.experts and self.dense_layers != self.layers:
+            raise InputError(
+                f"model.family={self.family} needs experts, unless model.dense_layers={self.layers}. "
+                "model.experts=8 would work."
+            )
+        if self.experts and self.dense_layers >= self.layers:
             raise InputError(
                 f"model.dense_layers={self.dense_layers} leaves none of model.layers={self.layers} with experts. "
                 f"model.dense_layers={self.layers - 1} would work."
@@ -137,7 +141,8 @@ class LatentAttention(nnx.Module):
 
 def _build(sizes: Sizes, attention: Callable[[Sizes], nnx.Module]) -> Decoder:
     model = sizes.model
-    dense, experts = MLP(sizes.where(mlp=model.dense_mlp)), MixtureOfExperts(sizes, rated_by=2)
+    dense = MLP(sizes.where(mlp=model.dense_mlp))
+    experts = MixtureOfExperts(sizes, rated_by=2) if model.experts else dense
     return Decoder(
         embed=Embedding(sizes),
         dense=Layers(llama.Block(sizes, attention(sizes), dense), model.dense_layers),
@@ -217,7 +222,18 @@ def _prediction_layers(found: Settings) -> dict[str, str]:
 
 
 def _groups_too_small(model: Any) -> list[str]:
-    return ["experts", "expert_groups"] if model.experts < 2 * model.expert_groups else []
+    return ["experts", "expert_groups"] if 0 < model.experts < 2 * model.expert_groups else []
+
+
+def _read_dense_layers(found: Settings) -> Settings:
+    layers = positive(found, "num_hidden_layers")
+    return {"experts": 0, "dense_layers": layers} if at_least(0, found, "first_k_dense_replace") >= layers else {}
+
+
+def _read_latent_attention(found: Settings) -> Settings:
+    """Every head has keys and values of its own, whatever `num_key_value_heads` says."""
+    head_dim = positive(found, "qk_nope_head_dim") + positive(found, "qk_rope_head_dim")
+    return {"head_dim": head_dim, "kv_heads": found.get("num_attention_heads")} | _read_dense_layers(found)
 
 
 def _write_head_widths(model: DeepSeek) -> Settings:
@@ -237,9 +253,11 @@ GLM4_MOE = ModelType(
     | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
     only={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)},
     dropped=("auto_map", "num_mtp_layers"),
+    read=_read_dense_layers,
     write=lambda model: _NO_EXTRA_LAYERS,
     rejects=_groups_too_small,
     leaves_out=_prediction_layers,
+    balancing=OF_DEEPSEEK,
 )
 DEEPSEEK_V3 = dataclasses.replace(
     GLM4_MOE,
@@ -253,7 +271,7 @@ DEEPSEEK_V3 = dataclasses.replace(
     | {"num_key_value_heads": 128, "max_position_embeddings": 4096, "first_k_dense_replace": 3}
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "q_lora_rank": 1536, "kv_lora_rank": 512}
     | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "rope_interleave": True},
-    read=lambda found: {"head_dim": positive(found, "qk_nope_head_dim") + positive(found, "qk_rope_head_dim")},
+    read=_read_latent_attention,
     write=_write_head_widths,
     rejects=lambda model: ["heads", "kv_heads"] if model.kv_heads != model.heads else _groups_too_small(model),
 )

@@ -1,5 +1,6 @@
 """gpt-oss: attention sinks, a window in every other layer, biases everywhere, and experts with a clamped SwiGLU."""
 
+import dataclasses
 import functools
 from typing import Self
 
@@ -11,6 +12,7 @@ from pydantic import model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
+from jaxtrain.hub.balancing import OF_TRANSFORMERS
 from jaxtrain.hub.model_types import InputFirst, read_layer_types, write_layer_types
 from jaxtrain.model import Attention, Decoder, Embedding, Head, Layers, MixtureOfExperts, RMSNorm, Sizes, keep, weight
 from jaxtrain.model.operations import Projections
@@ -117,6 +119,8 @@ GPT_OSS = ModelType(
     | {"num_experts_per_tok": 4, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     read=lambda found: read_layer_types(found, is_global=lambda layer: layer % 2 == 1),
     write=write_layer_types,
+    # At 0.9 the balance loss would outweigh the cross-entropy. The same files switch it off.
+    balancing=dataclasses.replace(OF_TRANSFORMERS, placeholder=0.9),
 )
 
 register(Family("gpt-oss", build, GptOss, PRESETS, (GPT_OSS,)))

@@ -41,7 +41,7 @@ class Qwen2MoE(ModelConfig):
 
     @model_validator(mode="after")
     def _check_has_experts(self) -> Self:
-        if not self.experts or set(range(self.layers)) <= set(self.mlp_only_layers):
+        if bool(self.experts) == (set(range(self.layers)) <= set(self.mlp_only_layers)):
             raise InputError(
                 f"model.family={self.family} needs a layer with experts. "
                 f"model.experts={self.experts or 8} model.mlp_only_layers=[] would work."
@@ -83,6 +83,8 @@ _TENSORS = llama.TENSORS | {
 def _read(found: Settings) -> Settings:
     step, listed = positive(found, "decoder_sparse_step"), integers(found, "mlp_only_layers")
     model: Settings = {"mlp_only_layers": tuple(n for n in layer_numbers(found) if n in listed or (n + 1) % step)}
+    if len(model["mlp_only_layers"]) == found["num_hidden_layers"]:
+        model["experts"] = 0
     if not found.get("use_sliding_window"):
         return model
     windowed = at_least(0, found, "max_window_layers")

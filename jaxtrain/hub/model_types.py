@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxtrain.errors import InputError
+from jaxtrain.hub.balancing import OF_TRANSFORMERS, Balancing
 from jaxtrain.hub.config_values import Settings, positive, refuse_unimplemented, shown
 from jaxtrain.hub.quantization import QUANTIZATION, read_quantization
 from jaxtrain.hub.rope import FULL, LAYER_TYPES, ORIGINAL, read_rope, write_rope
-from jaxtrain.settings.model import MOST_LAYERS, ModelConfig
+from jaxtrain.settings.model import EXPERT_KEYS, MOST_LAYERS, ModelConfig
 
 _KEYS = {
     "layers": "num_hidden_layers",
@@ -40,10 +41,15 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "dual_chunk_attention_config": (),
+    "per_layer_config": ({},),
+    "configuration_files": ([],),
     "auto_map": ({},),
 }
 # Keys of the file that a model came from which no longer hold for its export.
-_STALE = ("_name_or_path", "transformers_version", "transformers.js_config", "rope_parameters", ORIGINAL, QUANTIZATION)
+_STALE = (
+    *("_name_or_path", "transformers_version", "transformers.js_config", "transformers_weights"),
+    *("rope_parameters", ORIGINAL, QUANTIZATION),
+)
 # transformers 5 saves any model's number of experts under Mixtral's key.
 _EXPERT_COUNT = "num_local_experts"
 
@@ -82,6 +88,12 @@ class ModelType:
     """From the file to the tensors that are no part of our model: how their names start, and what they are for."""
     multimodal: str | None = None
     """The `model_type` of folders that hold such a model under `text_config`, beside other parts."""
+    balancing: Balancing = OF_TRANSFORMERS
+    """Where the file gives the strength of expert balancing, if the model has experts."""
+
+    @property
+    def stores_routing_bias(self) -> bool:
+        return any("balance_bias" in name for name in self.spellings[0])
 
     def filled(self, given: Settings) -> Settings:
         """A `config.json` with the keys that it leaves out."""
@@ -109,7 +121,11 @@ def read_model(given: Settings, model_type: ModelType, settings: type[ModelConfi
     model |= dict(model_type.always) | model_type.read(found)
     if not model.get("sliding_window"):
         model.pop("local_rope_base", None)
+    if not model.get("experts"):
+        model = {key: value for key, value in model.items() if key not in EXPERT_KEYS}
     try:
+        if model.get("experts"):
+            model |= model_type.balancing.read(found, settings.model_validate(model))
         return settings.model_validate(model).model_dump(include=set(model))
     except ValidationError as error:
         problem = error.errors()[0]
@@ -129,7 +145,13 @@ def write_model(model: ModelConfig, model_type: ModelType, seq_len: int, origin:
     found |= {"architectures": [model_type.architecture], "model_type": model_type.name}
     found["hidden_act"] = (_ONLY | dict(model_type.only))["hidden_act"][0]
     found.setdefault("intermediate_size", model.mlp)
-    found |= {theirs: getattr(model, ours) for ours, theirs in (_KEYS | dict(model_type.keys)).items()}
+    keys = _KEYS | dict(model_type.keys)
+    if model.experts:
+        found |= model_type.balancing.write(model, origin or {}, model_type.stores_routing_bias)
+    elif "experts" in keys:  # Every layer is dense, so the experts' keys stay as they are.
+        found.setdefault(keys["experts"], 1)
+        keys = {ours: theirs for ours, theirs in keys.items() if ours not in (*EXPERT_KEYS, "experts")}
+    found |= {theirs: getattr(model, ours) for ours, theirs in keys.items()}
     length = max(seq_len, context_length(model_type, origin) if origin else 0)
     found |= write_rope(model, model_type.keys, model_type.defaults.get("rope_parameters"), length)
     return found | model_type.write(model) | {"max_position_embeddings": length}

@@ -114,6 +114,7 @@ def layout_entries(
     loss = "your loss; " if "loss" in own else ""
     return [
         ("Model", f"{model.init_from or model.preset}: {count(parameters)} parameters; {shape}"),
+        *([("Balancing", _balancing(config))] if model.experts else []),
         ("Mesh", f"{mesh} on {where}"),
         *(("", split) for split in splits),
         ("Weights", f"ZeRO-{parallel.zero}{group}; each device {keeps} parameters"),
@@ -128,6 +129,11 @@ def layout_entries(
             f"{loss}{optimizer} at {config.optimizer.lr:g}, {config.optimizer.schedule}",
         ),
     ]
+
+
+def _balancing(config: Config) -> str:
+    keys = {key: getattr(config.model, key) for key in ("balance_loss", "router_z_loss", "balance_bias_rate")}
+    return " ".join(f"model.{key}={value:g}" for key, value in keys.items() if value or key == "balance_loss")
 
 
 def summary_entries(summary: Summary) -> list[tuple[str, str]]:

@@ -79,7 +79,7 @@ class ModelConfig(Section):
     top_groups: Size = 1
     """Node-limited routing: a token picks its experts from this many groups."""
     balance_loss: NonNegative = 0.01
-    """Weight of the per-sequence balance loss, summed over layers."""
+    """Weight of the per-sequence balance loss, summed over layers. An imported model has its publisher's."""
     router_z_loss: NonNegative = 0.0
     """Weight of the router's z-loss, summed over layers."""
     balance_bias_rate: NonNegative = 0.0
@@ -98,10 +98,11 @@ class ModelConfig(Section):
                 f"model.head_dim={self.head_dim} is odd, and RoPE rotates pairs. "
                 f"model.head_dim={self.head_dim + 1} would work."
             )
-        if self.rope_width % 2 or not self.rope_width:
+        is_yarn = self.rope_scaling and self.rope_scaling.type == "yarn"
+        if not self.rope_width or (self.rope_width % 2 and is_yarn):
             raise InputError(
                 f"model.rope_fraction={self.rope_fraction} of model.head_dim={self.head_dim} is {self.rope_width} "
-                "entries, and RoPE rotates pairs. model.rope_fraction=1 would work."
+                f"entries, and {'YaRN' if is_yarn else 'RoPE'} rotates pairs. model.rope_fraction=1 would work."
             )
         if self.experts:
             self._check_routing()
@@ -114,7 +115,7 @@ class ModelConfig(Section):
 
     @property
     def rope_width(self) -> int:
-        """How many entries of a head are rotated."""
+        """How many entries of a head are rotated. If that is odd, so is one more, as in `transformers`."""
         return int(self.head_dim * self.rope_fraction)
 
     @property

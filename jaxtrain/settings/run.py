@@ -71,6 +71,20 @@ class Config(Section):
         copy = self.model_copy(update=changes)
         return copy.with_unset(self.unset - named) if named & self.unset else copy
 
+    def with_value(self, key: str, value: Any) -> Self:
+        """As `replace`, but the section's other keys stay open to the planner."""
+        name, _, field = key.partition(".")
+        section = getattr(self, name)
+        checked = getattr(type(section).model_validate(section.model_dump() | {field: value}), field)
+        copy = self.model_copy(update={name: section.model_copy(update={field: checked})})
+        return copy.with_unset(self.unset - {key})
+
+    def for_platform(self, platform: str) -> Self:
+        """With the precision settled: on GPUs, an imported model trains in bf16 unless the user names another."""
+        if not self.model.init_from or "train.precision" not in self.unset:
+            return self
+        return self.with_value("train.precision", "bf16" if platform == "gpu" else self.train.precision)
+
     @property
     def unset(self) -> frozenset[str]:
         """The keys, such as `data.seq_len`, that the user left to a default or a preset."""

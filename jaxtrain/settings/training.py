@@ -30,7 +30,8 @@ class TrainConfig(Section):
     pad_batch: bool = False
     """Fill up a batch that the mesh does not divide with empty rows. They take time, and change no result."""
     precision: Literal["fp32", "bf16", "fp16", "fp8"] = "fp32"
-    """Of activations and matmuls. Master weights, gradient sums and optimizer state are always fp32."""
+    """Of activations and matmuls; for an imported model on GPUs, `bf16` by default. Master weights, gradient sums and
+    optimizer state are always fp32."""
     fp8_scaling: Literal["tensor", "tile"] = "tensor"
     """With `fp8`: one scale per tensor, or DeepSeek-V3's 1×128 and 128×128 tiles."""
     recompute: Literal["none", "selective", "full"] = "none"

@@ -31,6 +31,8 @@ _FIRST_KEYS = {
 }
 # Later keys whose default has changed since a release. The old one was left out of the hash, and so still is.
 _RELEASED_DEFAULTS = {"checkpoint.every_minutes": 0}
+# Defaults that now follow from an imported model. Unless the user gave another value, a hash takes the released one.
+_RELEASED_FOR_IMPORTS = {"model.balance_loss": 0.01, "model.router_z_loss": 0.0, "model.balance_bias_rate": 0.0}
 
 
 def upgrade(version: Any) -> int:
@@ -42,11 +44,16 @@ def upgrade(version: Any) -> int:
     return VERSION
 
 
-def identity(config: BaseModel, dumped: dict[str, Any]) -> dict[str, Any]:
+def identity(config: Any, dumped: dict[str, Any]) -> dict[str, Any]:
     """A dump of `config` as version 1 gave it, plus any later key that is away from its default.
 
     Run folders and trials are named by a hash of this, so a release that adds a key still finds them.
     """
+    for key in config.unset & _RELEASED_FOR_IMPORTS.keys() if config.model.init_from else ():
+        (section, name), value = key.split("."), _RELEASED_FOR_IMPORTS[key]
+        config = config.replace(**{section: {name: value}})
+        if name in dumped.get(section, {}):
+            dumped = dumped | {section: dumped[section] | {name: value}}
     return _without_later_defaults(config, dumped, "") | ({"version": 1} if "version" in dumped else {})
 
 
