@@ -9,7 +9,7 @@ CUDA ?= cuda
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile test-gpu-compiler planner-accuracy estimate-accuracy
 .PHONY: test-clusters test-stores test-families
-.PHONY: test-browser test-doctor test-kills soak
+.PHONY: test-llama-cpp test-browser test-doctor test-kills soak
 
 train: $(VENV)/.installed
 	$(BIN)/python -m jaxtrain.train $(ARGS)
@@ -90,7 +90,13 @@ estimate-accuracy: $(VENV)/.installed-tools
 # Every published model type against transformers on six layouts, against PEFT, and in bf16 and FP8. CI takes fewer.
 test-families: $(VENV)/.installed-dev
 	JAXTRAIN_ALL_MESHES=1 $(BIN)/python -m pytest -n 2 --all-cases tests/families/test_published.py \
-	  tests/families/test_adapters.py tests/families/test_precision.py $(ARGS)
+	  tests/families/test_adapters.py tests/families/test_precision.py tests/families/test_replies.py \
+	  tests/families/test_degenerate.py tests/parallel/test_token_rows.py tests/test_untrained_tokens.py $(ARGS)
+
+# Converts exports with llama.cpp, which LLAMA_CPP=folder names: see docs/huggingface.md.
+test-llama-cpp: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet gguf sentencepiece
+	LLAMA_CPP="$(LLAMA_CPP)" $(BIN)/python -m pytest tests/families/llama_cpp.py $(ARGS)
 
 # Drives the notebooks in a JupyterLab on loopback, and the reports, in Chromium: see docs/notebooks.md.
 test-browser: $(VENV)/.installed-dev $(VENV)/.installed-browser

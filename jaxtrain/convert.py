@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--shard-gb", type=float, default=4.0, help="the largest safetensors file (default: 4)")
     parser.add_argument("--tokenizer", help="a file, folder or name, in place of the run's own")
     parser.add_argument("--adapter", action="store_true", help="only the LoRA weights, for PEFT (default: merged in)")
+    parser.add_argument(
+        "--allow-rounding", action="store_true", help="export even if --dtype loses much of what the run learnt"
+    )
     args = parser.parse_args(argv)
     user_code.import_all(args.imports)
     step = convert(
@@ -32,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         shard_gb=args.shard_gb,
         tokenizer=args.tokenizer,
         adapter=args.adapter,
+        allow_rounding=args.allow_rounding,
     )
     print(f"Exported step {step} to {args.out}.")
     return 0

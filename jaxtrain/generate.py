@@ -28,10 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--step", type=int, help="the checkpoint to use (default: the latest)")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, by the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message before the prompt; implies --chat")
-    parser.add_argument("--max-tokens", type=int, default=100, help="stop after this many (default: 100)")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
+    parser.add_argument("--max-tokens", type=int, help="stop after this many (default: 100)")
+    parser.add_argument(
+        "--temperature", type=float, help="0 takes the likeliest token (default: 0.8, or a Hugging Face model's own)"
+    )
     parser.add_argument("--top-k", type=int, help="draw from this many of the likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, help="draw from the likeliest that hold this probability")
+    parser.add_argument("--top-p", type=float, help="draw from the likeliest that hold this probability")
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="bf16 halves the memory (default: fp32)")
     parser.add_argument("--tokenizer", help="a file, folder or name, in place of the run's own")

@@ -79,14 +79,18 @@ def answer_of(program, batch, weights=None):
 
 
 def merged(config, weights):
-    """The model's own weights, each with its adapter added."""
-    return {
-        name: value + config.lora.scale * weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
-        if f"{name}.lora_a" in weights
-        else value
-        for name, value in weights.items()
-        if ".lora_" not in name
-    }
+    """The model's own weights, each with its adapter added and its trained rows in place."""
+    ids = [token for first, last in config.lora.tokens or () for token in range(first, last + 1)]
+
+    def whole(name, value):
+        if f"{name}.lora_a" in weights:
+            return value + config.lora.scale * weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
+        if f"{name}.lora_rows" in weights:
+            value = value * 1
+            value[ids] = weights[f"{name}.lora_rows"]
+        return value
+
+    return {name: whole(name, value) for name, value in weights.items() if ".lora_" not in name}
 
 
 def tuned_answer(config, weights, batch):

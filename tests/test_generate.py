@@ -8,6 +8,7 @@ import torch
 from jaxtrain import generate
 from jaxtrain.engine import sampling
 from jaxtrain.engine.sampling import Sampler
+from jaxtrain.hub.generation import Decoding
 from tests.engine.saved_runs import Bench
 from tests.huggingface_models import save_model
 
@@ -71,7 +72,7 @@ def test_characters_stay_whole_and_cannot_steer_a_terminal(run, capsys, monkeypa
     ],
 )
 def test_tokens_are_drawn_in_their_proportions(temperature, top_k, top_p, shares):
-    sampler = Sampler(temperature, top_k, top_p, np.random.default_rng(0))
+    sampler = Sampler(Decoding(temperature, top_k, top_p), np.random.default_rng(0))
     drawn = np.bincount([sampler.draw(np.log([0.1, 0.6, 0.3]) + 1000) for _ in range(2000)], minlength=3) / 2000
     np.testing.assert_allclose(drawn, shares, atol=0.03)
     assert (drawn == 0).tolist() == [share == 0 for share in shares]

@@ -82,15 +82,6 @@ def test_a_base_model_tuned_on_chats_stops_where_its_replies_ended(base, tmp_pat
     assert "{% generation %}" in transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
 
 
-def test_adapters_that_need_another_stop_token_say_which(base, tmp_path, capsys):
-    (template := tmp_path / "chat.jinja").write_text(templates.PLAIN)
-    rows = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "cat")}])
-    settings = f"model.init_from={base[0]}", f"data.train={rows}", f"data.chat_template={template}", "lora.rank=2"
-    Bench(*settings, shape=()).save(tmp_path / "run", 1)
-    convert(tmp_path / "run", tmp_path / "out", adapter=True)
-    assert f"eos_token_id={[END_OF_TEXT, END_OF_TURN]}" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_each_command_names_the_tensors_that_it_leaves_out(tmp_path, stops, capsys):
     save_model(tmp_path, "glm4_moe", max_shard_size="1GB", num_hidden_layers=1, first_k_dense_replace=0)
@@ -117,14 +108,3 @@ def test_another_tokenizers_ids_are_never_advised_and_are_warned_of(base, tmp_pa
     for tokenizer, is_warned_of in ((other, True), (write_tokenizer(tmp_path / "same", templates.PLAIN), False)):
         config = load_config(f"model.init_from={base[0]}", f"data.train={rows}", f"data.tokenizer={tokenizer}")
         assert ("is not the one that" in open_training_data(config).summary(1)[-1]) == is_warned_of
-
-
-def test_an_export_that_transformers_would_tokenise_differently_says_so(tmp_path, capsys):
-    Bench("model.qkv_bias=true").save(tmp_path / "run", 1)
-    convert(tmp_path / "run", tmp_path / "out")
-    assert "PreTrainedTokenizerFast.from_pretrained" in capsys.readouterr().err
-    assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out").encode("e\u0301") == list(
-        "e\u0301".encode()
-    )
-    transformers.Qwen2Tokenizer().save_pretrained(tmp_path / "qwen")
-    assert load_tokenizer(tmp_path / "qwen").splits_as_qwen2

@@ -1,5 +1,6 @@
 """Reads a checkpoint's arrays: any region of one, or a whole tree onto a mesh."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +13,10 @@ from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, Checkpoint
 from jaxtrain.checkpoints.snapshot import is_random_key, key_of
 from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.huggingface.importing import first_weights
 from jaxtrain.model.adapted import A, B
+from jaxtrain.model.token_rows import ROWS, put_rows, read_rows
+from jaxtrain.settings.number_ranges import members
 from jaxtrain.storage.place import Place, cause_of, is_outage
 
 if TYPE_CHECKING:
@@ -62,8 +66,10 @@ def open_array(checkpoint: Checkpoint, key: str) -> Callable[[Any], np.ndarray]:
 
 
 def open_weight(checkpoint: Checkpoint, name: str) -> Callable[[Any], np.ndarray]:
-    """As `open_array`, with the weight's adapter merged in. The index must keep a matrix's two dimensions."""
+    """As `open_array`, with the adapter or the trained rows merged in. The index must keep a matrix's two axes."""
     read = open_array(checkpoint, f"weights.{name}")
+    if f"weights.{name}{ROWS}" in checkpoint.manifest["arrays"]:
+        return functools.partial(_with_trained_rows, checkpoint, name, read)
     if f"weights.{name}{A}" not in checkpoint.manifest["arrays"]:
         return read
     read_a, read_b = (open_array(checkpoint, f"weights.{name}{side}") for side in (A, B))
@@ -77,13 +83,29 @@ def open_weight(checkpoint: Checkpoint, name: str) -> Callable[[Any], np.ndarray
     return merged
 
 
+def _with_trained_rows(checkpoint: Checkpoint, name: str, read: Callable[[Any], np.ndarray], region: Any) -> np.ndarray:
+    rows, columns = (*region, slice(None), slice(None))[:2]
+    block, config = read(region).astype(np.float32), checkpoint.config
+    trained = open_array(checkpoint, f"weights.{name}{ROWS}")((slice(None), columns))
+    put_rows(block, range(config.model.vocab)[rows], np.array(members(config.tuning.tokens)), trained)
+    return block
+
+
 def load_weights(checkpoint: Checkpoint, program: "StepProgram") -> dict[str, jax.Array]:
     """If the program's adapters are not the checkpoint's, those are merged in, and the program's start anew."""
-    if checkpoint.config.tuning == program.config.tuning:
+    before, now = checkpoint.config.tuning, program.config.tuning
+    if before == now:
         return load_tree(checkpoint, program, "weights")
-    names = blueprint_of(program.config.model).weights
-    weights = {name: program.placement.from_regions(name, open_weight(checkpoint, name)) for name in names}
-    return weights | program.init_weights([name for name in program.trained if name not in weights])
+    if not now.goes_on_from(before):
+        return first_weights(program, functools.partial(open_weight, checkpoint), {})
+
+    def load(name: str) -> jax.Array:
+        if not name.endswith(ROWS):
+            return program.placement.from_regions(name, open_array(checkpoint, f"weights.{name}"))
+        rows = read_rows(open_weight(checkpoint, name.removesuffix(ROWS)), now.tokens)
+        return program.placement.from_portable(name, rows)
+
+    return {name: load(name) for name in program.layout.splits}
 
 
 def _small_leaf(numbers: Any, struct: jax.ShapeDtypeStruct) -> jax.Array:

@@ -35,7 +35,7 @@ class Branch:
     settings: CheckpointConfig
     team: Team
 
-    def find_parent(self, notify: Notify) -> Checkpoint:
+    def find_parent(self, notify: Notify, *, verify: bool = True) -> Checkpoint:
         """It changes nothing."""
         parent, step = self.settings.load_from()
         if (first := self.team.on_first(self._step_of_first_start)) is not None:
@@ -45,7 +45,9 @@ class Branch:
                     return kept
         run = lineage.named_by(str(self.settings.load))[0]
         try:
-            return folders.find_checkpoint(parent, step if first is None else first, notify=notify, team=self.team)
+            return folders.find_checkpoint(
+                parent, step if first is None else first, notify=notify, team=self.team, verify=verify
+            )
         except OnlyOlder as error:
             raise InputError(
                 f"checkpoint.load: {error.damage} checkpoint.load={run}@{error.step} would work."

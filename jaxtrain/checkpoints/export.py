@@ -12,14 +12,16 @@ import safetensors.numpy
 
 from jaxtrain.checkpoints.arrays import open_array, open_weight
 from jaxtrain.checkpoints.export_folder import filling
-from jaxtrain.checkpoints.folders import Checkpoint, Notify, to_stderr
-from jaxtrain.checkpoints.trained_tokenizer import as_trained, stop_ids
-from jaxtrain.config import huggingface
+from jaxtrain.checkpoints.folders import Checkpoint, Notify
+from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
+from jaxtrain.config import ModelConfig, huggingface
 from jaxtrain.data import Tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.hub import peft_files
+from jaxtrain.hub import model_files, peft_config
+from jaxtrain.hub.generation import GENERATION_FILE, generation_settings
+from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
 from jaxtrain.huggingface.adapters import write_adapters
-from jaxtrain.huggingface.importing import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.origin import is_on_origin
 from jaxtrain.huggingface.tensor_names import TensorNames
 
 DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
@@ -27,12 +29,11 @@ DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16"
 Tensors = dict[str, np.ndarray]
 
 
-def export(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int, notify: Notify = to_stderr
-) -> None:
+def export(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int) -> None:
     """Fills `out`, which must be empty or absent. A failure leaves nothing that could pass for a model."""
     origin = checkpoint.manifest["origin"] or {}
-    config = huggingface.config_json(checkpoint.config.model, checkpoint.config.data.seq_len, origin.get("config"))
+    model = _at_every_length(checkpoint.config.model)
+    config = huggingface.config_json(model, checkpoint.config.data.seq_len, origin.get("config"))
     model_type = huggingface.model_type_of(checkpoint.config.model, origin.get("config"))
     names = TensorNames.published(checkpoint.config.model, model_type)
     config["dtype"] = config["torch_dtype"] = np.dtype(DTYPES[dtype]).name
@@ -42,36 +43,60 @@ def export(
         fits = tokenizer.eos_id is not None and tokenizer.eos_id < checkpoint.config.model.vocab
         config["bos_token_id"] = next(iter(tokenizer.start_ids), None)
         config["eos_token_id"] = tokenizer.eos_id if fits else None
-    if tokenizer.reply_end_ids:
-        config["eos_token_id"] = [
-            token for token in stop_ids(tokenizer, origin) if token < checkpoint.config.model.vocab
-        ]
-        generation = (generation or {"bos_token_id": config.get("bos_token_id")}) | {
-            "eos_token_id": config["eos_token_id"]
-        }
-    if model_type.name == "qwen2" and not tokenizer.splits_as_qwen2:
-        notify(
-            "warning: for a qwen2 model, AutoTokenizer in transformers 5 cuts text as Qwen2 does, which gives other "
-            f"ids than this run's tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained({str(out)!r})."
-        )
+    if changed := _with_new_stops(checkpoint, tokenizer, origin or {"config": config}):
+        generation, config["eos_token_id"] = changed, changed["eos_token_id"]
     with filling(out, "config.json") as staging:
         _write_weights(checkpoint, names, staging, dtype, shard_bytes)
-        tokenizer.save(staging)
+        tokenizer.export(staging, model_type.name, _source_at_hand(checkpoint))
         if generation:
-            _write_json(staging / "generation_config.json", generation)
+            _write_json(staging / GENERATION_FILE, generation)
         _write_json(staging / "config.json", config)
 
 
-def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str) -> None:
+def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, notify: Notify) -> None:
     """The same for PEFT."""
     config, origin = checkpoint.config, checkpoint.manifest["origin"] or {}
     if not config.lora.rank:
         raise InputError(f"{checkpoint.folder} was trained without lora.rank, so it has no adapters. Drop --adapter.")
-    with filling(out, peft_files.CONFIG_FILE) as staging:
+    tokenizer = as_trained(checkpoint, tokenizer)
+    generation = _with_new_stops(checkpoint, tokenizer, origin) if origin else None
+    with filling(out, peft_config.CONFIG_FILE) as staging:
         write_adapters(
             config, origin, lambda name: open_array(checkpoint, f"weights.{name}")(()), staging, DTYPES[dtype]
         )
-        as_trained(checkpoint, tokenizer).save(staging)
+        tokenizer.export(staging)
+        if generation:
+            _write_json(staging / GENERATION_FILE, generation)
+    if not is_on_origin(config, origin):
+        notify("The adapters belong on the weights that this run started from, so they name no published model.")
+    if _at_every_length(config.model) != config.model:
+        notify(
+            "The adapters learnt LongRoPE's long factors at every length. Load the base with short_factor=long_factor."
+        )
+    if generation:
+        notify(
+            f"The replies end on eos_token_id={generation['eos_token_id']}, as the folder's {GENERATION_FILE} says. "
+            f"PEFT reads the base model's, so give its `generate` GenerationConfig.from_pretrained({str(out)!r})."
+        )
+
+
+def _at_every_length(model: ModelConfig) -> ModelConfig:
+    """A run with LongRoPE's long factors trains short texts with them too, whereas transformers goes by the length."""
+    if not (stretch := model.rope_scaling) or not stretch.long:
+        return model
+    return model.model_copy(update={"rope_scaling": stretch.model_copy(update={"short_factor": stretch.long_factor})})
+
+
+def _source_at_hand(checkpoint: Checkpoint) -> str | None:
+    """Before format 3, a checkpoint held only `tokenizer.json` of the vocabulary's forms."""
+    source = checkpoint.config.model.init_from
+    return source if checkpoint.manifest["format"] < 3 and model_files.is_at_hand(source) else None
+
+
+def _with_new_stops(checkpoint: Checkpoint, tokenizer: Tokenizer, origin: dict[str, Any]) -> dict[str, Any] | None:
+    """The generation settings, if those of `origin` would not stop where the trained texts and replies end."""
+    stops = [token for token in stop_ids(tokenizer, origin) if token < checkpoint.config.model.vocab]
+    return None if set(stops) <= set(named_stop_ids(origin)) else generation_settings(origin) | {"eos_token_id": stops}
 
 
 def _write_json(path: Path, value: Any) -> None:

@@ -17,7 +17,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.job.team import ALONE, Team
 from jaxtrain.paths import expand_home, is_url
 from jaxtrain.settings.checkpoint import CheckpointConfig
-from jaxtrain.settings.data import BYTES
+from jaxtrain.settings.data import BYTES, SYNTHETIC
 from jaxtrain.storage import place_of
 from jaxtrain.storage.folder import UNFINISHED
 from jaxtrain.storage.place import MANIFEST, RETIRED, Place, read
@@ -93,16 +93,17 @@ class Checkpoint:
         """A run on ready-made ids may never have been told which tokenizer made them."""
         vocab, record = self.config.model.vocab, self.manifest["tokenizer"]
         if not (given or self.config.data.tokenizer or record["stored"] or record.get("fits")):
-            if "fits" in record:
+            is_real = any(source.path != SYNTHETIC for source in self.config.data.train_sources)
+            # Earlier releases kept no record of whether the ids were bytes.
+            if "fits" in record or (is_real and vocab != _BYTE_VOCAB and not self.config.model.defaults_to_bytes):
+                verb = "are not" if "fits" in record else "may not be"
                 raise InputError(
-                    f"{self.folder} was trained on ready-made ids that are not bytes, and named no tokenizer. Name "
-                    "the one that made them with --tokenizer. If there is none, --tokenizer bytes would work."
+                    f"{self.folder} was trained on ready-made ids that {verb} "
+                    "bytes, and named no tokenizer. Name the one that made them with --tokenizer. If there is none, "
+                    "--tokenizer bytes would work."
                 )
-            if vocab != _BYTE_VOCAB:  # Synthetic ids have no tokenizer, and earlier releases kept no record.
-                notify(
-                    f"warning: the run named no tokenizer, so bytes is used, though model.vocab={vocab}. "
-                    "If its ids came from another, name that with --tokenizer."
-                )
+            if vocab != _BYTE_VOCAB:
+                notify(f"The run named no tokenizer, so bytes is used, with model.vocab={vocab}.")
         return given or self.tokenizer_spec
 
 

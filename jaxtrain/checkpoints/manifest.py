@@ -11,7 +11,8 @@ from jaxtrain.errors import InputError
 from jaxtrain.storage.place import MANIFEST, Place, read
 
 # Format 2 adds `own_code`, and arrays of any type and shape for the state of a user's optimizer.
-FORMAT = 2
+# Format 3 adds `start`, `adapter_sums`, the rows of `lora.tokens`, and all of the tokenizer's files.
+FORMAT = 3
 # Enough for the checksums of half a million files.
 MAX_BYTES = 64 << 20
 THREADS = 8

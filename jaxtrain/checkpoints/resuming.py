@@ -21,7 +21,10 @@ _MODEL_KEYS_FREE_ON_RESUME = ("preset", "init_from", "balance_loss", "router_z_l
 
 # Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
 # under way keeps the value that it has.
-KEPT_KEYS = ("data.seq_len", "train.precision", "model.balance_loss", "model.router_z_loss", "model.balance_bias_rate")
+KEPT_KEYS = (
+    *("data.seq_len", "train.precision", "lora.tokens"),
+    *("model.balance_loss", "model.router_z_loss", "model.balance_bias_rate"),
+)
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -35,7 +38,7 @@ def newest_manifest(store: Store) -> dict[str, Any] | None:
 
 def with_kept_values(config: Config, saved: Config) -> Config:
     before = _flatten(saved)
-    return with_values(config, {key: before[key] for key in KEPT_KEYS if key in config.unset})
+    return with_values(config, {key: before[key] for key in KEPT_KEYS if config.leaves_open(key)})
 
 
 def changes_between(saved: Config, current: Config) -> Changes:
@@ -145,13 +148,18 @@ def check_own_code(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: 
     ]
 
 
-def check_branch(checkpoint: Checkpoint, config: Config) -> None:
+def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
     changes, run = changes_between(checkpoint.config, config), checkpoint.store.home
     if architecture := _model_changes(changes, ADJUSTABLE_KEYS):
         raise InputError(
             f"checkpoint.load={config.checkpoint.load} holds another model: {describe(architecture)}. Start from its "
             f"settings, by giving {run / 'config.yaml'} before the others."
         )
+
+
+def check_branch(checkpoint: Checkpoint, config: Config) -> None:
+    check_same_model(checkpoint, config)
+    changes = changes_between(checkpoint.config, config)
     if config.checkpoint.load_optimizer and "optimizer.name" in changes:
         raise InputError(
             f"checkpoint.load={config.checkpoint.load} holds the state of {checkpoint.config.optimizer.name}, not of "

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints import folders, ownership, resuming, run_folder, tokenizer_checks
-from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights
+from jaxtrain.checkpoints import folders, ownership, resuming, rounding, run_folder, tokenizer_checks
+from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights, open_weight
 from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.destination import Destination
 from jaxtrain.checkpoints.folders import Checkpoint, Notify, to_stderr
@@ -17,8 +18,9 @@ from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.data import DataPosition, TrainingData, describe_difference
 from jaxtrain.errors import InputError
-from jaxtrain.huggingface import importing
-from jaxtrain.huggingface.adapters import is_on_origin
+from jaxtrain.huggingface.importing import import_weights
+from jaxtrain.huggingface.origin import describe_origin, is_on_origin
+from jaxtrain.huggingface.stored_model import StoredModel
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
 from jaxtrain.paths import local_folder
@@ -70,13 +72,13 @@ class Run:
         self.folder, self.store = folder, store = destination.folder, destination.store
         self._program, self._config, self._data, self._team, self._notify = program, program.config, data, team, notify
         self._tokenizer_record = tokenizer_checks.record_of(self._config, data)
-        save_tokenizer = data.tokenizer.save if self._tokenizer_record["stored"] else None
-        self._writer = CheckpointWriter(destination, program, team, notify, save_tokenizer)
+        self._writer = CheckpointWriter(destination, program, team, notify, self._tokenizer_files())
         self._untrained = set(program.layout.splits) - set(program.trained)
         self._source: Checkpoint | None = None
         self._with_optimizer = True
         self._bookmark = Bookmark(data_position=data.start().to_json())
         self._origin: dict[str, Any] | None = None
+        self._start: rounding.Sample | None = None
         self._saver = Saver(self._writer)
 
         settings = self._config.checkpoint
@@ -129,7 +131,7 @@ class Run:
         """Resumes, or else branches from `checkpoint.load`, or else imports `model.init_from`, or else seeds."""
         program, source = self._program, self._source
         if source is None:
-            weights = importing.import_weights(program) if self._config.model.init_from else None
+            weights = import_weights(program) if self._config.model.init_from else None
             return program.init_state(weights), self._bookmark
         weights = load_weights(source, program)
         if not self._with_optimizer:
@@ -164,6 +166,7 @@ class Run:
             "data": self._data.fingerprint,
             "tokenizer": self._tokenizer_record,
             "origin": self._origin,
+            "start": self._start,
             "own_code": self._program.own_code,
         }
         self._saver.save(state, contents)
@@ -171,6 +174,14 @@ class Run:
     def wait(self) -> None:
         """Returns once no save is under way."""
         self._saver.wait()
+
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """Read now, since their folder may go while the run trains. Process 0 writes them."""
+        files: dict[str, bytes] = {}
+        source = self._config.model.init_from
+        if self._tokenizer_record["stored"] and self._config.checkpoint.saves:
+            self._team.on_first(lambda: files.update(self._data.tokenizer.with_originals(source)))
+        return files
 
     def _find_saved(self) -> list[Any] | None:
         """The store that holds this run's checkpoints, as its fields; None if the run has never saved."""
@@ -211,11 +222,10 @@ class Run:
             self._notify(f"`jaxtrain convert` will not be able to export this model to Hugging Face. {error}")
 
     def _plan_import(self) -> None:
-        model = self._config.model
+        config, model, adapters = self._config, self._config.model, self._config.lora.init_from
         own: dict[str, Any] = {}
-        self._origin = self._team.agree(lambda: own.update(importing.describe_origin(model, self._notify)) or own)
-        for notice in importing.tuning_notices(self._config):
-            self._notify(notice)
+        self._origin = self._team.agree(lambda: own.update(describe_origin(model, self._notify, adapters)) or own)
+        self._start = self._team.on_first(lambda: rounding.sample_of_start(config, StoredModel(model, adapters).reader))
         if note := tokenizer_checks.check_suits_import(self._config, self._data.tokenizer):
             self._notify(note)
         # Hosts with caches of their own may hold different versions of a model from the Hub.
@@ -240,7 +250,7 @@ class Run:
             cause = f"it would end at step {total}, which is past; train.steps={checkpoint.step} or more would work"
             raise resuming.refusal(checkpoint, cause)
         self._source, self._origin = checkpoint, checkpoint.manifest["origin"]
-        self._bookmark = Bookmark(**checkpoint.manifest["progress"])
+        self._bookmark, self._start = Bookmark(**checkpoint.manifest["progress"]), checkpoint.manifest.get("start")
         self._writer.saved_step = checkpoint.step
         self._team.on_first(lambda: self._take_over(checkpoint))
         self._notify(f"Resuming from step {checkpoint.step} of {store.home}.")
@@ -274,8 +284,12 @@ class Run:
         model, origin = self._config.model, checkpoint.manifest["origin"]
         if not model.init_from:
             return True
-        fingerprint = self._team.on_first(lambda: importing.StoredModel(model).fingerprint())
-        return origin is not None and origin["fingerprint"] == fingerprint
+
+        def fingerprints() -> list[str]:
+            stored = StoredModel(model, self._config.lora.init_from)
+            return [stored.fingerprint(), stored.fingerprint(with_adapter=False)]  # Earlier releases read no adapter.
+
+        return origin is not None and origin["fingerprint"] in self._team.on_first(fingerprints)
 
     def _plan_branch(self, checkpoint: Checkpoint) -> None:
         config = self._config
@@ -289,9 +303,11 @@ class Run:
             )
         self._check_tokenizer(checkpoint)
         self._source, self._origin = checkpoint, checkpoint.manifest["origin"]
+        keeps_adapters = config.tuning.goes_on_from(checkpoint.config.tuning)
         if self._origin:  # Other adapters than the parent's start from weights that have the parent's merged in.
-            keeps_base = is_on_origin(checkpoint.config, self._origin) and checkpoint.config.tuning == config.tuning
-            self._origin = self._origin | {"is_base": keeps_base}
+            self._origin = self._origin | {"is_base": keeps_adapters and is_on_origin(checkpoint.config, self._origin)}
+        reader = functools.partial(open_weight, checkpoint)
+        self._start = self._team.on_first(lambda: rounding.sample_of_start(config, reader, is_stored=keeps_adapters))
         self._with_optimizer = config.checkpoint.load_optimizer
         changes = resuming.changes_between(checkpoint.config, config)
         stopped = DataPosition.from_json(checkpoint.manifest["progress"]["data_position"])

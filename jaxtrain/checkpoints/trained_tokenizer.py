@@ -5,6 +5,7 @@ from typing import Any
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.data import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.stops import inside_replies
+from jaxtrain.hub.generation import generation_settings
 
 
 def as_trained(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Tokenizer:
@@ -21,11 +22,15 @@ def as_trained(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Tokenizer:
 
 def named_stop_ids(origin: dict[str, Any]) -> list[int]:
     """Those on which transformers stops the imported model."""
-    named = origin.get("generation_config", {}).get("eos_token_id", origin.get("config", {}).get("eos_token_id"))
-    return named if isinstance(named, list) else [named]
+    return _listed(generation_settings(origin).get("eos_token_id"))
 
 
 def stop_ids(tokenizer: Tokenizer, origin: dict[str, Any] | None) -> list[int]:
     """Those that the imported model named, the tokenizer's end token, and whatever ended the trained replies."""
-    ids = [*named_stop_ids(origin or {}), tokenizer.eos_id, *tokenizer.reply_end_ids]
-    return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
+    origin = origin or {}
+    named = named_stop_ids(origin) or _listed(origin.get("config", {}).get("eos_token_id"))
+    return list(dict.fromkeys([*named, *_listed(tokenizer.eos_id), *tokenizer.reply_end_ids]))
+
+
+def _listed(ids: Any) -> list[int]:
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]

@@ -10,9 +10,9 @@ import itertools
 import json
 import re
 import secrets
-import tempfile
 import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,7 @@ import numpy as np
 
 from jaxtrain import __version__
 from jaxtrain.checkpoints import branching, folders
+from jaxtrain.checkpoints.adapter_sums import sums_of
 from jaxtrain.checkpoints.destination import Destination
 from jaxtrain.checkpoints.folders import Notify
 from jaxtrain.checkpoints.manifest import (
@@ -42,7 +43,7 @@ from jaxtrain.checkpoints.store import Store, write_record
 from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.job.elasticity import announce_save
 from jaxtrain.job.team import Team
-from jaxtrain.storage.folder import LOCK, Folder
+from jaxtrain.storage.folder import LOCK
 from jaxtrain.storage.place import FAILURES, MANIFEST, Displaced, Place, cause_of, is_outage, read
 
 if TYPE_CHECKING:
@@ -67,11 +68,11 @@ class CheckpointWriter:
         program: "StepProgram",
         team: Team,
         notify: Notify,
-        save_tokenizer: Callable[[Path], None] | None,
+        tokenizer_files: Mapping[str, bytes],
     ) -> None:
         self.destination = destination
         self.program, self.team, self.notify = program, team, notify
-        self.save_tokenizer = save_tokenizer
+        self._tokenizer_files = tokenizer_files
         self.saved_step: int | None = None
         """The step of the newest whole checkpoint, as of the last `wait`."""
         self.failure: str | None = None
@@ -81,6 +82,7 @@ class CheckpointWriter:
         self._step = 0
         weights = program.layout.blueprint.weights
         self._frozen = [f"weights.{name}" for name, weight in weights.items() if weight.is_large_and_frozen]
+        self._adapters = [f"weights.{name}" for name, weight in weights.items() if weight.role == "adapter"]
         # On process 0: the latest checkpoint, if its frozen weights can be linked to, and their files' checksums.
         self._linkable: tuple[Place, Checksums] | None = None
         self._error: str | None = None
@@ -174,6 +176,7 @@ class CheckpointWriter:
             "small_leaves": small_leaves,
             "arrays": [*arrays, *linked],
             "frozen": self._frozen,
+            "adapter_sums": sums_of({key: arrays[key] for key in self._adapters}, self.team),
         }
         self._error = None
         barrier = f"jaxtrain_checkpoint_{next(_barrier_numbers)}"
@@ -319,11 +322,7 @@ class CheckpointWriter:
             return {name: it for receipt in pool.map(collect, range(self.team.size)) for name, it in receipt.items()}
 
     def _write_tokenizer(self, folder: Place) -> Checksums:
-        if not self.save_tokenizer:
-            return {}
-        with tempfile.TemporaryDirectory() as name:
-            (own := Folder(name, folders.TOKENIZER)).mkdir()
-            self.save_tokenizer(own)
-            for file in own.files():
-                (folder / folders.TOKENIZER / file).put((own / file).read_bytes())
-            return checksums(own.parent, own.parent.files())
+        files = {f"{folders.TOKENIZER}/{name}": content for name, content in self._tokenizer_files.items()}
+        for name, content in files.items():
+            (folder / name).put(content)
+        return {name: [len(content), zlib.crc32(content)] for name, content in files.items()}

@@ -8,6 +8,7 @@ from jaxtrain.files.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.config_values import Settings, shown
 from jaxtrain.hub.model_types import ModelType, context_length, read_model, write_model
+from jaxtrain.hub.peft_config import base_of
 from jaxtrain.settings.model import EXPERT_KEYS, ModelConfig
 
 # These steer training, and leave no trace in what the trained model computes.
@@ -18,7 +19,7 @@ _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "auto_map", "bos_to
 
 def read_config(source: str) -> Settings:
     """The `config.json` of a folder or a name; of a multimodal model, that of its text model."""
-    path = model_files.find_file(source, "config.json")
+    path = model_files.find_file(base_of(source), "config.json")
     if path is None:
         raise InputError(
             f"model.init_from={source} has no config.json. Give a folder that transformers or `jaxtrain convert` "

@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, create_model
 
 from jaxtrain.config import huggingface
+from jaxtrain.config.adapter_defaults import with_adapter_defaults, with_token_defaults
 from jaxtrain.config.stretching import inherited, with_longrope_factors, with_stretch_defaults
 from jaxtrain.config.unread import check_nothing_is_ignored
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
 from jaxtrain.files.yaml_file import dump_yaml, parse_yaml, read_yaml
-from jaxtrain.hub import peft_files
 from jaxtrain.paths import exists, expand_home
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
@@ -35,10 +35,11 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
         settings = _override(settings, layer)
     if mesh is not None:
         settings["mesh"] = mesh
-    config = _validate(_with_model_defaults(_with_adapter_defaults(settings)))
+    config = _validate(_with_model_defaults(with_adapter_defaults(settings)))
     given = settings.get("model", {})
+    config = with_token_defaults(config, settings)
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
-    check_nothing_is_ignored(config.model, given)
+    check_nothing_is_ignored(config.model, given, config.data.seq_len)
     return config.with_unset(_keys_of(type(config)) - set(_dotted_keys(settings)))
 
 
@@ -64,16 +65,6 @@ def with_values(config: Config, values: Settings) -> Config:
     for key, value in values.items():
         config = config.with_value(key, value)
     return with_longrope_factors(config, is_chosen="model.rope_scaling.long" not in config.unset) if values else config
-
-
-def _with_adapter_defaults(settings: Settings) -> Settings:
-    lora = settings.get("lora", {})
-    if lora.get("init_from") and not settings.get("model", {}).get("init_from"):
-        raise InputError("lora.init_from needs model.init_from: the model that the adapters were trained on.")
-    if not lora.get("init_from") or (lora.get("rank") and lora.get("targets")):
-        return settings  # A run's own config.yaml has all the keys, and so outlives the folder.
-    saved = peft_files.SavedLora(str(lora["init_from"])).settings
-    return settings | {"lora": saved | {key: lora[key] for key in lora if lora[key] and key != "init_from"}}
 
 
 def read_saved_config(source: str | Path | Settings) -> Config:

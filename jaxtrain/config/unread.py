@@ -28,20 +28,20 @@ class _Watched:
         )
 
 
-def check_nothing_is_ignored(model: ModelConfig, given: Collection[str]) -> None:
+def check_nothing_is_ignored(model: ModelConfig, given: Collection[str], length: int) -> None:
     for key in sorted(EXPERT_KEYS.intersection(given) if not model.experts else ()):
         if getattr(model, key) not in (type(model).model_fields[key].default, 0):
             raise InputError(f"model.{key} has no effect in a dense model. Set model.experts too, such as 8.")
-    for key in _unread(find_family(model.family), model):
+    for key in _unread(find_family(model.family), model, length):
         default = type(model).model_fields[key].default
         works = "null" if default is None else str(list(default) if isinstance(default, tuple) else default).lower()
         raise InputError(f"model.{key} has no effect in model.family={model.family}. model.{key}={works} would work.")
 
 
 @functools.lru_cache(maxsize=256)
-def _unread(family: Family, model: ModelConfig) -> list[str]:
+def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
     from jaxtrain.model.blueprint import draw_up
-    from jaxtrain.parallel.layer_costs import trace_costs
+    from jaxtrain.parallel import mixing
 
     exempt = {"family", "preset", "init_from", *(() if model.experts else EXPERT_KEYS)}
     fields = type(model).model_fields.items()
@@ -52,7 +52,7 @@ def _unread(family: Family, model: ModelConfig) -> list[str]:
         return []
     watched = _Watched(model)
     blueprint = draw_up(family.build, cast(ModelConfig, watched))
-    for group in blueprint.groups:
+    for part in mixing.parts_of(blueprint, length):
         if changed - watched.keys_read:  # A module may keep the settings, and read them only when it is called.
-            trace_costs(blueprint, group)
+            mixing.traced_whole(part)
     return sorted(changed - watched.keys_read)

@@ -1,18 +1,13 @@
 """`convert`: from a run's folder to a Hugging Face folder. JAX is imported late, so that `--help` stays quick."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jaxtrain.checkpoints.export_folder import check_is_free
-from jaxtrain.checkpoints.folders import FROZEN, TOKENIZER, Checkpoint, Notify, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, Notify, find_checkpoint, to_stderr
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.errors import InputError
 from jaxtrain.paths import local_folder
-
-if TYPE_CHECKING:
-    from jaxtrain.data import Tokenizer
 
 DTYPES = ("fp32", "bf16", "fp16")
 
@@ -27,6 +22,7 @@ def convert(
     tokenizer: str | None = None,
     notify: Notify = to_stderr,
     adapter: bool = False,
+    allow_rounding: bool = False,
 ) -> int:
     """Writes the run's latest whole checkpoint, or that of `step`, to the new folder `out`. Returns the step."""
     out = local_folder(out, "--out")
@@ -36,35 +32,39 @@ def convert(
         raise InputError(f"--shard-gb {shard_gb} must be a number above 0, such as 4.")
     check_is_free(out)
     # Reading every file can take minutes, so a model that cannot be exported is refused first.
-    model_type_of(find_checkpoint(run, step, notify=lambda message: None, verify=False).config.model)
-    unneeded = [FROZEN] * adapter + [TOKENIZER] * bool(tokenizer)
-    checkpoint = find_checkpoint(run, step, notify=notify, unchecked=unneeded)
+    likely = find_checkpoint(run, step, notify=lambda message: None, verify=False)
+    model_type_of(likely.config.model, (likely.manifest["origin"] or {}).get("config"))
+    from jaxtrain.checkpoints.adapter_sums import with_whole_adapters
     from jaxtrain.checkpoints.export import export, export_adapters
     from jaxtrain.data import load_tokenizer
 
+    unneeded = [FROZEN] * adapter + [TOKENIZER] * bool(tokenizer)
+    checkpoint = None
+    if adapter:
+        checkpoint = with_whole_adapters(find_checkpoint(run, step, notify=notify, unchecked=[ARRAYS, *unneeded]))
+    checkpoint = checkpoint or find_checkpoint(run, step, notify=notify, unchecked=unneeded)
     trained_with = load_tokenizer(checkpoint.choose_tokenizer(tokenizer, notify))
-    if not adapter:
-        export(checkpoint, trained_with, out, dtype, int(shard_gb * 1e9), notify)
+    if adapter:
+        export_adapters(checkpoint, trained_with, out, dtype, notify)
         return checkpoint.step
-    export_adapters(checkpoint, trained_with, out, dtype)
-    for warning in _what_adapters_lack(checkpoint, trained_with):
-        notify(f"warning: {warning} Without --adapter, the export is whole.")
+    if dtype != "fp32":
+        _check_rounding(checkpoint, dtype, allow_rounding, notify)
+    export(checkpoint, trained_with, out, dtype, int(shard_gb * 1e9))
     return checkpoint.step
 
 
-def _what_adapters_lack(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> Iterator[str]:
-    """PEFT takes all but the adapters from the base model's folder."""
-    from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
-    from jaxtrain.huggingface.adapters import is_on_origin
+def _check_rounding(checkpoint: Checkpoint, dtype: str, is_allowed: bool, notify: Notify) -> None:
+    from jaxtrain.checkpoints import export, rounding
 
-    config, origin = checkpoint.config, checkpoint.manifest["origin"]
-    if not is_on_origin(config, origin):
-        yield "the adapters belong on the weights that this run started from, so they name no published model."
-    elif config.model.vocab > origin["config"].get("vocab_size", math.inf):
-        yield f"the base model lacks the rows of the tokens that model.vocab={config.model.vocab} added."
-    tokenizer = as_trained(checkpoint, tokenizer)
-    if origin and set(tokenizer.reply_end_ids) - set(named_stop_ids(origin)):
-        yield (
-            "the base model does not stop where the trained replies end. In transformers, give `generate` "
-            f"eos_token_id={stop_ids(tokenizer, origin)}."
-        )
+    config = checkpoint.config
+    if not (checkpoint.manifest["origin"] or checkpoint.manifest.get("start") or config.checkpoint.load):
+        return  # From scratch, the weights are the update.
+    share = rounding.surviving_share(checkpoint, export.DTYPES[dtype])
+    if share is None:
+        problem = f"this run's first weights are unknown, so --dtype {dtype} may lose much of what it changed"
+    else:
+        problem = f"--dtype {dtype} keeps {share:.0%} of what this run changed in the weights"
+    if not is_allowed and (share is None or share < rounding.LEAST_SHARE):
+        adapters = " So does --adapter." * bool(config.lora.rank)
+        raise InputError(f"{problem}. --dtype fp32 keeps it all.{adapters} --allow-rounding exports it anyway.")
+    notify(f"{problem[0].upper()}{problem[1:]}.")

@@ -1,8 +1,10 @@
 """`generate`: from a model and a prompt to text. JAX is imported late, so that `--help` stays quick."""
 
+import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +12,8 @@ from jaxtrain.checkpoints.folders import Notify, find_checkpoint, to_stderr
 from jaxtrain.config import ModelConfig
 from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
+from jaxtrain.hub.config_values import Settings
+from jaxtrain.hub.generation import GENERATION_FILE, Decoding, generation_settings, read_decoding
 from jaxtrain.job import devices
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
@@ -30,6 +34,8 @@ class _Model(NamedTuple):
     step: int = 0
     positions: int | None = None
     """The most that it has ever seen, if that is known."""
+    generation: Settings | None = None
+    """Of a Hugging Face model: how transformers would draw its tokens."""
 
 
 def generate(
@@ -39,10 +45,10 @@ def generate(
     step: int | None = None,
     chat: bool = False,
     system: str | None = None,
-    max_tokens: int = 100,
-    temperature: float = 0.8,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
     top_k: int | None = None,
-    top_p: float = 1.0,
+    top_p: float | None = None,
     seed: int = 0,
     dtype: str = "fp32",
     tokenizer: str | None = None,
@@ -53,13 +59,14 @@ def generate(
     """The `text` and `ids` that follow `prompt`, with `step`, `prompt_ids`, and whether an end token `finished` it.
 
     `run` is a run's folder, or a Hugging Face folder or name. With `chat` or a `system` message, the prompt is a
-    user's message. `on_text` is given the text piece by piece, as it is made.
+    user's message. `on_text` is given the text piece by piece, as it is made. A Hugging Face model's own generation
+    settings apply where none is given.
     """
     for flag, value, valid, works in (
-        ("--max-tokens", max_tokens, 1 <= max_tokens <= MOST_TOKENS, f"from 1 to {MOST_TOKENS}"),
-        ("--temperature", temperature, 0 <= temperature < math.inf, "0 or more"),
+        ("--max-tokens", max_tokens, max_tokens is None or 1 <= max_tokens <= MOST_TOKENS, f"from 1 to {MOST_TOKENS}"),
+        ("--temperature", temperature, temperature is None or 0 <= temperature < math.inf, "0 or more"),
         ("--top-k", top_k, top_k is None or top_k >= 1, "1 or more"),
-        ("--top-p", top_p, 0 < top_p <= 1, "above 0 and at most 1"),
+        ("--top-p", top_p, top_p is None or 0 < top_p <= 1, "above 0 and at most 1"),
         ("--seed", seed, seed >= 0, "0 or more"),
         ("--dtype", dtype, dtype in DTYPES, " or ".join(DTYPES)),
     ):
@@ -69,18 +76,15 @@ def generate(
     model = (_published if is_published(run) else _trained)(run, step, tokenizer, notify)
     codec, chat = model.tokenizer, chat or system is not None
     prompt_ids = _encode(codec, prompt, chat, system)
-    _check_prompt(model, prompt_ids, max_tokens, notify)
+    given = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    decoding = _decoding(model, len(prompt_ids), {key: value for key, value in given.items() if value is not None})
+    _check_prompt(model, prompt_ids, decoding.max_tokens, notify)
     devices.connect(platform, Process(), ClusterConfig(), 1, notify)
-    import numpy as np
-
-    from jaxtrain.engine.sampling import Sampler, continue_ids
-
-    sampler = Sampler(temperature, top_k, top_p, np.random.default_rng(seed))
-    weights, stops = model.load(dtype), model.stop_ids + (codec.turn_end_ids if chat else [])
+    stops = model.stop_ids + (codec.turn_end_ids if chat else [])
     # Some tokenizers drop the space at the start of what they decode, so the prompt's last token goes in front.
     context = prompt_ids[-1:] if not chat and "\ufffd" not in codec.decode(prompt_ids[-1:]) else []
     skipped, ids, shown = len(codec.decode(context)), [], 0
-    for token in continue_ids(model.config, weights, prompt_ids, sampler, max_tokens, stops, codec.vocab_size):
+    for token in _tokens(model, model.load(dtype), prompt_ids, decoding, seed, stops):
         ids.append(token)
         if on_text:
             # A character may span tokens, and reads as U+FFFD until its last one is there.
@@ -90,8 +94,49 @@ def generate(
     text = codec.decode(context + ids)[skipped:]
     if on_text:
         on_text(text[shown:])
-    finished = len(ids) < max_tokens
+    finished = len(ids) < decoding.max_tokens
     return {"step": model.step, "text": text, "ids": ids, "prompt_ids": prompt_ids, "finished": finished}
+
+
+def _decoding(model: _Model, prompt_tokens: int, given: Settings) -> Decoding:
+    if model.generation is None:
+        return Decoding(**given)
+    try:
+        decoding = read_decoding(model.generation, prompt_tokens, given)
+    except InputError as error:
+        raise InputError(f"{model.config.init_from}/{GENERATION_FILE}: {error}") from None
+    return dataclasses.replace(decoding, max_tokens=min(decoding.max_tokens, MOST_TOKENS))
+
+
+def _tokens(
+    model: _Model, weights: Any, prompt_ids: list[int], decoding: Decoding, seed: int, stops: list[int]
+) -> Iterator[int]:
+    import numpy as np
+
+    from jaxtrain.engine.sampling import Sampler, continue_ids
+
+    sampler, ids = Sampler(decoding, np.random.default_rng(seed)), list(prompt_ids)
+    # transformers also draws the ids that only pad the vocabulary.
+    known_ids = model.tokenizer.vocab_size if model.generation is None else None
+    for config, until in _by_length(model, len(ids) + decoding.max_tokens):
+        if len(ids) < until:
+            for token in continue_ids(config, weights, ids[:], sampler, until - len(ids), stops, known_ids):
+                ids.append(token)
+                yield token
+        if len(ids) < until:
+            return
+
+
+def _by_length(model: _Model, longest: int) -> list[tuple[ModelConfig, int]]:
+    """The model, and up to what length it holds. For a published LongRoPE, a long text is read again as such."""
+    stretch = model.config.rope_scaling
+    if model.generation is None or not stretch or stretch.type != "longrope":
+        return [(model.config, longest)]
+    short, long = (
+        model.config.model_copy(update={"rope_scaling": stretch.model_copy(update={"long": is_long})})
+        for is_long in (False, True)
+    )
+    return [(short, min(longest, stretch.original_max_positions + 1)), (long, longest)]
 
 
 def _trained(run: str | Path, step: int | None, tokenizer: str | None, notify: Notify) -> _Model:
@@ -114,18 +159,18 @@ def _trained(run: str | Path, step: int | None, tokenizer: str | None, notify: N
 def _published(run: str | Path, step: int | None, tokenizer: str | None, notify: Notify) -> _Model:
     from jaxtrain.checkpoints.trained_tokenizer import stop_ids
     from jaxtrain.data import load_tokenizer
-    from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
+    from jaxtrain.data.loader.sources import tokenizer_of_model
 
     model = published_config(run, step).model
     assert model.init_from
-    if not tokenizer and Path(model.init_from).is_dir() and not has_tokenizer(Path(model.init_from)):
+    if not (tokenizer := tokenizer or tokenizer_of_model(model.init_from)):
         raise InputError(f"{run} holds no tokenizer. Name its own with --tokenizer.")
     from jaxtrain.engine.sampling import import_weights
-    from jaxtrain.huggingface.importing import describe_origin
+    from jaxtrain.huggingface.origin import describe_origin
 
-    codec = load_tokenizer(tokenizer or model.init_from)
-    stops = stop_ids(codec, describe_origin(model, notify))
-    return _Model(model, codec, stops, lambda dtype: import_weights(model, dtype))
+    codec, origin = load_tokenizer(tokenizer), describe_origin(model, notify)
+    load = functools.partial(import_weights, model)
+    return _Model(model, codec, stop_ids(codec, origin), load, generation=generation_settings(origin))
 
 
 def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool, system: str | None) -> list[int]:

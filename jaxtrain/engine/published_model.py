@@ -7,14 +7,17 @@ from typing import Any
 from jaxtrain.checkpoints.store import CHECKPOINTS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
+from jaxtrain.hub.peft_config import CONFIG_FILE
 from jaxtrain.paths import expand_home
 
 
 def is_published(run: str | Path) -> bool:
-    """A folder with a config.json, or what can only be a name on the Hub: `runs/frist` is a slip if `runs` exists."""
+    """A model's or an adapter's folder, or what can only be a Hub name: `runs/frist` is a slip if `runs` exists."""
     path = expand_home(run)
     if path.exists():
-        return (path / "config.json").is_file() and not (path / CHECKPOINTS).exists()
+        return (
+            any((path / name).is_file() for name in ("config.json", CONFIG_FILE)) and not (path / CHECKPOINTS).exists()
+        )
     return isinstance(run, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", run)) and not path.parent.is_dir()
 
 

@@ -12,7 +12,8 @@ from jaxtrain.checkpoints.arrays import open_weight
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.config import ModelConfig
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.importing import StoredModel
+from jaxtrain.hub.generation import Decoding
+from jaxtrain.huggingface.stored_model import StoredModel
 from jaxtrain.step.incremental import empty_cache, extend
 
 # The prompt goes in by pieces of one size: attention's memory stays linear, and two programs serve every prompt.
@@ -21,21 +22,36 @@ PROMPT_PIECE = 64
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Turns logits into a token. Temperature 0 takes the likeliest."""
+    """Turns logits into a token, by the steps of transformers and in their order."""
 
-    temperature: float
-    top_k: int | None
-    top_p: float
+    decoding: Decoding
     random: np.random.Generator
 
-    def draw(self, logits: np.ndarray) -> int:
-        if self.temperature == 0:
+    def draw(self, logits: np.ndarray, so_far: Sequence[int] = ()) -> int:
+        how, logits = self.decoding, self._without_repeats(logits.copy(), so_far)
+        logits[[token for token in how.suppress_tokens if 0 <= token < len(logits)]] = -np.inf
+        if how.temperature == 0:
             return int(logits.argmax())
-        order = np.argsort(-logits, kind="stable")[: self.top_k]
-        weights = np.exp((logits[order].astype(np.float64) - logits.max()) / self.temperature)
+        order = np.argsort(-logits, kind="stable")[: how.top_k]
+        weights = np.exp((logits[order].astype(np.float64) - logits.max()) / how.temperature)
         # The fewest likeliest tokens that together hold `top_p` of the probability.
-        weights = weights[: np.searchsorted(weights.cumsum(), self.top_p * weights.sum()) + 1]
+        weights = weights[: np.searchsorted(weights.cumsum(), how.top_p * weights.sum()) + 1]
+        weights = weights[weights >= how.min_p]
         return int(order[self.random.choice(len(weights), p=weights / weights.sum())])
+
+    def _without_repeats(self, logits: np.ndarray, so_far: Sequence[int]) -> np.ndarray:
+        penalty, length, ids = (
+            self.decoding.repetition_penalty,
+            self.decoding.no_repeat_ngram_size,
+            np.array(so_far, int),
+        )
+        seen = ids[ids < len(logits)]
+        logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if 0 < length <= len(ids):
+            ngrams = np.lib.stride_tricks.sliding_window_view(ids, length)
+            banned = ngrams[(ngrams[:, :-1] == ids[len(ids) - length + 1 :]).all(1), -1]
+            logits[banned[banned < len(logits)]] = -np.inf
+        return logits
 
 
 def load_weights(checkpoint: Checkpoint, dtype: str) -> dict[str, jax.Array]:
@@ -71,10 +87,11 @@ def continue_ids(
     padded = np.pad(np.asarray(prompt, np.int32), (0, -len(prompt) % PROMPT_PIECE))
     for start in range(0, len(prompt), PROMPT_PIECE):
         logits, cache = extend(blueprint, weights, cache, padded[None, start : start + PROMPT_PIECE], start)
-    last = (len(prompt) - 1) % PROMPT_PIECE
+    last, so_far = (len(prompt) - 1) % PROMPT_PIECE, list(prompt)
     for position in range(len(prompt), len(prompt) + max_tokens):
-        token = sampler.draw(np.asarray(logits)[0, last, :known_ids])
+        token = sampler.draw(np.asarray(logits)[0, last, :known_ids], so_far)
         if token in stop_ids:
             return
         yield token
+        so_far.append(token)
         (logits, cache), last = extend(blueprint, weights, cache, np.array([[token]], np.int32), position), 0

@@ -87,6 +87,7 @@ class Session:
         kernel = program.lineup.attention.name
         display.table(console.layout_entries(config, self._devices[0], self._process.count, kernel, program.own_code))
         display.table([("Tokenizer", self._data.tokenizer.name)])
+        display.table(console.token_entries(config, self._data.tokenizer))
         display.table([("" if index else "Data", line) for index, line in enumerate(self._data.summary(total_steps))])
         for name, source in self._settled.held_out.items():
             for note in source.notes:

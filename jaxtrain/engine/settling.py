@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.checkpoints import resuming, run_folder
+from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.folders import Notify, find_checkpoint
 from jaxtrain.checkpoints.store import Store
 from jaxtrain.config import Config, read_saved_config
@@ -21,8 +22,10 @@ from jaxtrain.data.loader.row_length import fitting_length
 from jaxtrain.data.loader.rows import ROWS_VERSION
 from jaxtrain.data.loader.sources import is_quick_to_open, tokenizer_notes
 from jaxtrain.errors import InputError
+from jaxtrain.job.team import ALONE, Team
 from jaxtrain.paths import expand_home, real_path
 from jaxtrain.settings.data import DataConfig
+from jaxtrain.settings.number_ranges import members, ranges_of, spelled
 
 DefaultFolder = Callable[[Config, Config, Fingerprint], Path]
 """From the settings as given, the resolved ones and the data's fingerprint to `runs/MODEL-HASH`."""
@@ -48,6 +51,7 @@ def settle(
     import jax
 
     from jaxtrain.job import coordination, elasticity
+    from jaxtrain.step.packing_check import check_documents_stay_apart
 
     team, sources = coordination.all_processes(), Sources(config)
 
@@ -69,7 +73,11 @@ def settle(
         if saved:
             settled = _as_saved(started.with_unset(given.unset), read_saved_config(saved["config"]), sources)
         else:
+            check_documents_stay_apart(config)
             settled = settle_new_run(started, sources, notify)
+    if not saved:
+        settled = _with_trained_tokens(settled, sources, real_path(folder), team, notify)
+    with coordination.failing_together():
         if settled != started:
             config = elasticity.fitted(settled, config.mesh.devices, jax.devices()[0], notify)
         version = rows_version(saved["data"]) if saved else ROWS_VERSION
@@ -83,7 +91,35 @@ def settle_new_run(config: Config, sources: Sources, notify: Notify) -> Config:
     opened = sources.train + sources.eval
     admission.check_sources(config, sources, opened)
     admission.check_nothing_held_out_trains(config, sources)
+    admission.check_template_is_adapters(config, sources)
     return _with_length(config, fitting_length(config, opened, "data.seq_len" in config.unset), notify)
+
+
+def _with_trained_tokens(config: Config, sources: Sources, folder: Path, team: Team, notify: Notify) -> Config:
+    from jaxtrain.engine.untrained_tokens import check_added_rows_train, tokens_to_train
+
+    def choose() -> Any:
+        if not config.checkpoint.load:
+            return tokens_to_train(config, sources, None)
+        branch = Branch(folder, Store.of_run(folder, config.checkpoint.store), config.checkpoint, ALONE)
+        parent = branch.find_parent(lambda message: None, verify=False)
+        resuming.check_same_model(parent, config)
+        try:
+            return tokens_to_train(config, sources, parent)
+        except InputError:
+            branch.find_parent(notify)  # Damage is the likely cause, and this names it.
+            raise
+
+    if config.lora.rank and config.lora.tokens != ():
+        chosen = config.with_value("lora.tokens", team.on_first(choose))
+        if config.leaves_open("lora.tokens"):
+            config = chosen
+        elif left_out := set(members(chosen.tuning.tokens)) - set(members(config.tuning.tokens)):
+            ids = spelled(ranges_of(left_out))[:80]
+            notify(f"warning: lora.tokens leaves out the untrained tokens {ids}. lora.tokens=null would train them.")
+    if config.train.freeze:
+        team.on_first(lambda: check_added_rows_train(config, sources))
+    return config
 
 
 def with_planned_length(config: Config, notify: Notify) -> Config:
@@ -101,6 +137,9 @@ def with_planned_length(config: Config, notify: Notify) -> Config:
 
 def settle_evaluation(config: Config, may_grow: bool, notify: Notify) -> tuple[Config, dict[str, EvalData]]:
     """The same for `evaluate`, which may also measure what was trained on."""
+    from jaxtrain.step.packing_check import check_documents_stay_apart
+
+    check_documents_stay_apart(config)
     sources = Sources(config)
     admission.check_tokenizer_is_named(config, config.data.eval_sources)
     opened = sources.eval + (sources.train if config.data.holdout else [])

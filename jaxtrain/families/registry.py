@@ -17,6 +17,7 @@ from jaxtrain.errors import InputError, suggest
 from jaxtrain.hub.model_types import ModelType
 from jaxtrain.settings.lora import Tuning
 from jaxtrain.settings.model import ModelConfig
+from jaxtrain.tracing.editions import was_edited
 
 if TYPE_CHECKING:
     from jaxtrain.model.blueprint import Blueprint, Build
@@ -102,6 +103,9 @@ def find_family(name: Any) -> Family:
     families = all_families()
     if not isinstance(name, str) or name not in families:
         raise InputError(f"model.family={name} is not a known family. {suggest(str(name), families)} {IMPORT_ADVICE}")
+    # Caches know a family by its identity, so one whose code has changed, as in a notebook, makes way for a copy.
+    if was_edited(name, families[name].build):
+        families[name] = dataclasses.replace(families[name])
     return families[name]
 
 

@@ -8,6 +8,18 @@ from jaxtrain.files.json_file import read_json as read_json
 from jaxtrain.hub import cache
 from jaxtrain.paths import expand_home
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def is_at_hand(source: str | None) -> bool:
+    """Whether a saved `model.init_from` is still a folder, or a name whose weights have been downloaded."""
+    if not source or expand_home(source).is_absolute():
+        return bool(source and expand_home(source).is_dir())
+    return Path(source).is_dir() or (
+        "/" in source and any(cache.is_cached(source, it) for it in (SINGLE_FILE, INDEX_FILE))
+    )
+
 
 def find_file(source: str, name: str, *, optional: bool = False) -> Path | None:
     """A model's file on this machine, or None if the model has none. Only a name that is not cached is fetched.

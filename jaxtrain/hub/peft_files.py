@@ -13,24 +13,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxtrain.errors import InputError
 from jaxtrain.files.json_file import read_json
 from jaxtrain.hub.config_values import shown
+from jaxtrain.hub.peft_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
+from jaxtrain.hub.peft_tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
 from jaxtrain.paths import real_path
+from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
 
 if TYPE_CHECKING:
     import numpy as np
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(layers\.\d+\..+)\.lora_[AB]\.weight")
 _OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
 # PEFT names the experts' adapters after their module. With two, the first is wrapped by the second.
 _INNER, _OUTER, _WRAPPED = ".experts.gate_up_proj", ".experts.down_proj", ".experts.base_layer"
-# With any of these, the two matrices alone do not give the adapted model.
-_UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication", "modules_to_save"),
-    *("trainable_token_indices", "arrow_config", "kasa_config", "monteclora_config"),
-)
-# Other starts, such as PiSSA, change the base model too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# In the metadata of an export: the name of its base model, a space, and the fingerprint of that model's weights.
+BASE_MARK = "jaxtrain_base"
 MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the result as model.init_from."
 
 
@@ -55,7 +52,7 @@ class SavedLora:
         self.path = real_path(folder)
         if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (self.path / name).is_file()]:
             raise InputError(
-                f"lora.init_from={folder} has no {missing[0]}. Give a folder that PEFT's save_pretrained wrote, with "
+                f"the adapter {folder} has no {missing[0]}. Give a folder that PEFT's save_pretrained wrote, with "
                 "safetensors: pickled weights are never read."
             )
         self._config = read_json(self.path / CONFIG_FILE)
@@ -67,8 +64,16 @@ class SavedLora:
                 "in a git clone, run `git lfs pull`."
             ) from None
         names = [name for name in self._file.keys() if not _OF_IMAGES.search(name)]  # noqa: SIM118 (not a dict)
-        self._refuse_other_methods(names)
-        self.adapters = dict(map(self._adapter, names))
+        matrices = [name for name in names if not TABLE_TENSOR.fullmatch(name)]
+        self._refuse_other_methods(matrices)
+        try:
+            self.tables = saved_tables(self._config, names)
+        except InputError as error:
+            raise InputError(f"{self.path / CONFIG_FILE}: {error}") from None
+        self.base, self.revision = str(self._config.get(BASE) or ""), self._config.get("revision")
+        name, _, fingerprint = (self._file.metadata() or {}).get(BASE_MARK, "").rpartition(" ")
+        self.base_fingerprint = fingerprint if name == self.base else None
+        self.adapters = dict(map(self._adapter, matrices))
         """By the module's name within the text model, such as `layers.0.mlp.up_proj`."""
         self.notices: list[str] = []
         if left_out := len(self._file.keys()) - len(names):
@@ -88,10 +93,44 @@ class SavedLora:
         targets = {re.sub(r"\.experts\.\d+\.", ".experts.*.", module.split(".", 2)[2]) for module in self.adapters}
         return {"rank": rank, "alpha": scale * rank, "targets": sorted(targets), "init_from": str(self.path)}
 
+    @property
+    def tokens(self) -> Ranges:
+        """Those whose rows it has trained, in either table."""
+        whole = [(0, self.shape(it.whole)[0] - 1) for it in self.tables.values() if it.whole and it.is_trained]
+        return joined([*whole, *ranges_of(token for table in self.tables.values() for token in table.ids)])
+
+    @property
+    def vocab(self) -> int:
+        """The fewest rows that the model's tables must have."""
+        sizes = [self.shape(table.whole)[0] for table in self.tables.values() if table.whole]
+        return max([0, *sizes, *(last + 1 for _, last in self.tokens)])
+
+    def unties_tables(self) -> bool:
+        """Whether it makes the embedding and the head differ, in a model that ties them."""
+        import numpy as np
+
+        embedding, head = self.tables[EMBEDDING], self.tables[HEAD]
+        if embedding.is_trained or head.is_trained:
+            if not (embedding.whole and head.whole):
+                return True
+            return not np.array_equal(self.matrix(embedding.whole), self.matrix(head.whole))
+        return head.ids not in ([], embedding.ids)
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return tuple(self._file.get_slice(tensor).get_shape()) or (0,)
+
+    def check_shape(self, module: str, expected: tuple[int, int, int]) -> None:
+        a, b = self.read(module)
+        if (found := (*a.shape[:2], b.shape[2])) != expected:
+            raise InputError(
+                f"the adapter {self.path} is for another model: the experts, inputs and outputs of its {module} "
+                f"number {found}, not {expected}."
+            )
+
     def read(self, module: str) -> tuple["np.ndarray", "np.ndarray"]:
         """[experts, input, rank] and [experts, rank, output] in fp32. A dense module counts as one expert."""
         tensors, rank, _ = self.adapters[module]
-        a, b = (self._matrix(f"{tensors}.lora_{side}.weight") for side in "AB")
+        a, b = (self.matrix(f"{tensors}.lora_{side}.weight") for side in "AB")
         if len(a) != b.shape[1] or len(a) % rank or (len(a) != rank and not module.endswith((_INNER, _OUTER))):
             raise InputError(
                 f"{self.path}: {CONFIG_FILE} gives {module} the rank {rank}, but its tensors have the shapes "
@@ -99,19 +138,27 @@ class SavedLora:
             )
         return a.reshape(-1, rank, a.shape[1]).transpose(0, 2, 1), b.reshape(len(b), rank, -1).transpose(2, 1, 0)
 
-    def _matrix(self, name: str) -> "np.ndarray":
+    def matrix(self, name: str, rows: slice = slice(None)) -> "np.ndarray":
         import ml_dtypes  # noqa: F401  (It teaches NumPy the bf16 in which most adapters are saved.)
         import numpy as np
 
-        if self._file.get_slice(name).get_dtype() in ("F64", "F32", "F16", "BF16"):
-            values = self._file.get_tensor(name).astype(np.float32)
-            if values.ndim == 2 and values.size and np.isfinite(values).all():
+        tensor = self._file.get_slice(name)
+        if tensor.get_dtype() in ("F64", "F32", "F16", "BF16") and len(shape := self.shape(name)) == 2 and all(shape):
+            values = tensor[rows].astype(np.float32)
+            if np.isfinite(values).all():
                 return values
         raise InputError(f"{self.path / WEIGHTS_FILE}: {name} is no matrix of finite floats. Use an earlier save.")
 
     def _adapter(self, tensor: str) -> tuple[str, _Adapter]:
         prefix, module = _TENSOR.findall(tensor)[0]
         tensors = PREFIX + prefix + module
+        if not (
+            ".experts" in module or is_targeted(self._config, prefix + module) or self._config.get("target_parameters")
+        ):
+            raise InputError(
+                f"{self.path}: {CONFIG_FILE} does not target {module}, so PEFT would pass over its saved adapter. "
+                "Use the two files that were saved together."
+            )
         if module.endswith(".experts"):
             has_outer = "down_proj" in str(self._config.get("target_parameters"))
             module = module.removesuffix(".experts") + (_OUTER if has_outer else _INNER)
@@ -139,14 +186,11 @@ class SavedLora:
         return value
 
     def _refuse_other_methods(self, tensors: list[str]) -> None:
-        config = self._config
-        keys = ["peft_type"] * (config.get("peft_type", "LORA") != "LORA") + list(filter(config.get, _UNSUPPORTED))
-        keys += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
-        causes = [f"{key}={shown(config[key])}" for key in keys] + [it for it in tensors if not _TENSOR.fullmatch(it)]
+        causes = variants_in(self._config) + [it for it in tensors if not _TENSOR.fullmatch(it)]
         partners = {re.sub(r"\.lora_[AB]\.", f".lora_{side}.", name) for name in tensors for side in "AB"}
         causes += [f"no {name}" for name in sorted(partners - set(tensors))] + ["no adapter"] * (not tensors)
         if causes:
             raise InputError(
-                f"lora.init_from={self.path} is not a plain LoRA of the layers' matrices: it has {causes[0]}. "
+                f"the adapter {self.path} is not a plain LoRA of the layers' matrices: it has {causes[0]}. "
                 + MERGE_ADVICE
             )

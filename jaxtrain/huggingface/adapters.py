@@ -17,12 +17,20 @@ from jaxtrain.config import Config
 from jaxtrain.config.huggingface import find_model_type, model_type_of, read_config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub import peft_files
+from jaxtrain.hub import peft_config, peft_files, peft_tables
+from jaxtrain.huggingface.merging import SavedTables
+from jaxtrain.huggingface.origin import is_on_origin
+from jaxtrain.huggingface.stored_model import StoredModel
 from jaxtrain.huggingface.tensor_names import PREFIX, Piece, TensorNames
 from jaxtrain.model.adapted import A, B
+from jaxtrain.model.token_rows import ROWS
+from jaxtrain.settings.number_ranges import joined, ranges_of, spelled
 
 # Where transformers keeps the layers of a multimodal model.
 _MULTIMODAL_PREFIX = "model.language_model."
+_ROWS_AT_ONCE = 4096
+# PEFT saves a resized table in the type that the model was loaded in.
+_BF16_ROUNDING = 2**-8
 
 
 class _Module(NamedTuple):
@@ -46,13 +54,11 @@ def _modules(config: Config, spelling: Mapping[str, str]) -> dict[str, _Module]:
                     f"PEFT has no adapter like that of {last.weight}, which transformers stores inputs first. "
                     "`jaxtrain convert` without --adapter merges it into the model."
                 )
-            inputs, outputs = weights[last.weight].shape[-2:]
-            shape = (last.expert or 0) + 1, inputs, last.first_row + outputs
-            modules[tensor.removesuffix(".weight")] = _Module(shape, adapted, last.expert is None)
+            modules[tensor.removesuffix(".weight")] = _Module(names.matrices_shape(last), adapted, last.expert is None)
     return modules
 
 
-def read_adapters(config: Config) -> dict[str, np.ndarray]:
+def read_adapters(config: Config, stored: StoredModel | None = None) -> dict[str, np.ndarray]:
     """Those of `lora.init_from`, in their one-device form."""
     lora, saved = config.lora, peft_files.SavedLora(str(config.lora.init_from))
     rank, alpha = saved.settings["rank"], saved.settings["alpha"]
@@ -60,13 +66,10 @@ def read_adapters(config: Config) -> dict[str, np.ndarray]:
         raise InputError(f"lora.init_from={saved.path} has lora.rank={rank} and lora.alpha={alpha:g}. Leave both out.")
     trained = blueprint_of(config.model, config.tuning).trained
     adapters = {name: np.zeros(weight.shape, np.float32) for name, weight in trained.items()}
+    adapters |= _saved_rows(config, saved, stored or StoredModel(config.model, lora.init_from))
     for name, module in _saved_modules(config, saved).items():
+        saved.check_shape(name, module.shape)
         (a, b), scale = saved.read(name), saved.adapters[name].scale / lora.scale
-        if (*a.shape[:2], b.shape[2]) != module.shape:
-            raise InputError(
-                f"lora.init_from={saved.path} is for another model: the experts, inputs and outputs of its {name} "
-                f"number {(*a.shape[:2], b.shape[2])}, not {module.shape}."
-            )
         for piece in module.pieces:
             expert, own_b = piece.expert or 0, adapters[piece.weight + B][piece.index]
             outputs = b[expert, :, piece.first_row : piece.first_row + own_b.shape[1]]
@@ -78,6 +81,32 @@ def read_adapters(config: Config) -> dict[str, np.ndarray]:
         if b.any():
             raise InputError(f"lora.init_from={saved.path} adapts more of {name} than this run does. {_advice(config)}")
     return adapters
+
+
+def _saved_rows(config: Config, saved: peft_files.SavedLora, stored: StoredModel) -> dict[str, np.ndarray]:
+    """The trained rows as the adapter has them. It must leave all others as they are."""
+    blueprint, vocab = blueprint_of(config.model, config.tuning), config.model.vocab
+    if saved.vocab > vocab:
+        raise InputError(f"lora.init_from={saved.path} adds tokens. model.vocab={saved.vocab} would work.")
+    tables = SavedTables(saved, blueprint)
+    found: dict[str, np.ndarray] = {}
+    for name in dict.fromkeys([blueprint.embedding, blueprint.head]) if saved.vocab or config.lora.tokens else ():
+        ids, rows, lost = blueprint.trained_tokens if name + ROWS in blueprint.weights else [], [], []
+        for start in range(0, vocab, _ROWS_AT_ONCE):
+            span = range(start, min(start + _ROWS_AT_ONCE, vocab))
+            before = stored.read(name, (slice(span.start, span.stop), slice(None)))
+            tables.put_into(name, after := before.copy(), span)
+            trains, is_same = np.isin(span, ids), np.isclose(after, before, _BF16_ROUNDING, 1e-7).all(1)
+            rows.append(after[trains])
+            lost += np.array(span)[~trains & ~is_same].tolist()
+        if lost:
+            works = spelled(joined([*config.tuning.tokens, *ranges_of(lost)]))
+            raise InputError(
+                f"lora.init_from={saved.path} changes {len(lost):,} rows of {name} that this run does not train. "
+                f"lora.tokens={works if len(works) < 200 else f'0-{vocab - 1}'} would work, if no table is frozen."
+            )
+        found |= {name + ROWS: np.concatenate(rows)} if ids else {}
+    return found
 
 
 def _saved_modules(config: Config, saved: peft_files.SavedLora) -> dict[str, _Module]:
@@ -99,11 +128,6 @@ def _advice(config: Config) -> str:
     )
 
 
-def is_on_origin(config: Config, origin: Mapping[str, Any] | None) -> bool:
-    """Whether a run has adapters, on weights that are still those of `model.init_from`. A branch records that."""
-    return bool(origin and config.lora.rank and origin.get("is_base", not config.checkpoint.load))
-
-
 def write_adapters(
     config: Config, origin: Mapping[str, Any], read: Callable[[str], np.ndarray], out: Path, dtype: Any
 ) -> None:
@@ -111,7 +135,8 @@ def write_adapters(
     prefix = _MULTIMODAL_PREFIX if origin.get("multimodal") else PREFIX
     spelling = model_type_of(config.model, origin.get("config")).spellings[-1]
     modules = {prefix + name: module for name, module in _modules(config, spelling).items()}
-    adapters = {name: read(name) for name in blueprint_of(config.model, config.tuning).trained}
+    blueprint = blueprint_of(config.model, config.tuning)
+    adapters = {name: read(name) for name in blueprint.trained}
     rank, alpha = config.lora.rank, config.lora.alpha or config.lora.rank
     tensors, fused = {}, {}
     for name, module in modules.items():
@@ -120,11 +145,18 @@ def write_adapters(
         tensors[peft_files.tensor_name(name, "B", modules)] = b.reshape(len(b), -1).astype(dtype)
         if a.shape[1] > rank:
             fused[name] = a.shape[1] // rank
-    safetensors.numpy.save_file(tensors, out / peft_files.WEIGHTS_FILE, metadata={"format": "pt"})
+    # Unlike A and B, a row is mostly its old value, so rounding could take its whole update.
+    tables = {prefix + peft_tables.EMBEDDING: blueprint.embedding + ROWS}
+    tables |= {} if blueprint.head == blueprint.embedding else {peft_tables.HEAD: blueprint.head + ROWS}
+    tables = {module: name for module, name in tables.items() if name in adapters}
+    tensors |= {f"{peft_files.PREFIX}{it}.{peft_tables.ROWS_TENSOR}": adapters[name] for it, name in tables.items()}
+    base = origin.get("base", config.model.init_from) if is_on_origin(config, origin) else None
+    mark = {peft_files.BASE_MARK: f"{base} {origin['fingerprint']}"} if base else {}
+    safetensors.numpy.save_file(tensors, out / peft_config.WEIGHTS_FILE, metadata={"format": "pt"} | mark)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.model.init_from if is_on_origin(config, origin) else None,
+        peft_config.BASE: base,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": [name for name, module in modules.items() if module.is_linear],
@@ -133,7 +165,9 @@ def write_adapters(
     }
     if of_experts := [name for name, module in modules.items() if not module.is_linear]:
         settings["target_parameters"] = of_experts
-    (out / peft_files.CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+    if tables:
+        settings[peft_tables.TOKEN_INDICES] = dict.fromkeys(tables, blueprint.trained_tokens)
+    (out / peft_config.CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _side_by_side(module: _Module, adapters: Mapping[str, np.ndarray], rank: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -125,12 +125,25 @@ class TensorNames:
 
     def read(self, name: str, tensors: Mapping[str, Any], region: tuple[slice, ...] | None = None) -> np.ndarray:
         """A region of one of our weights (by default all of it) in fp32, touching no other part of `tensors`."""
-        shape = self.blueprint.weights[name].shape
-        spans = [range(size)[part] for size, part in zip(shape, region or [slice(None)] * len(shape), strict=True)]
+        spans = spans_of(self.blueprint.weights[name].shape, region)
         values = np.zeros([len(span) for span in spans], np.float32)
+        for piece, place, inner in self.pieces_in(name, spans):
+            values[place] = piece.read(tensors[piece.tensor], inner)
+        return values
+
+    def pieces_in(self, name: str, spans: Sequence[range]) -> Iterator[tuple[Piece, Any, tuple[slice, ...]]]:
+        """Those in a region of a weight, each with its place in the region and the region's part of it."""
         for piece in self.pieces[name]:
             stacked = list(zip(piece.index, spans, strict=False))
             if all(at in span for at, span in stacked):
                 inner = tuple(slice(span.start, span.stop) for span in spans[len(stacked) :])
-                values[tuple(at - span.start for at, span in stacked)] = piece.read(tensors[piece.tensor], inner)
-        return values
+                yield piece, tuple(at - span.start for at, span in stacked), inner
+
+    def matrices_shape(self, last: Piece) -> tuple[int, int, int]:
+        """The experts, inputs and outputs of the tensor whose last piece this is."""
+        inputs, outputs = (1, *self.blueprint.weights[last.weight].shape)[-2:]
+        return (last.expert or 0) + 1, inputs, last.first_row + outputs
+
+
+def spans_of(shape: Sequence[int], region: tuple[slice, ...] | None) -> list[range]:
+    return [range(size)[part] for size, part in zip(shape, region or [slice(None)] * len(shape), strict=True)]

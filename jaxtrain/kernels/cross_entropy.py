@@ -29,6 +29,14 @@ class Objective(NamedTuple):
     """One for all tokens, or one for each."""
 
 
+class Replaced(NamedTuple):
+    """n rows that stand in for some of a table's, and get the gradient in its place. The table is never copied."""
+
+    places_n: Array
+    """In this device's rows of the table. Those of other devices point past its end."""
+    rows_nd: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class HeadSlice:
     """This device's rows of the head."""
@@ -40,6 +48,7 @@ class HeadSlice:
     soft_cap: float | None
     merge: Callable[[Array, Array], tuple[Array, Array]]
     """From this slice's log-sum-exp and target logit (0 if the target is elsewhere) to the whole vocabulary's."""
+    replaced: Replaced | None = None
 
 
 def chunk_size(tokens: int, hidden: int) -> int:
@@ -59,6 +68,9 @@ def _score(x_td: Array, targets_t: Array, head: HeadSlice) -> tuple[Array, Array
     # They are read three times, so under bf16 they are stored in it. The barrier keeps XLA from widening them first.
     stored = jnp.bfloat16 if x_td.dtype == jnp.bfloat16 else jnp.float32
     logits_tv = lax.dot_general(x_td, head.table_vd, (((1,), (1,)), ((), ())), preferred_element_type=stored)
+    if head.replaced:
+        places_n, rows_nd = head.replaced
+        logits_tv = logits_tv.at[:, places_n].set(jnp.dot(x_td, rows_nd.T, preferred_element_type=stored), mode="drop")
     if stored != jnp.float32:
         logits_tv = lax.optimization_barrier(logits_tv).astype(jnp.float32)
     slope_tv = None
@@ -108,10 +120,15 @@ def loss_and_gradients(
         losses, slopes = jax.vmap(jax.value_and_grad(objective.token_loss, (0, 1)))(log_prob, log_z)
         d_logits = pull_back(*(jnp.where(targets >= 0, slope * scale, 0.0) for slope in slopes))
         d_logits = d_logits.astype(x.dtype)
+        d_x = lax.dot(d_logits, head.table_vd)
+        if head.replaced:
+            places_n, rows_nd = head.replaced
+            d_logits = d_logits.at[:, places_n].get(mode="fill", fill_value=0)
+            d_x += lax.dot(d_logits, rows_nd - head.table_vd.at[places_n].get(mode="clip"))
         if d_table is not None:
             d_table += lax.dot_general(d_logits, x, (((0,), (0,)), ((), ())), preferred_element_type=jnp.float32)
         totals = jnp.where(targets >= 0, jnp.stack([-log_prob, losses]), 0.0).sum(1)
-        return d_table, (totals, lax.dot(d_logits, head.table_vd))
+        return d_table, (totals, d_x)
 
     x, targets = _chunks(x_td, targets_t)
     scales = (

@@ -17,8 +17,11 @@ from jax import Array
 from jaxtrain.errors import InputError
 from jaxtrain.model.adapted import A, Adapted, B
 from jaxtrain.model.decoder import Decoder
+from jaxtrain.model.token_rows import ROWS
 from jaxtrain.model.weights import Sizes, Weight
 from jaxtrain.settings.model import ModelConfig
+from jaxtrain.tracing.editions import running_own_code
+from jaxtrain.tracing.sources import blaming_own_code
 
 Build = Callable[[Sizes], Decoder]
 
@@ -70,6 +73,12 @@ class Blueprint:
     head: str
     embedding_scale: float
     logit_cap: float | None
+    trained_tokens: Sequence[int] = ()
+    """The ids whose rows train while their tables are frozen, in order."""
+
+    def trained_part(self, table: str) -> str | None:
+        """The name of the weight that gets a table's gradient: its own, that of its trained rows, or none."""
+        return next((name for name in (table, table + ROWS) if name in self.trained), None)
 
     @property
     def parameter_count(self) -> int:
@@ -82,7 +91,8 @@ class Blueprint:
 
 def draw_up(build: Build, model: ModelConfig) -> Blueprint:
     found = []
-    jax.eval_shape(lambda: found.append(_describe(build, model, build(Sizes(model, nnx.Rngs(0))))))
+    with running_own_code(), blaming_own_code(f"building model.family={model.family}"):
+        jax.eval_shape(lambda: found.append(_describe(build, model, build(Sizes(model, nnx.Rngs(0))))))
     return found[0]
 
 

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from jaxtrain.errors import InputError
 from jaxtrain.model.adapted import A, B
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.model.token_rows import ROWS, rows_weight
 from jaxtrain.model.weights import Weight
 from jaxtrain.settings.lora import Tuning
+from jaxtrain.settings.number_ranges import members, spelled
 
 RANK = "lora_rank"
 
@@ -17,12 +19,14 @@ def tuned(base: Blueprint, tuning: Tuning, spellings: Sequence[Mapping[str, str]
     """`spellings` give the weights' names in `transformers`."""
     frozen = _matching("train.freeze", tuning.freeze, base.weights, spellings)
     targets = _targets(base, tuning, spellings) if tuning.rank else set()
-    weights = {}
+    tokens, weights = _token_ids(base, tuning, frozen), {}
     for name, weight in base.weights.items():
         stays = tuning.rank or name in frozen
         weights[name] = dataclasses.replace(weight, trains=False, steer=None) if stays else weight
         if name in targets - frozen:
             weights[name + A], weights[name + B] = _adapter(weight, tuning.rank)
+        if tokens and name in {base.embedding, base.head} - frozen:
+            weights[name + ROWS] = rows_weight(weight, len(tokens))
     if not any(weight.trains for weight in weights.values()):
         raise InputError(f"train.freeze={','.join(tuning.freeze)} leaves no weight to train.")
     groups = []
@@ -30,7 +34,20 @@ def tuned(base: Blueprint, tuning: Tuning, spellings: Sequence[Mapping[str, str]
         adapted = tuple(name for name in group.layer.names if name + A in weights)
         layer = dataclasses.replace(group.layer, adapted=adapted, adapter_scale=tuning.scale)
         groups.append(dataclasses.replace(group, layer=layer))
-    return dataclasses.replace(base, weights=weights, groups=tuple(groups))
+    return dataclasses.replace(base, weights=weights, groups=tuple(groups), trained_tokens=tokens)
+
+
+def _token_ids(base: Blueprint, tuning: Tuning, frozen: set[str]) -> list[int]:
+    if tuning.tokens and (last := tuning.tokens[-1][1]) >= (vocab := base.model.vocab):
+        raise InputError(
+            f"lora.tokens has the id {last}, outside model.vocab={vocab}. lora.tokens={vocab - 1} would work."
+        )
+    if tuning.tokens and {base.embedding, base.head} <= frozen:
+        raise InputError(
+            f"train.freeze={','.join(tuning.freeze)} freezes the rows of lora.tokens={spelled(tuning.tokens)[:80]}. "
+            "Take the embedding and the head out of it, or set lora.tokens=[]."
+        )
+    return members(tuning.tokens)
 
 
 def _targets(base: Blueprint, tuning: Tuning, spellings: Sequence[Mapping[str, str]]) -> set[str]:
@@ -49,14 +66,14 @@ def _matching(
 ) -> set[str]:
     """A pattern matches a weight if it matches a run of whole parts of one of its names."""
 
-    def spelled(name: str) -> list[str]:
+    def names_of(name: str) -> list[str]:
         within_layer = name.removeprefix(f"{weights[name].group}.")
         return [name, *(spelling[within_layer] for spelling in spellings if within_layer in spelling)]
 
     found = set()
     for pattern in patterns:
         hits = {
-            name for name in weights for each in spelled(name) if fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*")
+            name for name in weights for each in names_of(name) if fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*")
         }
         if not hits:
             raise InputError(f"{key}: {pattern} matches none of {', '.join(weights)}.")

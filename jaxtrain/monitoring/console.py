@@ -13,13 +13,16 @@ from rich.table import Column
 from rich.text import Text
 
 from jaxtrain.config import Config
+from jaxtrain.data import Tokenizer
 from jaxtrain.data.raw.files import counted
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.monitoring.metrics import Row
 from jaxtrain.monitoring.summary import Summary
 from jaxtrain.parallel.layout import Layout
+from jaxtrain.settings.number_ranges import members, spelled
 
 SECONDS_BETWEEN_LINES = 5
+_TOKENS_SHOWN = 12
 _AXIS_JOBS = {"pp": "layers", "dp": "batch", "ep": "experts", "cp": "sequence", "tp": "heads, MLP and vocabulary"}
 
 
@@ -129,6 +132,15 @@ def layout_entries(
             f"{loss}{optimizer} at {config.optimizer.lr:g}, {config.optimizer.schedule}",
         ),
     ]
+
+
+def token_entries(config: Config, tokenizer: Tokenizer) -> list[tuple[str, str]]:
+    if not (tokens := config.tuning.tokens):
+        return []
+    ids = members(tokens)
+    texts = " ".join(repr(tokenizer.decode([token], special_tokens=True)) for token in ids[:_TOKENS_SHOWN])
+    more = f" and {len(ids) - _TOKENS_SHOWN:,} more" * (len(ids) > _TOKENS_SHOWN)
+    return [("Token rows", f"lora.tokens={spelled(tokens)} train too: {texts}{more}")]
 
 
 def _balancing(config: Config) -> str:

@@ -75,7 +75,8 @@ class Logbook:
             "peak_memory_gib": None,
         }
         # What a layer reports must not displace the run's own figures.
-        self.latest |= metrics.optional_figures(self._config, figures) | self.latest
+        optional = metrics.optional_figures(self._config, figures).items()
+        self.latest |= {f"layers_{name}" if name in self.latest else name: value for name, value in optional}
         if reason := self.latest.get("skipped"):
             self.skipped[reason] += 1
             scale = f" (loss scale {self.latest['loss_scale']:g})" if "loss_scale" in self.latest else ""

@@ -50,7 +50,9 @@ class Work:
         self.seconds += seconds
         self.data_wait_s += data_wait_s
         if tokens:
-            self.model_flops += tokens * flops.model_flops_per_token(config.model, keys, config.tuning)
+            self.model_flops += tokens * flops.model_flops_per_token(
+                config.model, keys, config.tuning, config.data.seq_len
+            )
             self.hardware_flops += tokens * _hardware_flops_per_token(config, keys)
 
     def speed(self, peak_flops: float | None) -> Row:
@@ -65,17 +67,15 @@ class Work:
 
 
 def _hardware_flops_per_token(config: Config, keys: float) -> float:
-    train = config.train
-    usual = flops.hardware_flops_per_token(
-        config.model,
-        keys,
-        "none" if train.recompute_layers and train.recompute == "full" else train.recompute,
-        config.tuning,
-    )
+    train, length = config.train, config.data.seq_len
+
+    def under(recompute: str) -> float:
+        return flops.hardware_flops_per_token(config.model, keys, recompute, config.tuning, length)
+
+    usual = under("none" if train.recompute_layers and train.recompute == "full" else train.recompute)
     if train.recompute_layers:
-        share = min(1, train.recompute_layers * config.mesh.pp / config.model.layers)
-        usual += share * (flops.hardware_flops_per_token(config.model, keys, "full", config.tuning) - usual)
-    scoring = flops.model_flops_per_token(config.model, keys) / 3 if train.objective == "dpo" else 0
+        usual += min(1, train.recompute_layers * config.mesh.pp / config.model.layers) * (under("full") - usual)
+    scoring = flops.model_flops_per_token(config.model, keys, length=length) / 3 if train.objective == "dpo" else 0
     return usual + scoring
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain.model.token_rows import ROWS
 from jaxtrain.parallel.context import zigzag_order
 from jaxtrain.parallel.layout import BATCH, Axes, Layout
 
@@ -56,7 +57,7 @@ class Placement:
 
     def initial_weights(self, seed: Array) -> dict[str, Array]:
         """Drawn at their true shape, keyed by name and layer, and padded afterwards, so that no layout moves them."""
-        weights = {}
+        weights: dict[str, Array] = {}
         for name, split in self.layout.splits.items():
             weight, key = split.weight, jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
             if weight.group:
@@ -64,6 +65,9 @@ class Placement:
                 layers = np.array([-1 if layer is None else layer for layer in slots])
                 values = jax.vmap(weight.initial_value)(jax.vmap(jax.random.fold_in, (None, 0))(key, layers.clip(0)))
                 values = jnp.where(layers.reshape(-1, *[1] * (values.ndim - 1)) >= 0, values, 0.0)
+            elif name.endswith(ROWS):
+                ids = np.array(self.layout.blueprint.trained_tokens)
+                values = weights[name.removesuffix(ROWS)][ids, : weight.shape[1]]
             else:
                 values = weight.initial_value(key)
             weights[name] = self._pad(name, values).astype(self.stored_dtype(name))

@@ -4,6 +4,7 @@ Every pipeline stage takes an equal part in both, so none is a straggler and tie
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +15,59 @@ from jaxtrain.parallel import collectives, tensor
 from jaxtrain.parallel.layout import VOCABULARY
 
 
-def _own_rows(table_vd: Array, ids_bs: Array) -> Array:
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """This rank's slice of the embedding or of the head."""
+
+    slice_vd: Array
+    trained_ids: Sequence[int] = ()
+    trained_nd: Array | None = None
+    """Rows that stand in for those of `trained_ids`. All ranks hold them, and each uses those of its own slice."""
+
+    @property
+    def replaced(self) -> cross_entropy.Replaced | None:
+        if self.trained_nd is None:
+            return None
+        places_n = _own_rows(len(self.slice_vd), jnp.asarray(self.trained_ids))
+        return cross_entropy.Replaced(places_n, self.trained_nd.astype(self.slice_vd.dtype))
+
+
+def _own_rows(rows: int, ids: Array) -> Array:
     """Ids as rows of this rank's slice; those of other ranks point past its end."""
-    rows = ids_bs - collectives.rank(VOCABULARY) * len(table_vd)
-    return jnp.where(rows >= 0, rows, len(table_vd))
+    own = ids - collectives.rank(VOCABULARY) * rows
+    return jnp.where(own >= 0, own, rows)
 
 
-def embed(table_vd: Array, ids_bs: Array) -> Array:
+def _among(trained_ids: Sequence[int], rows: int, ids: Array) -> Array:
+    """Ids as trained rows; those that are none, or are another rank's, point past their end."""
+    trained_n = jnp.asarray(trained_ids)
+    places = jnp.searchsorted(trained_n, ids, method="scan_unrolled")
+    is_own = (trained_n.at[places].get(mode="clip") == ids) & (_own_rows(rows, ids) < rows)
+    return jnp.where(is_own, places, len(trained_n))
+
+
+def embed(table: Table, ids_bs: Array) -> Array:
     """This stage's share of the embeddings, for this rank's piece of the sequence."""
-    partial = table_vd.at[_own_rows(table_vd, tensor.by_rank(ids_bs))].get(mode="fill", fill_value=0)
+    ids, rows = tensor.by_rank(ids_bs), len(table.slice_vd)
+    partial = table.slice_vd.at[_own_rows(rows, ids)].get(mode="fill", fill_value=0)
+    if table.trained_nd is not None:
+        places = _among(table.trained_ids, rows, ids)
+        trained = table.trained_nd.at[places].get(mode="clip").astype(partial.dtype)
+        partial = jnp.where((places < len(table.trained_ids))[..., None], trained, partial)
     return tensor.reduce_scatter_pieces(partial)
 
 
-def add_embed_gradient(d_table_vd: Array, ids_bs: Array, d_x_bsd: Array) -> Array:
-    pieces = tensor.gather_pieces(d_x_bsd).astype(d_table_vd.dtype)
-    return d_table_vd.at[_own_rows(d_table_vd, tensor.by_rank(ids_bs))].add(pieces, mode="drop")
+def add_embed_gradient(total: Array, rows: int, trained_ids: Sequence[int], ids_bs: Array, d_x_bsd: Array) -> Array:
+    """`total` is that of a slice of so many rows, or else that of the rows of `trained_ids`."""
+    ids, pieces = tensor.by_rank(ids_bs), tensor.gather_pieces(d_x_bsd).astype(total.dtype)
+    return total.at[_among(trained_ids, rows, ids) if trained_ids else _own_rows(rows, ids)].add(pieces, mode="drop")
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
     """Its losses are sums, and the same on all ranks that share the vocabulary."""
 
-    table_vd: Array
+    table: Table
     vocab: int
     soft_cap: float | None
 
@@ -62,6 +94,7 @@ class Head:
             everyone = collectives.all_gather(jnp.stack([lse_t, picked_t])[None], VOCABULARY, 0)
             return jax.nn.logsumexp(everyone[:, 0], axis=0), everyone[:, 1].sum(0)
 
-        rows = len(self.table_vd)
+        rows = len(self.table.slice_vd)
         vocab = self.vocab if rows * collectives.ranks(VOCABULARY) > self.vocab else None
-        return cross_entropy.HeadSlice(self.table_vd, collectives.rank(VOCABULARY) * rows, vocab, self.soft_cap, merge)
+        first_id = collectives.rank(VOCABULARY) * rows
+        return cross_entropy.HeadSlice(self.table.slice_vd, first_id, vocab, self.soft_cap, merge, self.table.replaced)

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_serializer, field_validator, 
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.opening import UTF8, Encoding
 from jaxtrain.paths import exists
-from jaxtrain.settings import step_ranges
+from jaxtrain.settings import number_ranges
 from jaxtrain.settings.lora import as_patterns
 from jaxtrain.settings.section import Length, NonNegative, Section, Size
 
@@ -89,7 +89,7 @@ class DataConfig(Section):
     """Draw each source's rows in a new order every epoch; if false, in the order of the files."""
     phases: tuple[Phase, ...] = ()
     """Changes of batch size or mixture, as a list of `{step, global_batch, weights}`."""
-    skip_steps: step_ranges.StepRanges = ()
+    skip_steps: number_ranges.Ranges = ()
     """Steps whose batches are left out, as `7,100-120`. They change nothing, and later steps keep their batches."""
     text_field: str = "text"
     """The field of a row that holds its text."""
@@ -119,11 +119,11 @@ class DataConfig(Section):
     @field_validator("skip_steps", mode="before")
     @classmethod
     def _read_skip_steps(cls, value: Any) -> Any:
-        return step_ranges.read_ranges("data.skip_steps", value)
+        return number_ranges.read_ranges("data.skip_steps", value)
 
     @field_serializer("skip_steps")
     def _write_skip_steps(self, ranges: Any) -> Any:
-        return step_ranges.written(ranges)
+        return number_ranges.written(ranges)
 
     _read_accept_dropped = field_validator("accept_dropped", mode="before")(as_patterns)
 

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from jaxtrain.errors import InputError
+from jaxtrain.settings import number_ranges
 from jaxtrain.settings.section import Count, Positive, Section
 
 
@@ -24,15 +25,30 @@ class LoraConfig(Section):
     targets: tuple[str, ...] = ()
     """Patterns of the weights that get one, in our names or in those of `transformers`, such as `q_proj,v_proj`. By
     default, all the layers' matrices but the routed experts'."""
+    tokens: number_ranges.Ranges | None = None
+    """Ids whose rows of the embedding and the head train too, as `2,100-120`, or `[]` for none. By default, those of
+    [added and untrained tokens](tuning.md#rows-of-tokens)."""
     init_from: str | None = None
-    """A folder saved by PEFT, which gives the first adapters and the other three keys."""
+    """A folder saved by PEFT, which gives the first adapters and the other keys."""
 
     _read_targets = field_validator("targets", mode="before")(as_patterns)
 
+    @field_validator("tokens", mode="before")
+    @classmethod
+    def _read_tokens(cls, value: Any) -> Any:
+        return None if value is None else number_ranges.read_ranges("lora.tokens", value, 0, "a token's id")
+
+    @field_serializer("tokens")
+    def _write_tokens(self, ranges: Any) -> Any:
+        return None if ranges is None else number_ranges.written(ranges)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.rank and not self.init_from and (self.alpha or self.targets):
-            raise InputError("lora.alpha and lora.targets have no effect without lora.rank. lora.rank=16 would work.")
+        if not self.rank and not self.init_from and (self.alpha or self.targets or self.tokens):
+            raise InputError(
+                "lora.alpha, lora.targets and lora.tokens have no effect without lora.rank. lora.rank=16 would work, "
+                "as would setting them to null."
+            )
         return self
 
     @property
@@ -46,3 +62,9 @@ class Tuning:
     scale: float = 1.0
     targets: tuple[str, ...] = ()
     freeze: tuple[str, ...] = ()
+    tokens: number_ranges.Ranges = ()
+
+    def goes_on_from(self, earlier: "Tuning") -> bool:
+        """Whether it trains all that did, and at most the rows of more tokens."""
+        has_all_tokens = number_ranges.joined(self.tokens + earlier.tokens) == self.tokens
+        return has_all_tokens and dataclasses.replace(earlier, tokens=self.tokens) == self

@@ -90,6 +90,11 @@ class Config(Section):
         """The keys, such as `data.seq_len`, that the user left to a default or a preset."""
         return self._unset.keys
 
+    def leaves_open(self, key: str) -> bool:
+        """Whether it is unset, or null."""
+        section, _, name = key.partition(".")
+        return key in self.unset or getattr(getattr(self, section), name) is None
+
     def with_unset(self, keys: Iterable[str]) -> Self:
         copy = self.model_copy()
         copy._unset = _Unset(frozenset(keys))
@@ -97,7 +102,7 @@ class Config(Section):
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(self.lora.rank, self.lora.scale, self.lora.targets, self.train.freeze)
+        return Tuning(self.lora.rank, self.lora.scale, self.lora.targets, self.train.freeze, self.lora.tokens or ())
 
     @property
     def chunks(self) -> int:

@@ -32,7 +32,12 @@ _FIRST_KEYS = {
 # Later keys whose default has changed since a release. The old one was left out of the hash, and so still is.
 _RELEASED_DEFAULTS = {"checkpoint.every_minutes": 0}
 # Defaults that now follow from an imported model. Unless the user gave another value, a hash takes the released one.
-_RELEASED_FOR_IMPORTS = {"model.balance_loss": 0.01, "model.router_z_loss": 0.0, "model.balance_bias_rate": 0.0}
+_RELEASED_FOR_IMPORTS = {
+    "model.balance_loss": 0.01,
+    "model.router_z_loss": 0.0,
+    "model.balance_bias_rate": 0.0,
+    "lora.tokens": None,
+}
 
 
 def upgrade(version: Any) -> int:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.kernels.cross_entropy import Objective, TokenLoss
+from jaxtrain.model.token_rows import ROWS
 from jaxtrain.parallel import collectives, pipeline, vocabulary
 from jaxtrain.parallel.layer_stack import Stack, layers_of
 from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
@@ -163,11 +164,16 @@ class _ModelStage:
     def _use(self, name: str) -> Array:
         return self.zero.for_use(name, self.weights[name])
 
+    def _table(self, name: str) -> vocabulary.Table:
+        return vocabulary.Table(self._use(name), self.blueprint.trained_tokens, self.weights.get(name + ROWS))
+
     def _scaled(self, x: Array) -> Array:
         return x if self.blueprint.embedding_scale == 1 else x * self.blueprint.embedding_scale
 
     def embed(self, micro_batch: Index) -> Array:
-        return self._scaled(vocabulary.embed(self._use(self.blueprint.embedding), self._column("inputs", micro_batch)))
+        return self._scaled(
+            vocabulary.embed(self._table(self.blueprint.embedding), self._column("inputs", micro_batch))
+        )
 
     def forward(self, state: _Carried, turn: Turn, x: Array) -> tuple[_Carried, Array]:
         stacks = list(state.stacks)
@@ -180,18 +186,19 @@ class _ModelStage:
 
     def head(self, state: _Carried, micro_batch: Index, x: Array) -> tuple[_Carried, Array | None]:
         blueprint, targets = self.blueprint, self._column("targets", micro_batch)
-        head = vocabulary.Head(self._use(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
+        head = vocabulary.Head(self._table(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
         norm = {name: self._use(name) for name in blueprint.final_norm.names}
         normed, pull_back = jax.vjp(lambda norm, x: blueprint.final_norm.bind(norm)(x).astype(x.dtype), norm, x)
         if self.objective is None:
             return state._replace(losses=self._evaluated(state.losses, head, normed, micro_batch)), None
-        objective, d_table = self.objective, self._table_sum(state, blueprint.head)
+        objective, trained = self.objective, blueprint.trained_part(blueprint.head)
+        d_table = self._table_sum(state, trained) if trained else None
         if TOKEN_WEIGHTS in self.micro_batches:
             objective = objective._replace(scale=objective.scale * self._column(TOKEN_WEIGHTS, micro_batch))
         losses, d_normed, d_table = head.loss_and_gradients(normed, targets, objective, d_table)
         # This is linear in the stage's share, so summing its results over stages later gives the whole.
         d_norm, dx = pull_back(d_normed)
-        sums = self._with_table_sum(state, blueprint.head, d_table).outer_sums
+        sums = self._with_table_sum(state, trained, d_table).outer_sums
         sums = sums | {name: sums[name] + self.zero.for_sum(name, d_norm[name]) for name in d_norm if name in sums}
         return state._replace(outer_sums=sums, losses=state.losses + losses), dx
 
@@ -206,22 +213,21 @@ class _ModelStage:
         return state._replace(stacks=tuple(layers.weight(stack, turn) for layers, stack in pairs))
 
     def embed_gradient(self, state: _Carried, micro_batch: Index, dx: Array) -> _Carried:
-        name, ids = self.blueprint.embedding, self._column("inputs", micro_batch)
-        if (so_far := self._table_sum(state, name)) is None:
+        blueprint, ids = self.blueprint, self._column("inputs", micro_batch)
+        if not (name := blueprint.trained_part(blueprint.embedding)):
             return state
-        d_table = vocabulary.add_embed_gradient(so_far, ids, self._scaled(dx))
-        return self._with_table_sum(state, name, d_table)
+        so_far, rows = self._table_sum(state, name), self.zero.layout.splits[blueprint.embedding].working_shape[0]
+        total = vocabulary.add_embed_gradient(so_far, rows, blueprint.trained_tokens, ids, self._scaled(dx))
+        return self._with_table_sum(state, name, total)
 
-    def _table_sum(self, state: _Carried, name: str) -> Array | None:
+    def _table_sum(self, state: _Carried, name: str) -> Array:
         """What to add a table's gradient to: the step's sum itself, unless ZeRO keeps only a shard of that."""
-        if name not in state.outer_sums:
-            return None  # It is frozen.
         if self.zero.sums_shards(name):
             return jnp.zeros(self.zero.layout.splits[name].working_shape, jnp.float32)
         return state.outer_sums[name]
 
-    def _with_table_sum(self, state: _Carried, name: str, total: Array | None) -> _Carried:
-        if total is None:
+    def _with_table_sum(self, state: _Carried, name: str | None, total: Array | None) -> _Carried:
+        if name is None or total is None:
             return state
         if self.zero.sums_shards(name):
             total = state.outer_sums[name] + self.zero.for_sum(name, total)

@@ -238,7 +238,7 @@ class StepProgram:
 
     def _device_step(self, backward: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """One device's step, and how its results are sharded."""
-        by_window = attention_flops_by_window(self.config.model)
+        by_window = attention_flops_by_window(self.config.model, self.config.data.seq_len)
         step = functools.partial(run_step, self.layout, self._methods, self._token_loss, by_window, backward)
         gradients = self._trained_part(self.placement.specs) if backward else {}
         return step, (gradients, PartitionSpec(), partition([self.layout.live(("pp",))]))

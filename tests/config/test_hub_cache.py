@@ -12,7 +12,8 @@ from huggingface_hub import constants
 from jaxtrain.data import load_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.hub import model_files
-from jaxtrain.huggingface.importing import INDEX_FILE, _weight_files
+from jaxtrain.hub.model_files import INDEX_FILE
+from jaxtrain.huggingface.stored_model import _weight_files
 from tests.data.helpers import write_tokenizer
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40

@@ -149,8 +149,3 @@ def test_with_no_token_to_end_on_a_chat_is_refused(tmp_path):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates.PLAIN}))
     with pytest.raises(InputError, match=r"could not learn to stop\. Name an eos_token"):
         prepare(write_rows(tmp_path / "a.jsonl", [{"messages": TWO_TURNS}]), tmp_path / "out", folder)
-
-
-def test_the_added_tokens_that_are_trained_can_be_asked_for(tmp_path):
-    data = opened(tmp_path, templates.QWEN, REASONED)
-    assert data.added_targets() == set(data.tokenizer.encode("<think></think><|im_end|>"))

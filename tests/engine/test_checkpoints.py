@@ -185,10 +185,10 @@ def test_missing_checkpoints_never_mean_a_silent_restart(out):
 
 def test_a_later_format_is_refused_rather_than_passed_over(out):
     path = list_checkpoints(out)[0] / MANIFEST
-    manifest = json.loads(path.read_text()) | {"format": 3, "written_by": "9.0"}
+    manifest = json.loads(path.read_text()) | {"format": 99, "written_by": "9.0"}
     del manifest["crc32"]
     path.write_bytes(encode_manifest(manifest))
-    with pytest.raises(InputError, match=r"format 3.*jaxtrain 9\.0"):
+    with pytest.raises(InputError, match=r"format 99.*jaxtrain 9\.0"):
         Bench().restore(out)
 
 

@@ -9,6 +9,8 @@ from jaxtrain.config import load_config, resolve
 from jaxtrain.config.huggingface import config_json
 from jaxtrain.engine import explanation
 from jaxtrain.engine.settling import settle
+from jaxtrain.engine.training import train
+from jaxtrain.job import devices
 from jaxtrain.monitoring.summary import elastic_folder
 from jaxtrain.planner.candidates import held_fixed
 from tests.engine.saved_runs import RELEASED, Bench
@@ -63,3 +65,12 @@ def test_explain_is_for_bf16_with_a_target(monkeypatch, capsys):
     monkeypatch.setattr(explanation, "explain", lambda config, target: config.train.precision)
     assert explain.main(IMPORTED) == explain.main([*IMPORTED, "--target", "h100"]) == 0
     assert capsys.readouterr().out.split() == ["fp32", "bf16"]
+
+
+def test_train_plans_its_devices_for_bf16(monkeypatch):
+    def start(config, platform, *rest):
+        raise SystemExit(f"{platform} {config.train.precision}")
+
+    monkeypatch.setattr(devices, "start", start)
+    with pytest.raises(SystemExit, match="gpu bf16"):
+        train(load_config(*IMPORTED), platform="gpu")

@@ -54,7 +54,8 @@ def test_whole_adapters_are_exported_whatever_became_of_the_frozen_weights(lora,
             convert(run, tmp_path / "merged")
         assert convert(run, tmp_path / name, adapter=True) == 1
         np.testing.assert_equal(*(load_file(tmp_path / it / "adapter_model.safetensors") for it in (name, "before")))
-    flip_byte(largest_file(list_checkpoints(run)[0] / "state"))
+    for file in (list_checkpoints(run)[0] / "state").rglob("d/*"):
+        flip_byte(file)
     with pytest.raises(InputError, match="is damaged: state/"):
         convert(run, tmp_path / "damaged", adapter=True)
 

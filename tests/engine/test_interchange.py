@@ -16,7 +16,9 @@ from jaxtrain.engine.sampling import load_weights
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.importing import INDEX_FILE, SINGLE_FILE, StoredModel, import_weights
+from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.importing import import_weights
+from jaxtrain.huggingface.stored_model import StoredModel
 from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench, contents, flip_byte, largest_file, run_train

@@ -12,9 +12,9 @@ import transformers
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.verification import answer
 from jaxtrain.errors import InputError
-from jaxtrain.hub.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from jaxtrain.hub.peft_config import CONFIG_FILE, WEIGHTS_FILE
 from jaxtrain.huggingface.adapters import read_adapters, write_adapters
-from jaxtrain.huggingface.importing import describe_origin, tuning_notices
+from jaxtrain.huggingface.origin import describe_origin
 from jaxtrain.model.rotary import Rotary, frequencies
 from jaxtrain.step.program import StepProgram
 from tests.families.published import assert_logits_match, stored_weights, their_loss
@@ -179,7 +179,8 @@ def test_adapters_come_from_and_go_to_the_text_model_of_a_multimodal_one(tmp_pat
     theirs = saved_by_peft(base, tmp_path / "adapter", target_modules=["v_proj"], lora_dropout=0.1)
     config = tuning(tmp_path / "base", f"lora.init_from={tmp_path}/adapter")
     assert_same_logits(theirs, config, adapters := read_adapters(config))
-    images, dropout = tuning_notices(config)
+    describe_origin(config.model, (said := []).append, config.lora.init_from)
+    images, dropout = said[-2:]
     assert "2 tensors that adapt the parts for images" in images and "lora_dropout=0.1" in dropout
     again = peft.PeftModel.from_pretrained(load_model(tmp_path / "base"), export(config, adapters, tmp_path / "again"))
     assert_same_logits(again, config, adapters)
@@ -219,9 +220,3 @@ def test_a_folder_that_would_give_another_model_is_refused(plain, tmp_path, keys
     safetensors.numpy.save_file(change(tensors), tmp_path / WEIGHTS_FILE)
     with pytest.raises(InputError, match=message):
         read_adapters(tuning(plain / "base", f"lora.init_from={tmp_path}", *setting.split()))
-
-
-def test_added_tokens_that_cannot_be_learnt_are_warned_of(plain):
-    (warning,) = tuning_notices(tuning(plain / "base", "model.vocab=260", "lora.rank=2"))
-    assert "train.freeze=self_attn,mlp" in warning
-    assert not tuning_notices(tuning(plain / "base", "model.vocab=260", "train.freeze=self_attn,mlp"))

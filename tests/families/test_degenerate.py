@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 
+from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.config import load_config, resolve
 from jaxtrain.convert import convert
+from jaxtrain.engine.sampling import load_weights
 from tests.families.published import assert_gradients_match, assert_logits_match, save_changed_weights, stored_weights
 from tests.huggingface_models import load_model, save_model
 
@@ -55,3 +57,14 @@ def test_they_train_and_export(tmp_path, kind, keys):
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == kind
     changed = {name: 1.1 * weight for name, weight in stored_weights(config.model).items()}
     assert_logits_match(load_model(tmp_path / "out"), config.model, changed)
+
+
+def test_an_export_has_longropes_trained_factors_for_short_texts_too(tmp_path):
+    save_model(tmp_path / "source", "phi3", num_hidden_layers=1, original_max_position_embeddings=12)
+    save_changed_weights(tmp_path / "source", tmp_path / "run")
+    convert(tmp_path / "run", tmp_path / "out")
+    checkpoint = find_checkpoint(tmp_path / "run", notify=print)
+    assert checkpoint.config.model.rope_scaling.long
+    assert_logits_match(
+        load_model(tmp_path / "out"), checkpoint.config.model, load_weights(checkpoint, "fp32"), length=8
+    )

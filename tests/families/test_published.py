@@ -13,7 +13,9 @@ from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.sampling import Sampler, continue_ids, load_weights
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.importing import StoredModel, import_weights
+from jaxtrain.hub.generation import Decoding
+from jaxtrain.huggingface.importing import import_weights
+from jaxtrain.huggingface.stored_model import StoredModel
 from tests.engine.saved_runs import run_train
 from tests.families.published import assert_gradients_match, assert_logits_match, save_changed_weights
 from tests.huggingface_models import EAGER, NEWER, save_model
@@ -98,5 +100,7 @@ def test_an_export_computes_and_generates_what_the_run_does(saved, tmp_path, kin
     endless = reference.generate(
         torch.tensor([reply["prompt_ids"]]), max_new_tokens=12, do_sample=False, eos_token_id=None
     )
-    ours = continue_ids(model, trained, reply["prompt_ids"], Sampler(0, None, 1.0, np.random.default_rng(0)), 12)
+    ours = continue_ids(
+        model, trained, reply["prompt_ids"], Sampler(Decoding(temperature=0), np.random.default_rng(0)), 12
+    )
     assert list(ours) == endless[0, -12:].tolist()

@@ -5,17 +5,26 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxtrain.config import Config
-from jaxtrain.data.loader.sources import OpenSource, Sources, list_source, naming, read_options, tokenizer_spec
+from jaxtrain.data.loader.sources import (
+    OpenSource,
+    Sources,
+    list_source,
+    naming,
+    read_options,
+    tokenizer_of_model,
+    tokenizer_spec,
+)
 from jaxtrain.data.raw.files import find_files, stamps
 from jaxtrain.data.raw.readers import read_records
 from jaxtrain.data.raw.records import Chat, Completion, ReadOptions, Text
 from jaxtrain.data.store.token_store import Manifest, read_manifest
 from jaxtrain.data.tokenising.preparation import cached_store
-from jaxtrain.data.tokenising.tokenizer import Tokenizer
-from jaxtrain.data.tokenising.tokenizer_files import CONVERT
+from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
+from jaxtrain.data.tokenising.tokenizer_files import CONVERT, has_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.remote import path_of
 from jaxtrain.paths import is_url
@@ -45,15 +54,28 @@ def check_tokenizer_is_named(config: Config, sources: Sequence[Source]) -> None:
 
 
 def check_sources(config: Config, sources: Sources, opened: Sequence[OpenSource]) -> None:
+    own = config.model.init_from and tokenizer_of_model(config.model.init_from)
     for each in opened:
         for manifest in each.manifests:
             made_with = manifest.tokenizer
-            is_default = made_with and made_with.is_default and sources.tokenizer.name != config.model.init_from
+            is_default = made_with and made_with.is_default and sources.tokenizer.name != own
             if is_default and not _may_use_bytes(config):
                 raise _no_tokenizer(config, each.source)
             if manifest.version < 4 and (fault := _fault_of_older(manifest, sources.tokenizer)):
                 raise InputError(f"{each.source.path} was made by an earlier release, which {fault}. Prepare it again.")
     _check_nothing_is_dropped(config, opened)
+
+
+def check_template_is_adapters(config: Config, sources: Sources) -> None:
+    """Adapters that go on training on chats need the template that they have learnt, unless the user names another."""
+    folder, data = config.lora.init_from, config.data
+    if not folder or data.tokenizer or data.chat_template or not any(each.holds_chats for each in sources.train):
+        return
+    if has_tokenizer(Path(folder)) and load_tokenizer(folder).chat_digests != sources.tokenizer.chat_digests:
+        raise InputError(
+            f"lora.init_from={folder} has another chat template than {sources.tokenizer.name}. Choose one: "
+            f"data.tokenizer={folder} would work, as would data.tokenizer={sources.tokenizer.name}."
+        )
 
 
 def check_nothing_held_out_trains(config: Config, sources: Sources) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrain.data.raw.files import counted
 from jaxtrain.settings.data import SYNTHETIC
-from jaxtrain.settings.step_ranges import read_ranges, spelled
+from jaxtrain.settings.number_ranges import read_ranges, spelled
 
 Fingerprint = dict[str, Any]
 

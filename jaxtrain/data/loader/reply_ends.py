@@ -37,14 +37,14 @@ def stop_tokens(shards: Sequence[Shard], tokenizer: Tokenizer, holds_chats: bool
     return certain | doubtful
 
 
-def label_blocks(shards: Sequence[Shard], most: int = _BLOCKS_FOR_ALL) -> Iterator[np.ndarray]:
+def label_blocks(shards: Sequence[Shard], most: int = _BLOCKS_FOR_ALL, of_tokens: bool = False) -> Iterator[np.ndarray]:
     """Each shard's labels, or its tokens if it has none, with a gap after each document."""
     for shard in shards:
         stride = max(_BLOCK_TOKENS, (shard.stop - shard.start) // most)
         for start in range(shard.start, shard.stop, stride):
             stop = min(start + _BLOCK_TOKENS + 64, shard.stop)  # They overlap, so that no token lacks its sequel.
             ends = np.append(shard.ends_between(start, stop), [stop] * (stop == shard.stop)).astype(np.int64)
-            labels = (shard.tokens if shard.labels is None else shard.labels)[start:stop]
+            labels = (shard.tokens if of_tokens or shard.labels is None else shard.labels)[start:stop]
             yield np.insert(labels.astype(np.int64), ends - start, NO_LOSS)
 
 

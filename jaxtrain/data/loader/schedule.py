@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from jaxtrain.config import Config
 from jaxtrain.settings.data import Phase
+from jaxtrain.settings.number_ranges import Ranges, spelled
 from jaxtrain.settings.section import Section
-from jaxtrain.settings.step_ranges import StepRanges, spelled
 
 Inherited = dict[str, dict[str, Any]]
 """As JSON, for each field of `Schedule` that a branch took over: how it is `written`, and what it `means`."""
@@ -16,7 +16,7 @@ class Schedule(Section):
     weights: dict[str, float | None]
     """By source. All are None where the sources' sizes serve."""
     phases: tuple[Phase, ...]
-    skip_steps: StepRanges
+    skip_steps: Ranges
 
     @classmethod
     def of(cls, config: Config, inherited: Inherited) -> Self:

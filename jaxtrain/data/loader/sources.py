@@ -26,6 +26,8 @@ from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.opening import UTF8
+from jaxtrain.hub import model_files
+from jaxtrain.hub.peft_config import adapter_in, base_of
 from jaxtrain.paths import is_url
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
@@ -122,14 +124,21 @@ def tokenizer_spec(config: Config) -> str:
     if config.data.tokenizer:
         return config.data.tokenizer
     model = config.model.init_from
-    if model and (has_tokenizer(Path(model)) or not Path(model).is_dir()):
-        return model
+    if model and (own := tokenizer_of_model(model)):
+        return own
     for source in config.data.train_sources:
         with contextlib.suppress(InputError):  # Opening the data reports it; exporting a model needs no data.
             first = list_source(source, config).files[0] if source.path != SYNTHETIC else None
-            if first and first.format == "store" and has_tokenizer(own := on_disk(first).path / token_store.TOKENIZER):
-                return str(own)
+            if first and first.format == "store" and has_tokenizer(kept := on_disk(first).path / token_store.TOKENIZER):
+                return str(kept)
     return BYTES
+
+
+def tokenizer_of_model(model: str) -> str | None:
+    """An adapter that has no tokenizer takes its base model's."""
+    if adapter_in(model) and not model_files.find_file(model, "tokenizer.json"):
+        model = base_of(model)
+    return model if has_tokenizer(Path(model)) or not Path(model).is_dir() else None
 
 
 def tokenizer_notes(config: Config, tokenizer: Tokenizer) -> list[str]:

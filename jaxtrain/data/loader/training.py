@@ -12,7 +12,7 @@ from jaxtrain.config import Config, check_layout
 from jaxtrain.data.loader import fingerprints
 from jaxtrain.data.loader.fingerprints import Fingerprint
 from jaxtrain.data.loader.phases import Phases
-from jaxtrain.data.loader.reply_ends import label_blocks, stop_tokens
+from jaxtrain.data.loader.reply_ends import stop_tokens
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
 from jaxtrain.data.loader.sources import Sources, naming, tokenizer_notes
@@ -255,12 +255,6 @@ class TrainingData:
             lines.append(f"{source.name}: {size}, {counted(len(source.rows), 'row')}; {epochs}{share}")
             lines += [f"{source.name}: {note}" for note in (*source.corpus.notes, *source.rows.notes)]
         return lines + self._schedule.describe(self.config, total_steps) + tokenizer_notes(self.config, self.tokenizer)
-
-    def added_targets(self) -> set[int]:
-        """The tokenizer's added tokens that carry a loss, from up to 134 million tokens a file."""
-        added = list(self.tokenizer.added_ids)
-        blocks = label_blocks(_shards_of(self._sources))
-        return {token for labels in blocks for token in np.unique(labels[np.isin(labels, added)]).tolist()}
 
     def unigram_entropy(self) -> float | None:
         """The loss, in nats, of a model that knows only how often each token occurs; None for synthetic data.

@@ -14,13 +14,20 @@ import numpy as np
 
 from jaxtrain.data.raw.pieces import LONGEST_UNCUT, piece_spans
 from jaxtrain.data.raw.records import RowError
+from jaxtrain.data.tokenising import tokenizer_export
 from jaxtrain.data.tokenising.library import Backend, Spans
 from jaxtrain.data.tokenising.tokenizer_files import (
+    DEFINITION,
+    ORIGINALS,
+    OTHER_FORMS,
+    TEKKEN,
     TOOL_USE,
     TokenizerFiles,
     byte_tokenizer_files,
+    read_originals,
     read_tokenizer_files,
     with_template,
+    write_files,
 )
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import BYTES
@@ -69,8 +76,42 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         """Writes the files that `transformers`, and `load_tokenizer`, read."""
-        definition = self._backend.changed_definition or self._files.definition
-        dataclasses.replace(self._files, definition=definition).save(Path(folder), self._eos_token)
+        write_files(Path(folder), self._as_used.contents(self._eos_token))
+
+    def with_originals(self, model: str | None = None) -> dict[str, bytes]:
+        """What `save` writes, and what `export` needs later. `model` is the tokenizer of the run's first weights."""
+        originals = {f"{ORIGINALS}/{name}": content for name, content in self._originals(model).items()}
+        return self._as_used.contents(self._eos_token) | originals
+
+    def export(self, folder: Path, model_type: str | None = None, model: str | None = None) -> None:
+        """Writes the files that it was read from, as far as they give its ids."""
+        originals = self._originals(model) or self._as_used.contents(self._eos_token)
+        write_files(folder, tokenizer_export.export(self._as_used, originals, self._eos_token, model_type))
+
+    @property
+    def _as_used(self) -> TokenizerFiles:
+        return dataclasses.replace(self._files, definition=self._backend.changed_definition or self._files.definition)
+
+    def _originals(self, model: str | None) -> dict[str, bytes]:
+        """A copy that only adds tokens or a template may have lost `tokenizer.model`, which still holds for it."""
+        originals = read_originals(self._files.spec) if self._files.spec else {}
+        if not model or model == self._files.spec or originals.keys() & set(OTHER_FORMS):
+            return originals
+        with contextlib.suppress(InputError):
+            forms = {name: it for name, it in read_originals(model).items() if name in OTHER_FORMS}
+            if forms and self._only_adds_to(load_tokenizer(model)):
+                return self._listing_added_tokens() | {name: it for name, it in forms.items() if name != TEKKEN}
+        return originals
+
+    def _listing_added_tokens(self) -> dict[str, bytes]:
+        """Programs that read the other forms find those in the settings."""
+        added = {str(index): token.__getstate__() for index, token in sorted(self._backend.added_tokens.items())}
+        files = dataclasses.replace(self._files, settings=self._files.settings | {"added_tokens_decoder": added})
+        return {name: content for name, content in files.contents(self._eos_token).items() if name != DEFINITION}
+
+    def _only_adds_to(self, other: "Tokenizer") -> bool:
+        ours, theirs = (each._backend.library.get_vocab(with_added_tokens=False) for each in (self, other))
+        return ours == theirs and self.encode(_PROBE) == other.encode(_PROBE)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -152,6 +193,12 @@ class Tokenizer:
         return set(self._backend.added_tokens)
 
     @property
+    def template_ids(self) -> set[int]:
+        """The added tokens that the chat templates spell out."""
+        text = "".join([self._files.chat_template or "", *self._files.named_templates.values()])
+        return {index for index, token in self._backend.added_tokens.items() if token.content in text}
+
+    @property
     def bos_token(self) -> str:
         return self._files.special_tokens.get("bos_token", "")
 
@@ -195,13 +242,6 @@ class Tokenizer:
         settings = {key: value for key, value in self._files.settings.items() if key != _REPLY_ENDS}
         ends = sorted({token for token in ids if token != self.eos_id})
         self._files = dataclasses.replace(self._files, settings=settings | ({_REPLY_ENDS: ends} if ends else {}))
-
-    @property
-    def splits_as_qwen2(self) -> bool:
-        """Whether it prepares and cuts text as the class that `transformers` 5 imposes on every Qwen2 model."""
-        definition = json.loads(self._files.definition)
-        cuts_digits = r"\\p{L}+|\\p{N}| ?" in json.dumps(definition.get("pre_tokenizer"))
-        return cuts_digits and "NFC" in json.dumps(definition.get("normalizer"))
 
     def ids_unlike(self, other: "Tokenizer") -> int:
         """How many ids stand for other tokens here than in `other`. Tokens that only one has added do not count.

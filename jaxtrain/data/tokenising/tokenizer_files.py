@@ -1,11 +1,12 @@
 """Finds, reads and writes the files that define a Hugging Face tokenizer."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,21 @@ from jaxtrain.paths import expand_home
 from jaxtrain.settings.data import PLAIN_TEMPLATE
 
 MAX_BYTES = 256 << 20
-_DEFINITION = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
+DEFINITION = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 TOOL_USE = "tool_use"
 _OLDER_FORMS = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+# Mistral's own form, which implies a chat format and can take no added token.
+TEKKEN = "tekken.json"
+# The vocabulary in the forms that other programs read.
+OTHER_FORMS = (*_OLDER_FORMS, "merges.txt", TEKKEN)
+_BESIDE = (SETTINGS, _TEMPLATE, "chat_template.json", "special_tokens_map.json", "added_tokens.json", *OTHER_FORMS)
+# In a folder that jaxtrain saved: those files as they came in.
+ORIGINALS = "originals"
 _SWITCHES = ("add_bos_token", "add_prefix_space")
-_GENERIC_CLASS = "PreTrainedTokenizerFast"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 CONVERT = "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER) in transformers writes one."
 _TEMPLATE_FILES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
@@ -47,6 +55,8 @@ class TokenizerFiles:
     model_eos_id: int | None = None
     named_templates: dict[str, str] = field(default_factory=dict)
     """Those beside the default one."""
+    spec: str | None = None
+    """Where they were read from."""
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -78,7 +88,7 @@ class TokenizerFiles:
     @property
     def switches(self) -> dict[str, bool]:
         """The settings that override `tokenizer.json`. The generic class, which `save` names, has none."""
-        if self.settings.get("tokenizer_class") == _GENERIC_CLASS:
+        if self.settings.get("tokenizer_class") == GENERIC_CLASS:
             return {}
         return {key: self.settings[key] for key in _SWITCHES if isinstance(self.settings.get(key), bool)}
 
@@ -94,49 +104,88 @@ class TokenizerFiles:
         rest = json.dumps(facts + [self.named_templates] * bool(self.named_templates), sort_keys=True)
         return hashlib.sha256((self.definition + rest).encode()).hexdigest()[:32]
 
-    def save(self, folder: Path, eos_token: str | None) -> None:
+    @property
+    def template_files(self) -> dict[str, bytes]:
+        named = {f"{_NAMED_TEMPLATES}/{name}.jinja": text.encode() for name, text in self.named_templates.items()}
+        return named | ({_TEMPLATE: self.chat_template.encode()} if self.chat_template else {})
+
+    @property
+    def template_settings(self) -> dict[str, Any]:
+        """For readers that know no template files."""
+        if not self.named_templates:
+            return {"chat_template": self.chat_template} if self.chat_template else {}
+        templates = ({"default": self.chat_template} if self.chat_template else {}) | self.named_templates
+        return {"chat_template": [{"name": name, "template": text} for name, text in templates.items()]}
+
+    def contents(self, eos_token: str | None) -> dict[str, bytes]:
+        """The fewest files that say it all."""
         # The generic class, in transformers 4 and 5 alike, takes tokenizer.json as it is and rebuilds nothing.
         settings = {key: value for key, value in self.settings.items() if key not in ("auto_map", "chat_template")}
-        settings |= {"tokenizer_class": _GENERIC_CLASS, "eos_token": eos_token}
+        settings |= {"tokenizer_class": GENERIC_CLASS, "eos_token": eos_token}
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
         if isinstance(extra := settings.get("extra_special_tokens"), list):  # transformers 4 fails on a list there.
             del settings["extra_special_tokens"]
             older = settings.get("additional_special_tokens") or []
             settings["additional_special_tokens"] = older + [token for token in extra if token not in older]
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
-        for name, template in self.named_templates.items():
-            (folder / _NAMED_TEMPLATES).mkdir(exist_ok=True)
-            (folder / _NAMED_TEMPLATES / f"{name}.jinja").write_text(template, encoding="utf-8")
-        if self.chat_template:
-            settings["chat_template"] = self.chat_template
-            (folder / _TEMPLATE).write_text(self.chat_template, encoding="utf-8")
-        else:
-            (folder / _TEMPLATE).unlink(missing_ok=True)
-        if self.named_templates:
-            templates = ({"default": self.chat_template} if self.chat_template else {}) | self.named_templates
-            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-        (folder / _DEFINITION).write_text(self.definition, encoding="utf-8")
-        (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        settings |= self.template_settings
+        return self.template_files | {DEFINITION: self.definition.encode(), SETTINGS: json_bytes(settings)}
+
+
+def json_bytes(settings: dict[str, Any]) -> bytes:
+    """As `transformers` writes them."""
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """In place of any tokenizer that was saved there."""
+    for name in (_NAMED_TEMPLATES, ORIGINALS):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / _TEMPLATE).unlink(missing_ok=True)
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def read_originals(spec: str) -> dict[str, bytes]:
+    """The files beside `tokenizer.json`. Training needs none of the other forms, so it goes on without the Hub."""
+    find, paths = _finder(spec), {}
+    if (definition := find(DEFINITION)) and (kept := definition.parent / ORIGINALS).is_dir():
+        find = functools.partial(_local, kept)
+    for name in _BESIDE:
+        with contextlib.suppress(InputError):
+            paths[name] = find(name)
+    if settings := paths.get(SETTINGS):
+        named = settings.parent.glob(f"{_NAMED_TEMPLATES}/*.jinja")
+        paths |= {f"{_NAMED_TEMPLATES}/{path.name}": path for path in named}
+    return {name: _read_bytes(path) for name, path in paths.items() if path}
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes, the limit for a tokenizer's file.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Make it readable, or move it away.") from None
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / _DEFINITION).exists()
+    return (folder / DEFINITION).exists()
 
 
-def read_tokenizer_files(spec: str) -> TokenizerFiles:
+def _finder(spec: str) -> Callable[[str], Path | None]:
     path = expand_home(spec)
-    if path.is_file() and path.name != _SETTINGS:
+    if path.is_file() and path.name != SETTINGS:
         if path.name in _OLDER_FORMS:
             raise InputError(f"{spec}: only tokenizer.json files are read. {CONVERT}")
         # Under another name, the file may not be the one that its neighbours describe.
-        alone = path.name.lower() != _DEFINITION
-        return _read(spec, lambda name: path if name == _DEFINITION else None if alone else _local(path.parent, name))
+        alone = path.name.lower() != DEFINITION
+        return lambda name: path if name == DEFINITION else None if alone else _local(path.parent, name)
     if path.exists():
-        return _read(spec, functools.partial(_local, path if path.is_dir() else path.parent))
+        return functools.partial(_local, path if path.is_dir() else path.parent)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec) or path.suffix.lower() in (".json", ".model"):
         raise InputError(f"tokenizer {spec}: no such file or folder. Give bytes, a tokenizer.json or a Hub name.")
-    return _read(spec, functools.partial(_from_hub, spec))
+    return functools.partial(_from_hub, spec)
 
 
 def with_template(files: TokenizerFiles, spec: str) -> TokenizerFiles:
@@ -150,7 +199,7 @@ def with_template(files: TokenizerFiles, spec: str) -> TokenizerFiles:
         templates = _listed(read_json(path)) if path.suffix.lower() == ".json" else {"default": _read_text(path)}
     elif path.is_dir() or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec) and path.suffix.lower() not in _TEMPLATE_FILES):
         find = functools.partial(_local, path) if path.is_dir() else functools.partial(_from_hub, spec)
-        templates = _templates(find, _read_json(find(_SETTINGS)))
+        templates = _templates(find, _read_json(find(SETTINGS)))
     else:
         raise InputError(f"chat template {spec}: no such file or folder. {_TEMPLATE_FORMS}")
     if not any("{{" in text or "{%" in text for text in templates.values()):
@@ -165,7 +214,7 @@ def _local(folder: Path, name: str) -> Path | None:
 def _from_hub(repository: str, name: str) -> Path | None:
     """Asks the Hub only for what is not in its cache, so that a run starts at once and its tokenizer never shifts."""
     # Without the settings the end token could be wrong, so being offline is no reason to go on without them.
-    fetch = cache.fetch if name in (_DEFINITION, _SETTINGS) else cache.fetch_optional
+    fetch = cache.fetch if name in (DEFINITION, SETTINGS) else cache.fetch_optional
     try:
         return fetch(repository, name)
     except cache.HubError as error:
@@ -175,11 +224,17 @@ def _from_hub(repository: str, name: str) -> Path | None:
         ) from None
 
 
-def _read(spec: str, find: Callable[[str], Path | None]) -> TokenizerFiles:
-    definition = find(_DEFINITION)
+def read_tokenizer_files(spec: str) -> TokenizerFiles:
+    find = _finder(spec)
+    definition = find(DEFINITION)
     if definition is None:
-        raise InputError(f"tokenizer {spec}: holds no {_DEFINITION}. {CONVERT}")
-    settings = _read_json(find(_SETTINGS))
+        raise InputError(f"tokenizer {spec}: holds no {DEFINITION}. {CONVERT}")
+    settings = _read_json(find(SETTINGS))
+    if settings.get("fast_tokenizer_files"):
+        raise InputError(
+            f"tokenizer {spec}: fast_tokenizer_files in its {SETTINGS} chooses a file by the version of transformers. "
+            f"Save that file as {DEFINITION}, and take the key out."
+        )
     # As in `transformers`, settings with no list of added tokens are older than these two files, which then win.
     if not (settings.get("eos_token") and "added_tokens_decoder" in settings):
         settings |= _read_json(find("special_tokens_map.json"))
@@ -195,13 +250,14 @@ def _read(spec: str, find: Callable[[str], Path | None]) -> TokenizerFiles:
         templates.pop("default", None),
         model_eos if isinstance(model_eos, int) and model_eos >= 0 else None,
         templates,
+        spec,
     )
 
 
 def _templates(find: Callable[[str], Path | None], settings: dict[str, Any]) -> dict[str, str]:
     """By name. As in `transformers`, a file wins over the settings."""
     default = find(_TEMPLATE)
-    known = find(f"{_NAMED_TEMPLATES}/{TOOL_USE}.jinja") or default or find(_SETTINGS)
+    known = find(f"{_NAMED_TEMPLATES}/{TOOL_USE}.jinja") or default or find(SETTINGS)
     root = known and (known.parent.parent if known.parent.name == _NAMED_TEMPLATES else known.parent)
     files = {path.stem: path for path in sorted(root.glob(f"{_NAMED_TEMPLATES}/*.jinja"))} if root else {}
     named = {name: _read_text(path) for name, path in files.items()}

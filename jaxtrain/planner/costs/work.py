@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxtrain.model.token_rows import ROWS
 from jaxtrain.planner.costs import experts
 from jaxtrain.planner.costs.attention import attended_pairs, share_without_window
 from jaxtrain.planner.costs.groups import Layers
@@ -66,7 +67,11 @@ def head_work(layouts: Layouts) -> Work:
     # Where ZeRO keeps only a shard of a table's gradient, a whole one is filled with zeros, and later transposed.
     tables = 2 * (head.zero_ranks > 1) * table * (3 * FP32 * trains * (zero >= 2))
     logits = (LOGIT_PASSES + 2 * (layouts.runs_of("forward") - 1)) * layouts.itemsize * tokens * layouts.vocab_rows
-    return Work(2 * (layouts.runs_of("forward") + 1 + trains) * tokens * table, logits + tables)
+    # Every rank multiplies by all the trained rows of a frozen head.
+    rows = layouts.blueprint.weights.get(layouts.blueprint.head + ROWS)
+    entries = (layouts.runs_of("forward") + 1 + trains) * table
+    entries = entries + (layouts.runs_of("forward") + 2) * (rows.size if rows else 0)
+    return Work(2 * tokens * entries, logits + tables)
 
 
 def update_work(layouts: Layouts) -> Work:

@@ -1,0 +1,193 @@
+"""The safetensors files of a Hugging Face model, read a region at a time under our weights' names."""
+
+import collections
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from jaxtrain.config import ModelConfig
+from jaxtrain.config.huggingface import architecture_of, find_model_type, read_config
+from jaxtrain.errors import InputError
+from jaxtrain.families.registry import blueprint_of
+from jaxtrain.files.json_file import read_json
+from jaxtrain.hub import model_files
+from jaxtrain.hub.config_values import shown
+from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.hub.peft_config import adapter_in, base_of
+from jaxtrain.hub.peft_files import SavedLora
+from jaxtrain.hub.quantization import read_quantization
+from jaxtrain.huggingface.added_tokens import GrownTable
+from jaxtrain.huggingface.merging import MergedAdapter
+from jaxtrain.huggingface.quantized import FLOATS, Fp8File, widen
+from jaxtrain.huggingface.tensor_names import HEAD, PREFIX, TensorNames, spans_of
+from jaxtrain.paths import real_path
+
+# How a multimodal folder starts the names of its text model's tensors, in transformers 4 and 5.
+_TEXT_MODEL = {"language_model.model.": PREFIX, "model.language_model.": PREFIX, f"language_model.{HEAD}": HEAD}
+
+
+class StoredModel:
+    """`model.init_from`, checked against the architecture.
+
+    An adapter in its folder is merged in, as transformers would apply it, unless it is `apart`, to go on training.
+    """
+
+    def __init__(self, model: ModelConfig, apart: str | None = None) -> None:
+        assert model.init_from
+        self.source, self.model = base_of(model.init_from), model
+        found = read_config(self.source)
+        model_type = find_model_type(found)[1]
+        self.notices: list[str] = []
+        """What the import does other than copy."""
+        self.tensors: dict[str, Any] = {}
+        files = self._open(found.get("transformers_weights"))
+        self._leave_out(model_type.leaves_out(model_type.filled(found)))
+        try:
+            forms = widen(self.tensors, files, read_quantization(found))
+        except InputError as error:
+            raise InputError(f"{self.source}: {error}") from None
+        self.notices += [
+            f"The {form} weights of {self.source} are widened, and stay so in an export." for form in forms
+        ]
+        self.is_multimodal = bool(model_type.multimodal) and any(_in_text_model(it) != it for it in self.tensors)
+        if self.is_multimodal:
+            self.tensors = {_in_text_model(name): tensor for name, tensor in self.tensors.items()}
+        self._vocab: int = architecture_of(self.source)["vocab"]
+        self.names = TensorNames.found_in(model.model_copy(update={"vocab": self._vocab}), self.tensors, model_type)
+        self._check()
+        self._grown: dict[str, GrownTable] = {}
+        self.adapter: MergedAdapter | None = None
+        if (folder := adapter_in(model.init_from)) and not (apart and real_path(apart) == real_path(folder)):
+            self.adapter = MergedAdapter(SavedLora(str(folder)), blueprint_of(model), model_type)
+            self.notices.append(f"The adapter of {model.init_from} is merged into the weights of {self.source}.")
+        if added := model.vocab - self._vocab:
+            self.notices.append(
+                f"model.vocab={model.vocab} adds {added:,} to the tokens of {self.source}. "
+                "Their rows start near the mean of the others."
+            )
+
+    def _open(self, named: Any) -> dict[str, Fp8File]:
+        files: dict[str, Fp8File] = {}
+        for path in _weight_files(self.source, named):
+            try:
+                file = safetensors.safe_open(path, framework="numpy")
+            except (OSError, safetensors.SafetensorError) as error:
+                raise InputError(
+                    f"{path} is not a whole safetensors file ({error}). Copy or download it again; "
+                    "in a git clone, run `git lfs pull`."
+                ) from None
+            self.tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            files |= dict.fromkeys(file.keys(), Fp8File(path))
+        return files
+
+    def _leave_out(self, parts: Mapping[str, str]) -> None:
+        counts = collections.Counter[str]()
+        for name in list(self.tensors):
+            if start := next(filter(name.startswith, parts), None):
+                counts[start] += 1
+                del self.tensors[name]
+        if counts:
+            named = (f"{parts[start]} (tensors {start}*: {count:,})" for start, count in counts.items())
+            self.notices.append(f"Left out of {self.source}, and so of any export: {'; '.join(named)}.")
+
+    def reader(self, name: str) -> Callable[..., np.ndarray]:
+        return functools.partial(self.read, name)
+
+    def read(self, name: str, region: tuple[slice, ...] | None = None) -> np.ndarray:
+        values = self._read_stored(name, region)
+        if self.adapter:
+            self.adapter.add_to(name, values, spans_of(blueprint_of(self.model).weights[name].shape, region))
+        return values
+
+    def _read_stored(self, name: str, region: tuple[slice, ...] | None) -> np.ndarray:
+        blueprint = self.names.blueprint
+        if self.model.vocab == self._vocab or name not in (blueprint.embedding, blueprint.head):
+            return self.names.read(name, self.tensors, region)
+        if name not in self._grown:
+            stored = functools.partial(self.names.read, name, self.tensors)
+            self._grown[name] = GrownTable(stored, self._vocab, seed=int(name == blueprint.embedding))
+        rows, columns = region or (slice(None), slice(None))
+        return self._grown[name].read(range(self.model.vocab)[rows], columns)
+
+    def fingerprint(self, *, with_adapter: bool = True) -> str:
+        """A digest of a corner of every weight, which any training changes."""
+        digest = hashlib.sha256()
+        for name, weight in self.names.blueprint.weights.items():
+            corner = [slice(-1, None) if axis in ("layer", "expert") else slice(16) for axis in weight.axes]
+            values = self.names.read(name, self.tensors, tuple(corner))
+            if self.adapter and with_adapter:
+                self.adapter.add_to(name, values, spans_of(weight.shape, tuple(corner)))
+            digest.update(values.tobytes())
+        return digest.hexdigest()[:16]
+
+    def _check(self) -> None:
+        shapes = {tensor: self.names.shape(tensor) for tensor in self.names.by_tensor}
+        embed, head = self.names.tables
+        if self.model.tied and head in self.tensors:
+            self.tensors.setdefault(embed, self.tensors[head])  # Some writers keep the other name of the two.
+            shapes[head] = shapes[embed]
+        for name, shape in shapes.items():
+            if name not in self.tensors:
+                raise InputError(f"{self.source} lacks the tensor {name}, which its config.json calls for.")
+            found, dtype = tuple(self.tensors[name].get_shape()), self.tensors[name].get_dtype()
+            if dtype not in FLOATS:
+                raise InputError(
+                    f"{self.source}: {name} is {dtype}, which is not implemented here. Use the model's BF16 release."
+                )
+            if found != shape:
+                raise InputError(f"{self.source}: {name} has shape {found}, but its config.json calls for {shape}.")
+        # Old checkpoints store the rotary frequencies, which follow from the config.
+        if extra := [name for name in self.tensors if name not in shapes and not name.endswith("rotary_emb.inv_freq")]:
+            raise InputError(
+                f"{self.source} holds {min(extra)}, which the model of its config.json does not have "
+                f"({len(extra)} such in all). Leaving it out would change the model."
+            )
+        if self.model.tied and head in self.tensors and not self._equal(embed, head):
+            raise InputError(
+                f"{self.source}: config.json ties the head to the embedding, but the stored {head} differs from it. "
+                'Set "tie_word_embeddings": false there.'
+            )
+
+    def _equal(self, first: str, second: str, rows: int = 4096) -> bool:
+        vocab = self._vocab
+        blocks = (slice(start, min(start + rows, vocab)) for start in range(0, vocab, rows))
+        return all(np.array_equal(self.tensors[first][block], self.tensors[second][block]) for block in blocks)
+
+
+def _in_text_model(name: str) -> str:
+    start = next(filter(name.startswith, _TEXT_MODEL), None)
+    return name.replace(start, _TEXT_MODEL[start], 1) if start else name
+
+
+def _weight_files(source: str, named: Any = None) -> list[Path]:
+    """`named` is the file that `config.json` asks for, if any."""
+    if named and not str(named).endswith((".safetensors", ".safetensors.index.json")):
+        raise InputError(f"{source}/config.json: transformers_weights={shown(named)} is no safetensors file.")
+    if named:
+        index: Path | None = _file_named(source, str(named), f"{source}/config.json")
+    else:
+        index = model_files.find_either(source, SINGLE_FILE, INDEX_FILE)
+    if index and index.suffix == ".safetensors":
+        return [index]
+    if index is None:
+        raise InputError(
+            f"model.init_from={source} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickled weights (.bin, .pth) are "
+            "never read: load them in transformers and call save_pretrained, which writes safetensors."
+        )
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise InputError(f"{index}: weight_map must give the name of a file for each tensor.")
+    return [_file_named(source, name, str(index)) for name in sorted(set(places.values()))]
+
+
+def _file_named(source: str, name: str, by: str) -> Path:
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+        raise InputError(f"{by} names {name}, which is outside the model's folder.")
+    if (path := model_files.find_file(source, name)) is None:
+        raise InputError(f"{by} names {name}, which is missing. Copy or download the model again.")
+    return path
