@@ -103,6 +103,7 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
 
     `own_code` is the `optimizer` and `loss` of `StepProgram`.
     """
+    config = config.for_platform("gpu")
     devices = gpu_devices.described_devices(target, config.mesh.devices)
     gpu, cluster = gpu_devices.GPUS[target], load_cluster(config.cluster.profile or target)
     peak_flops(cluster, config.train.precision)  # A GPU without this arithmetic is refused before compiling.

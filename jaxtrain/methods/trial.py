@@ -46,7 +46,8 @@ class _FewLayers(Layout):
 
     def _sample(self, group: Group) -> tuple[int, ...]:
         """One for each size of window; and at least two, so that they form a loop as in the step."""
-        windows = [call.windows for call in trace_costs(self.blueprint, group).attention]
+        costs = trace_costs(self.blueprint, group, length=self.config.data.seq_len)
+        windows = [call.windows for call in costs.attention]
         by_kind = {tuple(each[index] for each in windows): layer for index, layer in enumerate(group.layers)}
         return tuple(sorted(by_kind.values()) if len(by_kind) > 1 else group.layers[:2])
 

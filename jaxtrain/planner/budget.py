@@ -95,7 +95,8 @@ def token_budget(config: Config) -> tuple[int, str]:
 
 def suggest_hyperparameters(config: Config, tokens: float | None = None) -> Hyperparameters:
     model, length, tokens = config.model, config.data.seq_len, _budget(config, tokens)[0]
-    flops = tokens * (6 * layer_weights_per_token(model) + 3 * sum(attention_flops_by_window(model).values()) * length)
+    attention = sum(attention_flops_by_window(model, length).values())
+    flops = tokens * (6 * layer_weights_per_token(model, length) + 3 * attention * length)
     batch = 0.2920 * flops**0.3271
     if flops < FITTED_FLOPS[0] or flops > USED_FLOPS:
         verdict = "This budget is outside that range"
@@ -124,6 +125,7 @@ def scaling(
 
     By default the counts double, from the fewest whole nodes that could hold the weights and optimizer state.
     """
+    config = config.for_platform("gpu")
     cluster, fixed = load_cluster(cluster), held_fixed(config, axes)
     tokens, source = _budget(config, tokens)
     if counts is None:

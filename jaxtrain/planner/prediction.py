@@ -84,9 +84,8 @@ class Prediction(display.Displayed):
 
     @property
     def mfu(self) -> float:
-        flops = model_flops_per_token(
-            self.config.model, keys_in_a_full_row(self.config.model, self.config.data.seq_len), self.config.tuning
-        )
+        model, length = self.config.model, self.config.data.seq_len
+        flops = model_flops_per_token(model, keys_in_a_full_row(model, length), self.config.tuning, length)
         return flops * self.tokens_per_s_per_gpu / rates.peak_flops(self.cluster, self.config.train.precision)
 
     @property
@@ -180,7 +179,7 @@ def predict(config: Config, cluster: str | Path | Cluster = "h100") -> Predictio
     """jaxtrain's memory and speed with exactly this config, whether it fits or not."""
     if config.mesh.auto:
         raise InputError("A prediction needs a mesh, such as dp=8,tp=8; `plan` chooses one.")
-    return predict_all([resolve(config)], load_cluster(cluster))[0]
+    return predict_all([resolve(config.for_platform("gpu"))], load_cluster(cluster))[0]
 
 
 def predict_all(configs: Sequence[Config], cluster: Cluster, run: tuple[str, ...] | None = None) -> list[Prediction]:

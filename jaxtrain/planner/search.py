@@ -138,6 +138,7 @@ def plan(
     A searched setting that the config was given explicitly is held fixed, as are the mesh's axes above 1 (or `axes`).
     `run` is the command line that gave the config; the printed commands then start with it.
     """
+    config = config.for_platform("gpu")
     found = search(config, gpus, load_cluster(cluster), top, held_fixed(config, axes), run)
     return found if found.rows else dataclasses.replace(found, advice=_advice(found))
 

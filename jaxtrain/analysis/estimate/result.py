@@ -123,7 +123,7 @@ def estimate_step(schedule: Schedule, config: Config, cluster: Cluster, skewed: 
         Playback(schedule, cluster, routing, stages).play(ENTRY),
         cluster.name,
         tokens,
-        tokens * model_flops_per_token(model, keys_in_a_full_row(model, length), config.tuning),
+        tokens * model_flops_per_token(model, keys_in_a_full_row(model, length), config.tuning, length),
         peak_flops(cluster, config.train.precision),
         routing.busiest,
     )

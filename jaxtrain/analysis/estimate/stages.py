@@ -25,7 +25,7 @@ def actions_without_work(blueprint: Blueprint) -> list[str]:
     """Those that only make gradients of frozen weights. The compiler removes them."""
     has_work = {
         "weight": any(map(defers_gradient, blueprint.trained.values())),
-        "embed_gradient": blueprint.embedding in blueprint.trained,
+        "embed_gradient": bool(blueprint.trained_part(blueprint.embedding)),
     }
     return [action for action, works in has_work.items() if not works]
 

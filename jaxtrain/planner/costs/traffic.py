@@ -120,7 +120,7 @@ def _pipeline(layouts: Layouts) -> Iterator[Transfer]:
     hides = (tp * choices.cp * choices.ep == 1) & ((choices.zero < 2) | (choices.dp == 1))
     yield Transfer("pp", "tick", "send", piece, wires * (forwards + 1) / 2, pp, stride, overlaps=hides)
     # All stages share the vocabulary: the embedding's sum, the head's input, and the gradients of both.
-    sums = 2 * forwards + 1 + (layouts.blueprint.embedding in layouts.blueprint.trained)
+    sums = 2 * forwards + 1 + bool(layouts.blueprint.trained_part(layouts.blueprint.embedding))
     yield Transfer("pp", "micro_batch", "all_reduce", piece, sums, pp, stride)
     yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, sums, tp, 1)
     statistics = 2 * FP32 * layouts.loss_chunk_tokens * tp * pp

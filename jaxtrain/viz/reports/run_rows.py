@@ -146,9 +146,8 @@ def _add_model_figures(
 
 def _mfu(config: Config, speed: float, cluster: planner.Cluster) -> float | None:
     peak = cluster.peak_flops(config.train.precision)
-    return (
-        peak and speed * flops.model_flops_per_token(config.model, (config.data.seq_len + 1) / 2, config.tuning) / peak
-    )
+    length = config.data.seq_len
+    return peak and speed * flops.model_flops_per_token(config.model, (length + 1) / 2, config.tuning, length) / peak
 
 
 def _labels(row: dict[str, Any], varied: list[str]) -> dict[str, Any]:
