@@ -14,7 +14,8 @@ from pathlib import Path
 
 from jaxtrain.cli import command, run_parser
 from jaxtrain.config import load_config
-from jaxtrain.job import devices
+from jaxtrain.engine import devices
+from jaxtrain.job import backend
 
 DEFAULTS = ("model.preset=small", "model.layers=24", "data.train=synthetic", "checkpoint.keep=1")
 
@@ -33,7 +34,7 @@ def main(argv=None):
     from jaxtrain.data import open_training_data
     from jaxtrain.step.program import StepProgram
 
-    program = StepProgram(config, devices.ordered(config))
+    program = StepProgram(config, backend.ordered(config))
     # Adam's moments start as zeros, which some file systems would not have to write.
     update = jax.jit(lambda state: jax.tree.map(lambda leaf: leaf + 1, state), donate_argnums=0)
     seconds = {"update alone": [], "asynchronous": [], "synchronous": []}

@@ -128,7 +128,7 @@ def write_labelled_store(path: Path, texts: list[str], tokenizer: Path) -> str:
 
 def measure_wait(store: str, out: Path) -> None:
     """The tiny model is the hard case: its steps are the shortest."""
-    from jaxtrain.engine.training import train
+    from jaxtrain.engine.loop import train
 
     vocab = load_tokenizer(Path(store, "tokenizer")).vocab_size
     config = load_config(f"data.train={store}", f"model.vocab={vocab}", "train.steps=10", "checkpoint.every=0")

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 
 # Each summed dimension but attention's output holds two tiles or more.
 MODEL = "model.layers=2 model.hidden=256 model.heads=4 model.kv_heads=2 model.head_dim=32 model.mlp=384"

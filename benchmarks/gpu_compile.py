@@ -19,8 +19,8 @@ from jaxtrain.errors import InputError
 from jaxtrain.text import table
 
 if TYPE_CHECKING:
-    from jaxtrain.analysis.gpu_target import TargetReport
     from jaxtrain.config import Config
+    from jaxtrain.engine.gpu_target import TargetReport
 
 GIB = 2**30
 # The other two are for a CPU.
@@ -45,14 +45,15 @@ class Whole(NamedTuple):
 
 
 def compile_whole(config: "Config") -> Whole:
-    from jaxtrain.analysis import gpu_devices, gpu_target
+    from jaxtrain.analysis import gpu_devices
+    from jaxtrain.engine import gpu_target
     from jaxtrain.methods import race, rule
+    from jaxtrain.methods.racing import gpus_of
     from jaxtrain.step.program import StepProgram
-    from jaxtrain.step.racing import gpus_of
 
-    devices = gpu_devices.described_devices("h100", config.mesh.devices)
-    lineup = rule.usual_lineup(rule.contests_of(config, gpus_of(config, devices)))
-    compiled = gpu_target.compile_unrun(StepProgram(config, devices, lineup), real_cudnn.COMPILER_OPTIONS)
+    backend = gpu_devices.described_devices("h100", config.mesh.devices)
+    lineup = rule.usual_lineup(rule.contests_of(config, gpus_of(config, backend)))
+    compiled = gpu_target.compile_unrun(StepProgram(config, backend, lineup), real_cudnn.COMPILER_OPTIONS)
     if lineup.attention.name == "cudnn" and "__cudnn$fmha" not in (compiled.as_text() or ""):
         raise RuntimeError("the step was to hold cuDNN's attention, and does not.")
     memory = compiled.memory_analysis()
@@ -74,7 +75,7 @@ def config_of(name: str, changes: list[str]) -> "Config":
 
 def scores_share(config: "Config") -> float:
     """The FLOPs with attention's scores, which any fused backward computes again, over the model's."""
-    from jaxtrain.parallel import flops
+    from jaxtrain.parallel.traced import flops
 
     keys = flops.keys_in_a_full_row(config.model, config.data.seq_len)
     needed = flops.model_flops_per_token(config.model, keys, config.tuning)
@@ -106,7 +107,7 @@ def faults_of(config: "Config", report: "TargetReport", whole: Whole, determinis
 def check(name: str, args: argparse.Namespace) -> tuple[tuple[str, ...], list[str]]:
     """Prints one case's report. Returns its row of the table, and its faults."""
     from jaxtrain import planner
-    from jaxtrain.analysis.gpu_target import compile_for
+    from jaxtrain.engine.gpu_target import compile_for
 
     start, config = time.perf_counter(), config_of(name, args.changes)
     plan = planner.predict(config)
@@ -141,7 +142,8 @@ def main() -> int:
         parser.error(f"{unknown.pop()} is not one of {', '.join(known)}.")
     os.environ["JAX_PLATFORMS"] = "cpu"
     real_cudnn.pretend_to_have("h100")
-    from jaxtrain.job import devices
+    from jaxtrain.engine import devices
+    from jaxtrain.job import backend
 
     devices.simulate(1)
     rows, faults = [], []
@@ -152,7 +154,7 @@ def main() -> int:
             row, found = (name, *"-" * 8), [f"{name} was refused: {str(error).removesuffix('.')}"]
         rows.append(row)
         faults += found
-    print(f"With JAX {devices.versions()['jax']}, for one GPU. Speeds are estimated:")
+    print(f"With JAX {backend.versions()['jax']}, for one GPU. Speeds are estimated:")
     print(table(COLUMNS, rows, "<" + ">" * 8), *[f"Fault: {fault}." for fault in faults] or ["No fault."], sep="\n")
     return int(bool(faults))
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from benchmarks.seeded_layouts import config_of, seeded_layouts
 from jaxtrain import planner
 from jaxtrain.config import load_config
-from jaxtrain.job import devices
+from jaxtrain.engine import devices
 from jaxtrain.text import table
 
 MOST_MEMORY_ERROR, MOST_MEDIAN_TIME_ERROR, MOST_TIME_ERROR = 0.10, 0.10, 0.25
@@ -47,7 +47,7 @@ def compared(arguments: str, keep: Path | None) -> Compared:
     if path and path.exists():
         report = json.loads(path.read_text(encoding="utf-8"))
     else:
-        from jaxtrain.analysis.gpu_target import compile_for
+        from jaxtrain.engine.gpu_target import compile_for
 
         print(f"Compiling --mesh {arguments}", file=sys.stderr, flush=True)
         report = compile_for(config, "h100").to_json()

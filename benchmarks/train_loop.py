@@ -43,13 +43,14 @@ def compare_with_bare_steps(config, platform, folder, steps, rounds):
     import jax
 
     from jaxtrain.data import open_training_data
-    from jaxtrain.engine.training import train
-    from jaxtrain.job import devices
+    from jaxtrain.engine import devices
+    from jaxtrain.engine.loop import train
+    from jaxtrain.job import backend
     from jaxtrain.step.program import StepProgram
 
     config = config.replace(train={"steps": steps}, checkpoint={"every": 0})
     config = devices.start(config, platform, notify=lambda message: None)
-    program, data = StepProgram(config, devices.ordered(config)), open_training_data(config)
+    program, data = StepProgram(config, backend.ordered(config)), open_training_data(config)
     planned = data.plan(1, data.start())
     batch = program.place_batch(planned.read, planned.rows)
     state, metrics = jax.block_until_ready(program.step(program.init_state(), batch, 1e-4))

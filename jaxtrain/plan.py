@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxtrain.cli import command, config_from, run_parser
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import UTF8
+from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.job import user_code
 
 # What each mode has no use for.
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     user_code.import_all(args.imports)
 
     from jaxtrain.engine import planning
-    from jaxtrain.engine.settling import with_planned_length
+    from jaxtrain.engine.running.settling import with_planned_length
 
     if mode == "--calibrate":
         answer = planning.calibrate(args.calibrate, args.out, args.cluster, args.trainer, args.encoding or UTF8)

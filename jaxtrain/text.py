@@ -1,6 +1,9 @@
-"""Numbers and tables as plain text."""
+"""Numbers, tables and messages as plain text."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+
+Notify = Callable[[str], None]
 
 
 def amount(value: float, units: Sequence[str] = ("", "k", "M", "B", "T"), base: int = 1000) -> str:
@@ -23,3 +26,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> s
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
         for row in (header, ["-" * width for width in widths], *rows)
     )
+
+
+def to_stderr(message: str) -> None:
+    print(message, file=sys.stderr)

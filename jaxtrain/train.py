@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with exits.failing_as(process):
             user_code.import_all(args.imports)
             config = config_from(args)
-            from jaxtrain.engine.training import train
+            from jaxtrain.engine.loop import train
 
             summary = train(config, args.out, args.platform, process)
     except (MemoryError, OSError, RuntimeError) as error:

@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     user_code.import_all(args.imports)
     config = config_from(args)
 
-    from jaxtrain.job import devices
+    from jaxtrain.engine import devices
+    from jaxtrain.job import backend
 
     config = devices.start(config, args.platform)
     if config.train.precision != "fp32":
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if jax.process_index() == 0:
             print(message, file=sys.stderr)
 
-    verification = verify(config, devices.ordered(config), memory_gib=args.memory_gib, notify=notify)
+    verification = verify(config, backend.ordered(config), memory_gib=args.memory_gib, notify=notify)
     if jax.process_index() == 0:
         print(json.dumps(verification.to_json(), indent=2) if args.json else verification)
     return 0 if verification.ok else 1

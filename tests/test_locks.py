@@ -15,16 +15,16 @@ from jaxtrain.data import open_training_data, prepare
 from jaxtrain.diagnostics import storage_check
 from jaxtrain.errors import InputError
 from jaxtrain.experiments import sweep
+from jaxtrain.files.locks import Busy, locked
+from jaxtrain.files.storage import exclusion
 from jaxtrain.job.team import ALONE
-from jaxtrain.locks import Busy, locked
-from jaxtrain.storage import exclusion
 from tests.training import write_text
 
 
 def test_a_lock_ends_with_its_killed_process(tmp_path):
     code = """
 import pathlib, sys
-from jaxtrain.locks import locked
+from jaxtrain.files.locks import locked
 with locked(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()

@@ -11,7 +11,7 @@ from jaxtrain.checkpoints import orbax_writing
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.errors import InputError
 from jaxtrain.experiments import sweep
-from jaxtrain.paths import cache_folder
+from jaxtrain.files.paths import cache_folder
 from tests.engine.saved_runs import SMALL, Bench, assert_same, logged, run_train, saved_steps
 from tests.training import write_text
 

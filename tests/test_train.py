@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jaxtrain.checkpoints.folders import list_checkpoints, step_of
 from jaxtrain.config import load_config, read_saved_config
-from jaxtrain.engine import step_loop
-from jaxtrain.engine.training import train
-from jaxtrain.parallel import flops
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running import step_loop
+from jaxtrain.parallel.traced import flops
 from jaxtrain.step.program import StepProgram
 from jaxtrain.train import main
 from tests.training import EXPERTS, SMALL, column, rows_of, write_text

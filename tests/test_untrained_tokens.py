@@ -11,9 +11,9 @@ import transformers
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.config import load_config, resolve
 from jaxtrain.convert import convert
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running.settling import settle
 from jaxtrain.engine.sampling import load_weights
-from jaxtrain.engine.settling import settle
-from jaxtrain.engine.training import train
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate

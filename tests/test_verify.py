@@ -5,8 +5,8 @@ import pytest
 from jax import lax
 
 from jaxtrain import verify
-from jaxtrain.engine.shrinking import differences, shrunk
 from jaxtrain.engine.verification import Answer, compare
+from jaxtrain.engine.verifying.shrinking import differences, shrunk
 from jaxtrain.families import Family, register
 from jaxtrain.families.llama import Block
 from jaxtrain.families.registry import blueprint_of

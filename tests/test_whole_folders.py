@@ -11,8 +11,8 @@ import transformers
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
 from jaxtrain.data import Sources, load_tokenizer
+from jaxtrain.engine.running.settling import settle_new_run
 from jaxtrain.engine.sampling import Sampler
-from jaxtrain.engine.settling import settle_new_run
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate

@@ -15,7 +15,7 @@ from benchmarks.gpu_check.models import COMMON, DENSE, LAYERS_OF_8B
 from benchmarks.real_cudnn import workspaces
 from jaxtrain import planner
 from jaxtrain.config import load_config, resolve
-from jaxtrain.job import host_memory
+from jaxtrain.engine.starting import host_memory
 from jaxtrain.kernels import fp8
 from jaxtrain.kernels.attention import Use
 from jaxtrain.planner.hardware.profiles import HEADROOM

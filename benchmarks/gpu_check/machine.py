@@ -13,8 +13,8 @@ import jax
 from benchmarks.gpu_check.job import Context, Unavailable
 from jaxtrain import planner
 from jaxtrain.config import load_config, resolve
+from jaxtrain.engine import devices
 from jaxtrain.errors import InputError
-from jaxtrain.job import devices
 from jaxtrain.kernels.attention import Use
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.methods import attention, experts

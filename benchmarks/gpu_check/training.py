@@ -14,7 +14,7 @@ from benchmarks.gpu_check.job import Context
 from benchmarks.gpu_check.models import COMMON, DENSE, EXPERTS
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
-from jaxtrain.parallel.flops import model_flops_per_token
+from jaxtrain.parallel.traced.flops import model_flops_per_token
 from jaxtrain.step.program import StepProgram
 
 FP8_LOSS_TOLERANCE = 2e-2

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.peers.environments import python_of
 from benchmarks.peers.harness import BenchmarkError, Contender
-from jaxtrain.paths import cache_folder
+from jaxtrain.files.paths import cache_folder
 
 
 def ours(settings, mesh, processes=1):

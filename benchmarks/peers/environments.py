@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jaxtrain.paths import cache_folder
+from jaxtrain.files.paths import cache_folder
 
 PACKAGES = {
     "maxtext": ["maxtext==0.2.7"],

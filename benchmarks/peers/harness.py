@@ -17,7 +17,7 @@ from jaxtrain.config import load_config, resolve
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.tensor_names import TensorNames
-from jaxtrain.parallel.flops import model_flops_per_token
+from jaxtrain.parallel.traced.flops import model_flops_per_token
 
 WARM_UP_STEPS = 2
 # Rounding differences grow with every update, so only the first losses can be held to a tight bound.

@@ -5,8 +5,9 @@ import protocol
 
 from jaxtrain import __version__
 from jaxtrain.config import load_config
+from jaxtrain.engine import devices
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.job import devices
+from jaxtrain.job import backend
 from jaxtrain.job.cpu_memory import owning_the_process
 
 
@@ -20,7 +21,7 @@ def main():
 
     from jaxtrain.step.program import StepProgram
 
-    program = StepProgram(config, devices.ordered(config))
+    program = StepProgram(config, backend.ordered(config))
     names = blueprint_of(config.model).weights
     state = program.init_state(
         {name: program.placement.from_portable(name, np.array(job.weight(name))) for name in names}

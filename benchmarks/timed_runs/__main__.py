@@ -19,10 +19,10 @@ from jaxtrain import planner
 from jaxtrain.analysis.estimate.playback import Playback
 from jaxtrain.analysis.estimate.routing import Routing
 from jaxtrain.analysis.gpu_schedule import Schedule
-from jaxtrain.analysis.gpu_target import compile_for
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import load_config
-from jaxtrain.job import devices
+from jaxtrain.engine import devices
+from jaxtrain.engine.gpu_target import compile_for
 from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.text import table
 

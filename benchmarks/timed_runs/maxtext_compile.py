@@ -22,7 +22,7 @@ from maxtext.utils import maxtext_utils, sharding
 
 from benchmarks.timed_runs.runs import RUNS, TimedRun
 from jaxtrain.analysis import attention_stand_in, gpu_devices
-from jaxtrain.analysis.gpu_target import SKIP_POLISHING
+from jaxtrain.engine.gpu_target import SKIP_POLISHING
 from jaxtrain.kernels.attention import Mask, Options
 
 _CAUSAL = Mask(True), Options(scale=1.0)

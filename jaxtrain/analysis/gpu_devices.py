@@ -4,7 +4,7 @@ import importlib.util
 from typing import Any, NamedTuple
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.files.yaml_file import parse_yaml
+from jaxtrain.files.reading.yaml_file import parse_yaml
 from jaxtrain.job.xla import not_set_by_user
 
 GPUS_PER_HOST = 8

@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.checkpoints import folders, lineage
-from jaxtrain.checkpoints.folders import Checkpoint, Notify, OnlyOlder
+from jaxtrain.checkpoints.folders import Checkpoint, OnlyOlder
 from jaxtrain.checkpoints.manifest import THREADS, Damaged, encode_manifest, verify_files
 from jaxtrain.checkpoints.store import Store, find_store
 from jaxtrain.errors import InputError
+from jaxtrain.files.place import Place, cause_of
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.folder import UNFINISHED
+from jaxtrain.files.writing.replacing import in_own_folder, replacing, sample_of
+from jaxtrain.files.writing.run_files import SUMMARY
 from jaxtrain.job.team import Team
 from jaxtrain.settings.checkpoint import CheckpointConfig
-from jaxtrain.storage import place_of
-from jaxtrain.storage.folder import UNFINISHED
-from jaxtrain.storage.place import Place, cause_of
-from jaxtrain.storage.run_files import SUMMARY
-from jaxtrain.storage.writing import in_own_folder, replacing, sample_of
+from jaxtrain.text import Notify
 
 KEPT = "branched_from"
 

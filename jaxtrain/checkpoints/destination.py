@@ -9,10 +9,10 @@ from typing import Self
 
 from jaxtrain.checkpoints import run_folder
 from jaxtrain.checkpoints.store import Store
+from jaxtrain.files.place import Confirm, Displaced, Holder
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.folder import LOCK
 from jaxtrain.job.team import Team
-from jaxtrain.storage import place_of
-from jaxtrain.storage.folder import LOCK
-from jaxtrain.storage.place import Confirm, Displaced, Holder
 
 
 @dataclasses.dataclass(frozen=True)

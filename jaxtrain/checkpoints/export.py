@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from jaxtrain.checkpoints.arrays import open_array, open_weight
 from jaxtrain.checkpoints.export_folder import filling
-from jaxtrain.checkpoints.folders import Checkpoint, Notify
+from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
 from jaxtrain.config import ModelConfig, huggingface
 from jaxtrain.data import Tokenizer
@@ -23,6 +23,7 @@ from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
 from jaxtrain.huggingface.adapters import write_adapters
 from jaxtrain.huggingface.origin import is_on_origin
 from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.text import Notify
 
 DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 

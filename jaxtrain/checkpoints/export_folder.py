@@ -8,10 +8,10 @@ from pathlib import Path
 import safetensors
 
 from jaxtrain.errors import InputError
-from jaxtrain.locks import Busy
-from jaxtrain.storage.exclusion import alone
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.writing import DRAFT, flush
+from jaxtrain.files.locks import Busy
+from jaxtrain.files.storage.exclusion import alone
+from jaxtrain.files.storage.folder import Folder
+from jaxtrain.files.writing.replacing import DRAFT, flush
 
 _SCRATCH = ".unfinished-export"
 # In the scratch folder: a lock; the files while they are written; and a mark for each that is about to be moved out.

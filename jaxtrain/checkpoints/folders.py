@@ -6,7 +6,7 @@ import functools
 import re
 import shlex
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,15 @@ from jaxtrain.checkpoints.manifest import Checksums, Damaged, read_manifest, ver
 from jaxtrain.checkpoints.store import STEP, Store, find_store
 from jaxtrain.config import Config, read_saved_config
 from jaxtrain.errors import InputError
+from jaxtrain.files.paths import expand_home, is_url
+from jaxtrain.files.place import MANIFEST, RETIRED, Place, read
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.folder import UNFINISHED
+from jaxtrain.files.writing.replacing import DRAFT
 from jaxtrain.job.team import ALONE, Team
-from jaxtrain.paths import expand_home, is_url
 from jaxtrain.settings.checkpoint import CheckpointConfig
 from jaxtrain.settings.data import BYTES, SYNTHETIC
-from jaxtrain.storage import place_of
-from jaxtrain.storage.folder import UNFINISHED
-from jaxtrain.storage.place import MANIFEST, RETIRED, Place, read
-from jaxtrain.storage.writing import DRAFT
+from jaxtrain.text import Notify
 
 ARRAYS = "state"
 FROZEN = "frozen"
@@ -35,8 +36,6 @@ _OWN_NAME = re.compile(rf"{STEP}[0-9]{{8,}}(\.[0-9]+)?({re.escape(UNFINISHED)})?
 _OWN_FILE = re.compile(rf"({'|'.join(PARTS)})/.+|({MANIFEST}|receipt_[0-9]+)({UNFINISHED})?|{DRAFT}\w+")
 _DAMAGE_TEXT = b"This checkpoint failed its check. jaxtrain will never delete it.\n"
 _BYTE_VOCAB = 257
-
-Notify = Callable[[str], None]
 
 
 def to_stderr(message: str) -> None:

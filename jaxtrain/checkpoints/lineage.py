@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from jaxtrain.paths import real_path
-from jaxtrain.storage import run_files
-from jaxtrain.storage.place import Place, read
-from jaxtrain.storage.run_files import BRANCH
+from jaxtrain.files.paths import real_path
+from jaxtrain.files.place import Place, read
+from jaxtrain.files.writing import run_files
+from jaxtrain.files.writing.run_files import BRANCH
 
 _MAX_BYTES = 1 << 16
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.storage.place import MANIFEST, Place, read
+from jaxtrain.files.place import MANIFEST, Place, read
 
 # Format 2 adds `own_code`, and arrays of any type and shape for the state of a user's optimizer.
 # Format 3 adds `start`, `adapter_sums`, the rows of `lora.tokens`, and all of the tokenizer's files.

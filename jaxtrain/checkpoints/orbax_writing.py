@@ -17,8 +17,8 @@ from etils import epath
 
 from jaxtrain.checkpoints.arrays import open_stored
 from jaxtrain.checkpoints.snapshot import HostShards
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.place import Place
+from jaxtrain.files.place import Place
+from jaxtrain.files.storage.folder import Folder
 
 # A reader decodes whole chunks, so they bound what it reads beyond its own region.
 CHUNK_BYTES = 32 << 20

@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from jaxtrain.checkpoints.folders import Notify
 from jaxtrain.checkpoints.store import CHECKPOINTS, STEP
 from jaxtrain.errors import InputError
-from jaxtrain.storage import lease
-from jaxtrain.storage.folder import LOCK
-from jaxtrain.storage.place import Place
-from jaxtrain.storage.run_files import CONFIG, MARKS, METRICS, RECORD, TIMELINE, WANDB_ID
-from jaxtrain.storage.writing import NotOurs, sample_of, starting, unused_name
+from jaxtrain.files.place import Place
+from jaxtrain.files.storage import lease
+from jaxtrain.files.storage.folder import LOCK
+from jaxtrain.files.writing.replacing import NotOurs, sample_of, starting, unused_name
+from jaxtrain.files.writing.run_files import CONFIG, MARKS, METRICS, RECORD, TIMELINE, WANDB_ID
+from jaxtrain.text import Notify
 
 _FOLDERS = (CHECKPOINTS, "tensorboard", WANDB_ID.partition("/")[0])
 _LEASE = starting(rb'\{"format": \d+, "token":')

@@ -11,23 +11,24 @@ from jaxtrain.checkpoints import folders, ownership, resuming, rounding, run_fol
 from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights, open_weight
 from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.destination import Destination
-from jaxtrain.checkpoints.folders import Checkpoint, Notify, to_stderr
+from jaxtrain.checkpoints.folders import Checkpoint, to_stderr
 from jaxtrain.checkpoints.saver import Saver
 from jaxtrain.checkpoints.store import Store, read_record, write_record
 from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.data import DataPosition, TrainingData, describe_difference
 from jaxtrain.errors import InputError
+from jaxtrain.files.paths import local_folder
+from jaxtrain.files.place import Holder
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.writing.run_files import CONFIG, METRICS, RECORD
 from jaxtrain.huggingface.importing import import_weights
 from jaxtrain.huggingface.origin import describe_origin, is_on_origin
 from jaxtrain.huggingface.stored_model import StoredModel
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
-from jaxtrain.paths import local_folder
 from jaxtrain.step.program import State, StepProgram
-from jaxtrain.storage import place_of
-from jaxtrain.storage.place import Holder
-from jaxtrain.storage.run_files import CONFIG, METRICS, RECORD
+from jaxtrain.text import Notify
 
 
 @dataclasses.dataclass(frozen=True)

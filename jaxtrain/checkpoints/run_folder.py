@@ -11,13 +11,13 @@ from jaxtrain.checkpoints.folders import list_checkpoints
 from jaxtrain.checkpoints.store import CHECKPOINTS, STEP, Store, find_store, read_record
 from jaxtrain.config import Config, to_yaml
 from jaxtrain.errors import InputError
+from jaxtrain.files.locks import Busy
+from jaxtrain.files.place import Confirm, Holder, Place
+from jaxtrain.files.storage.folder import Folder
+from jaxtrain.files.writing import run_files
+from jaxtrain.files.writing.replacing import sample_of, unused_name
+from jaxtrain.files.writing.run_files import BRANCH, CONFIG, COPIED, METRICS, RECORD, SUMMARY, TIMELINE
 from jaxtrain.job.team import PATIENCE_S, Team
-from jaxtrain.locks import Busy
-from jaxtrain.storage import run_files
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.place import Confirm, Holder, Place
-from jaxtrain.storage.run_files import BRANCH, CONFIG, COPIED, METRICS, RECORD, SUMMARY, TIMELINE
-from jaxtrain.storage.writing import sample_of, unused_name
 
 EARLIER_RUN = "earlier-run"
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxtrain.checkpoints import run_folder
 from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.errors import InputError
-from jaxtrain.storage.place import FAILURES, Displaced
+from jaxtrain.files.place import FAILURES, Displaced
 
 if TYPE_CHECKING:
     from jaxtrain.step.program import State

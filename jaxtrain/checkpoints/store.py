@@ -7,9 +7,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from jaxtrain.storage import place_of, run_files
-from jaxtrain.storage.place import Place, read
-from jaxtrain.storage.run_files import RECORD
+from jaxtrain.files.place import Place, read
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.writing import run_files
+from jaxtrain.files.writing.run_files import RECORD
 
 CHECKPOINTS = "checkpoints"
 STEP = "step_"

@@ -25,7 +25,6 @@ from jaxtrain import __version__
 from jaxtrain.checkpoints import branching, folders
 from jaxtrain.checkpoints.adapter_sums import sums_of
 from jaxtrain.checkpoints.destination import Destination
-from jaxtrain.checkpoints.folders import Notify
 from jaxtrain.checkpoints.manifest import (
     FORMAT,
     MAX_BYTES,
@@ -41,10 +40,11 @@ from jaxtrain.checkpoints.run_folder import copy_to_store
 from jaxtrain.checkpoints.snapshot import HostShards, Snapshots, key_of
 from jaxtrain.checkpoints.store import Store, write_record
 from jaxtrain.errors import InputError, Unreachable
-from jaxtrain.job.elasticity import announce_save
+from jaxtrain.files.place import FAILURES, MANIFEST, Displaced, Place, cause_of, is_outage, read
+from jaxtrain.files.storage.folder import LOCK
+from jaxtrain.job.launchers import announce_save
 from jaxtrain.job.team import Team
-from jaxtrain.storage.folder import LOCK
-from jaxtrain.storage.place import FAILURES, MANIFEST, Displaced, Place, cause_of, is_outage, read
+from jaxtrain.text import Notify
 
 if TYPE_CHECKING:
     from jaxtrain.step.program import State, StepProgram

@@ -70,7 +70,7 @@ def _check_mesh(config: Config) -> None:
 
 def _check_tensor(config: Config) -> None:
     from jaxtrain.parallel.layout import axes_split_by_tp
-    from jaxtrain.parallel.mixing import key_value_widths
+    from jaxtrain.parallel.one_rule.mixing import key_value_widths
 
     model, tp, blueprint = config.model, config.mesh.tp, blueprint_of(config.model, config.tuning)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import IMPORT_ADVICE, Family, all_families, find_family
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.config_values import Settings, shown
 from jaxtrain.hub.model_types import ModelType, context_length, read_model, write_model

@@ -15,8 +15,8 @@ from jaxtrain.config.stretching import inherited, with_longrope_factors, with_st
 from jaxtrain.config.unread import check_nothing_is_ignored
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
-from jaxtrain.files.yaml_file import dump_yaml, parse_yaml, read_yaml
-from jaxtrain.paths import exists, expand_home
+from jaxtrain.files.paths import exists, expand_home
+from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, ModelConfig

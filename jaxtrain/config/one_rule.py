@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel import mixing
-from jaxtrain.parallel.mixing_faults import Fault
+from jaxtrain.parallel.one_rule import mixing
+from jaxtrain.parallel.one_rule.mixing_faults import Fault
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.run import Config
 

@@ -41,7 +41,7 @@ def check_nothing_is_ignored(model: ModelConfig, given: Collection[str], length:
 @functools.lru_cache(maxsize=256)
 def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
     from jaxtrain.model.blueprint import draw_up
-    from jaxtrain.parallel import mixing
+    from jaxtrain.parallel.one_rule import mixing
 
     exempt = {"family", "preset", "init_from", *(() if model.experts else EXPERT_KEYS)}
     fields = type(model).model_fields.items()

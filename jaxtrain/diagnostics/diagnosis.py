@@ -17,12 +17,13 @@ from jaxtrain.diagnostics.kernel_timings import KernelTimings, Rates
 from jaxtrain.diagnostics.measurements import Transfer
 from jaxtrain.diagnostics.storage_check import check_storage
 from jaxtrain.errors import InputError
-from jaxtrain.job import coordination, devices
+from jaxtrain.files.paths import real_path
+from jaxtrain.job import backend, coordination
 from jaxtrain.job.faults import Watchdog
 from jaxtrain.job.launchers import Process, find_process
-from jaxtrain.paths import real_path
 from jaxtrain.planner import Cluster, cluster_for_device, load_cluster
 from jaxtrain.settings.cluster import ClusterConfig
+from jaxtrain.text import Notify
 
 FORMAT_VERSION = 1
 WITHIN, ACROSS, ALL = "within a node", "across nodes", "all devices"
@@ -63,13 +64,13 @@ def diagnose(
     cpu_devices: int = 2,
     settings: ClusterConfig | None = None,
     process: Process | None = None,
-    notify: devices.Notify = lambda message: None,
+    notify: Notify = lambda message: None,
 ) -> Diagnosis:
     """`cpu_devices` are simulated in each process when there is no accelerator. All processes must call this."""
-    process, platform = process or find_process(), devices.choose_platform(platform)
+    process, platform = process or find_process(), backend.choose_platform(platform)
     settings = settings or ClusterConfig()
-    found = devices.connect(platform, process, settings, cpu_devices, notify)
-    found = devices.by_node(found)[: cpu_devices * process.count if platform == "cpu" else None]
+    found = backend.connect(platform, process, settings, cpu_devices, notify)
+    found = backend.by_node(found)[: cpu_devices * process.count if platform == "cpu" else None]
     with Watchdog(process, settings.stall_timeout_s) as watchdog:
 
         def begin(activity: str) -> None:
@@ -80,7 +81,7 @@ def diagnose(
 
 
 def _examine(
-    found: list[Any], process: Process, folders: Sequence[str | Path], largest_mib: float | None, begin: devices.Notify
+    found: list[Any], process: Process, folders: Sequence[str | Path], largest_mib: float | None, begin: Notify
 ) -> Diagnosis:
     platform = found[0].platform
     on_cpu = platform == "cpu"
@@ -88,7 +89,7 @@ def _examine(
 
     problems = []
     try:
-        coordination.check_agreement({"installed": devices.versions(), "devices": f"{len(own)} × {own[0].device_kind}"})
+        coordination.check_agreement({"installed": backend.versions(), "devices": f"{len(own)} × {own[0].device_kind}"})
     except InputError as disagreement:
         problems.append(str(disagreement))
     hosts = coordination.gather({"rank": process.rank, "host": coordination.hosts()[process.rank], "devices": len(own)})
@@ -107,7 +108,7 @@ def _examine(
         begin("measuring other kernels")
         kernels = coordination.gather(KernelTimings(own[0]).measure())
     largest = int(coordination.gather(largest_mib or (4 if on_cpu else 1024))[0] * 2**20)
-    nodes = [devices.node_of(device) for device in found]
+    nodes = [backend.node_of(device) for device in found]
     per_node = {nodes.count(node) for node in nodes}
     transfers = []
     if len(per_node) == 1:
@@ -122,7 +123,7 @@ def _examine(
     problems += [] if on_cpu else stragglers
     profile = make_profile(speeds, transfers, min(per_node), len(set(nodes)), kernels)
     return Diagnosis(
-        platform, devices.versions(), hosts, round_trip_s, storage, speeds, stragglers, transfers, profile, problems
+        platform, backend.versions(), hosts, round_trip_s, storage, speeds, stragglers, transfers, profile, problems
     )
 
 
@@ -142,7 +143,7 @@ def _measure_device(device: Any) -> dict[str, Any]:
     }
 
 
-def _measure_collectives(mesh: Mesh, largest: int, begin: devices.Notify) -> list[Transfer]:
+def _measure_collectives(mesh: Mesh, largest: int, begin: Notify) -> list[Transfer]:
     sizes = [SMALLEST_MESSAGE]
     while sizes[-1] < largest:
         sizes.append(min(32 * sizes[-1], largest))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxtrain.errors import InputError
-from jaxtrain.paths import expand_home
-from jaxtrain.storage import profile_file
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.writing import profile_file
 
 if TYPE_CHECKING:
     from jaxtrain.diagnostics.diagnosis import Diagnosis

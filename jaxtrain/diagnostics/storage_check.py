@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.files.locks import Busy, locked
 from jaxtrain.job import coordination
 from jaxtrain.job.team import PATIENCE_S
-from jaxtrain.locks import Busy, locked
 
 PROBE_BYTES = 8 << 20
 

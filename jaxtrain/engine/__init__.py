@@ -1,1 +1,1 @@
-"""The training step and what surrounds it: optimizer, loop, checkpoints, metrics and cluster start-up."""
+"""What the commands do. `loop`, `devices`, `explanation`, `verification` and `gpu_target` are public."""

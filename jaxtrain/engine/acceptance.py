@@ -15,15 +15,16 @@ from jaxtrain import planner
 from jaxtrain.config import Config, load_config, resolve
 from jaxtrain.diagnostics import nccl_log
 from jaxtrain.diagnostics.diagnosis import Diagnosis
-from jaxtrain.engine.pace import SLOW_SHARE
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running.pace import SLOW_SHARE
 from jaxtrain.engine.verification import Answer, Verification, answer, compare, on_one_device
-from jaxtrain.job import coordination, devices
+from jaxtrain.job import backend, coordination
 from jaxtrain.job.faults import Watchdog
 from jaxtrain.job.launchers import Process
 from jaxtrain.monitoring import metrics
 from jaxtrain.settings.cluster import ClusterConfig
 from jaxtrain.step.program import StepProgram
+from jaxtrain.text import Notify
 
 # The most ranks on each axis; `dp` takes the rest. With 16, an axis crosses nodes of 8.
 LARGEST = {"dp": math.inf, "tp": 8, "cp": 16, "pp": 4, "ep": 16}
@@ -83,10 +84,10 @@ class Acceptance:
 
 
 def accept(
-    diagnosis: Diagnosis, network: str | None, settings: ClusterConfig, process: Process, notify: devices.Notify
+    diagnosis: Diagnosis, network: str | None, settings: ClusterConfig, process: Process, notify: Notify
 ) -> Acceptance:
     """After `diagnose`, in every process. `network` is what NCCL's log names in this one."""
-    found, on_gpus = devices.by_node(jax.devices())[: len(diagnosis.devices)], diagnosis.platform == "gpu"
+    found, on_gpus = backend.by_node(jax.devices())[: len(diagnosis.devices)], diagnosis.platform == "gpu"
     checks = []
     with Watchdog(process, settings.stall_timeout_s) as watchdog:
         for precision in TOLERANCES:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.folders import Checkpoint, Notify, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint, to_stderr
 from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.config import Config, MeshShape, load_config
 from jaxtrain.config.load import stated_keys
+from jaxtrain.engine import devices
 from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
-from jaxtrain.job import devices
+from jaxtrain.job import backend
 from jaxtrain.job.launchers import Process, find_process
 from jaxtrain.settings.training import DEFAULT_DPO_BETA
+from jaxtrain.text import Notify
 
 # What has a bearing on an evaluation: keys, and whole sections.
 SETTINGS = (
@@ -77,7 +79,7 @@ def _evaluate_published(
 
 def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
     """`load` gives the weights for a `StepProgram`."""
-    from jaxtrain.engine.settling import settle_evaluation
+    from jaxtrain.engine.running.settling import settle_evaluation
     from jaxtrain.step.evaluation import evaluate_sources
     from jaxtrain.step.program import StepProgram
 
@@ -85,7 +87,7 @@ def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], An
     for name, source in held_out.items():
         for note in source.notes:
             notify(f"{name}: {note}")
-    program = StepProgram(config, devices.ordered(config))
+    program = StepProgram(config, backend.ordered(config))
     for notice in program.notices:
         notify(notice)
     sources = evaluate_sources(program, load(program), held_out)

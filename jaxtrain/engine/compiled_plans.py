@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from jaxtrain import planner
 from jaxtrain.analysis import gpu_devices
-from jaxtrain.analysis.gpu_target import TargetReport, compile_for
+from jaxtrain.engine import devices
+from jaxtrain.engine.gpu_target import TargetReport, compile_for
 from jaxtrain.errors import InputError
-from jaxtrain.job import devices
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.planner import display
 from jaxtrain.planner.hardware.profiles import GIB

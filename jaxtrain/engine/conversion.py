@@ -4,10 +4,11 @@ import math
 from pathlib import Path
 
 from jaxtrain.checkpoints.export_folder import check_is_free
-from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, Notify, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, find_checkpoint, to_stderr
 from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.errors import InputError
-from jaxtrain.paths import local_folder
+from jaxtrain.files.paths import local_folder
+from jaxtrain.text import Notify
 
 DTYPES = ("fp32", "bf16", "fp16")
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from jaxtrain import schedules
 from jaxtrain.analysis import counting
-from jaxtrain.analysis.gpu_target import TargetReport, compile_for
 from jaxtrain.config import Config
+from jaxtrain.engine import devices
+from jaxtrain.engine.gpu_target import TargetReport, compile_for
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.job import devices, xla
+from jaxtrain.job import xla
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.layout import Layout, Split
 from jaxtrain.step.own_loss import TokenLoss

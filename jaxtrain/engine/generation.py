@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxtrain.checkpoints.folders import Notify, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import find_checkpoint, to_stderr
 from jaxtrain.config import ModelConfig
 from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
 from jaxtrain.hub.config_values import Settings
 from jaxtrain.hub.generation import GENERATION_FILE, Decoding, generation_settings, read_decoding
-from jaxtrain.job import devices
+from jaxtrain.job import backend
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
+from jaxtrain.text import Notify
 
 if TYPE_CHECKING:
     from jaxtrain.data import Tokenizer
@@ -72,14 +73,14 @@ def generate(
     ):
         if not valid:
             raise InputError(f"{flag} is {value}, and must be {works}.")
-    platform = devices.choose_platform(platform)
+    platform = backend.choose_platform(platform)
     model = (_published if is_published(run) else _trained)(run, step, tokenizer, notify)
     codec, chat = model.tokenizer, chat or system is not None
     prompt_ids = _encode(codec, prompt, chat, system)
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     decoding = _decoding(model, len(prompt_ids), {key: value for key, value in given.items() if value is not None})
     _check_prompt(model, prompt_ids, decoding.max_tokens, notify)
-    devices.connect(platform, Process(), ClusterConfig(), 1, notify)
+    backend.connect(platform, Process(), ClusterConfig(), 1, notify)
     stops = model.stop_ids + (codec.turn_end_ids if chat else [])
     # Some tokenizers drop the space at the start of what they decode, so the prompt's last token goes in front.
     context = prompt_ids[-1:] if not chat and "\ufffd" not in codec.decode(prompt_ids[-1:]) else []

@@ -11,11 +11,11 @@ from typing import Any
 from jaxtrain import planner
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.writing import profile_file
 from jaxtrain.job import user_code
-from jaxtrain.paths import expand_home
 from jaxtrain.planner.calibration.fitting import is_measured
 from jaxtrain.planner.calibration.measured import PREDICTED_COLUMNS, trainer_of
-from jaxtrain.storage import profile_file
 
 DEFAULT_CLUSTER = "h100"
 DEFAULT_TOP = 5

@@ -74,7 +74,7 @@ def preview(config: Config, rows: int = DEFAULT_ROWS) -> Preview:
     if not 1 <= rows <= MOST_ROWS:
         raise InputError(f"--rows is {rows}, and must be from 1 to {MOST_ROWS}.")
     from jaxtrain.data import Sources, open_eval_data, open_training_data
-    from jaxtrain.engine.settling import settle_new_run
+    from jaxtrain.engine.running.settling import settle_new_run
 
     sources, summary = Sources(config), list[str]()
     config = settle_new_run(config, sources, summary.append)

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 
 from jaxtrain.config import Config, resolve
 from jaxtrain.config.one_rule import fault_across_rows
-from jaxtrain.engine.culprits import Culprit, origin_of
+from jaxtrain.engine.verifying.culprits import Culprit, origin_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.job import coordination
@@ -188,7 +188,7 @@ def verify(
     A model that does not fit one device, or `memory_gib`, is shrunk first.
     """
     from jaxtrain.data import open_training_data
-    from jaxtrain.engine.shrinking import differences
+    from jaxtrain.engine.verifying.shrinking import differences
     from jaxtrain.huggingface.importing import import_weights
 
     # Only these kernels have an fp32 form.
@@ -245,7 +245,7 @@ def verify(
 
 def fitted(config: Config, memory_gib: float | None = None, updates: bool = False) -> Config:
     """`config`, shrunk if `verify` would run out of memory. `updates`: whether it is to run the optimizer too."""
-    from jaxtrain.engine.shrinking import shrunk
+    from jaxtrain.engine.verifying.shrinking import shrunk
 
     if memory_gib is not None and not memory_gib > 0:
         raise InputError(f"--memory-gib {memory_gib:g} is not above 0. --memory-gib 16 would work.")

@@ -10,11 +10,11 @@ from jaxtrain.checkpoints.resuming import KEPT_KEYS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.sweep_file import Trial
-from jaxtrain.files.yaml_file import dump_yaml
+from jaxtrain.files.reading.yaml_file import dump_yaml
+from jaxtrain.files.storage.exclusion import alone
+from jaxtrain.files.writing import replacing
+from jaxtrain.files.writing.run_files import versioned
 from jaxtrain.planner import write_csv
-from jaxtrain.storage import writing
-from jaxtrain.storage.exclusion import alone
-from jaxtrain.storage.run_files import versioned
 
 Row = dict[str, Any]
 VERSION = 1
@@ -32,13 +32,13 @@ KEYS_WITH_A_COLUMN = frozenset(
     | {"train.micro_batch", "train.recompute", "train.precision"}
 )
 _MARKS = {
-    "results.csv": writing.starting(",".join(FIRST_COLUMNS).encode()),
+    "results.csv": replacing.starting(",".join(FIRST_COLUMNS).encode()),
     "sweep.json": versioned("gpus_per_node"),
     "result.json": versioned("result"),
     "inputs.json": versioned("inputs"),
     "job.json": versioned("job"),
-    "settings.yaml": writing.starting(rb"(version: \d+\n)?mesh:.*^model:"),
-    ".sh": writing.starting(rb"#!/bin/bash\ntrials=\(.* -m jaxtrain\.experiments\.slurm "),
+    "settings.yaml": replacing.starting(rb"(version: \d+\n)?mesh:.*^model:"),
+    ".sh": replacing.starting(rb"#!/bin/bash\ntrials=\(.* -m jaxtrain\.experiments\.slurm "),
 }
 
 
@@ -58,7 +58,7 @@ class SweepFolder:
         return self.path / "trials" / key
 
     def create(self) -> None:
-        writing.check_is_free(self.results, _MARKS[self.results.name])
+        replacing.check_is_free(self.results, _MARKS[self.results.name])
         make_folder(self.path)
         if self.index.exists():
             read_record(self.index)
@@ -71,7 +71,7 @@ class SweepFolder:
         """Writes the config that the trial's process will read."""
         folder = self.trial(trial.key)
         if (folder / LOG).exists() and not (folder / "settings.yaml").exists():
-            raise writing.NotOurs(folder / LOG)
+            raise replacing.NotOurs(folder / LOG)
         make_folder(folder)
         document = trial.document
         assert trial.config
@@ -86,7 +86,7 @@ class SweepFolder:
         return read_record(path)["result"] if path.exists() else None
 
     def forget(self, key: str) -> None:
-        writing.remove_file(self.trial(key) / "result.json", _MARKS["result.json"])
+        replacing.remove_file(self.trial(key) / "result.json", _MARKS["result.json"])
 
     def record(self, key: str, result: Row, ran: Config | None) -> None:
         """`ran` is the config as the run resolved it, which settles a mesh of -1 or `auto`."""
@@ -165,7 +165,7 @@ def make_folder(path: Path) -> None:
 
 
 def replace_file(path: Path, text: str) -> None:
-    writing.write_file(path, text.encode(), _MARKS[".sh" if path.suffix == ".sh" else path.name])
+    replacing.write_file(path, text.encode(), _MARKS[".sh" if path.suffix == ".sh" else path.name])
 
 
 def write_record(path: Path, content: Row) -> None:
@@ -182,5 +182,5 @@ def read_record(path: Path) -> Row:
         ) from None
     if version != VERSION:
         raise InputError(f"{path} has format version {version}, and this release reads {VERSION}. Upgrade jaxtrain.")
-    writing.check_is_free(path, _MARKS[path.name])
+    replacing.check_is_free(path, _MARKS[path.name])
     return record

@@ -13,7 +13,7 @@ from jaxtrain.data.raw.files import MANIFEST, content_digest
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import SweepFolder, read_record, write_record
 from jaxtrain.experiments.sweep_file import Trial
-from jaxtrain.files.remote import RemotePath
+from jaxtrain.files.reading.remote import RemotePath
 from jaxtrain.settings.data import SYNTHETIC, Source
 
 ListFiles = Callable[[], list[Path]]

@@ -16,8 +16,8 @@ from ruamel.yaml.events import ScalarEvent
 
 from jaxtrain.config import Config, MeshShape, load_config, resolve
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.files.yaml_file import read_yaml, yaml_events
-from jaxtrain.paths import exists, expand_home
+from jaxtrain.files.paths import exists, expand_home
+from jaxtrain.files.reading.yaml_file import read_yaml, yaml_events
 from jaxtrain.settings import versions
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.settings.messages import describe, fields_of

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.errors import InputError
@@ -12,12 +12,12 @@ from jaxtrain.experiments.folder import Row, SweepFolder
 from jaxtrain.experiments.predictions import predict_trials
 from jaxtrain.experiments.process import run_trial
 from jaxtrain.experiments.sweep_file import SweepFile, Trial, read_sweep
+from jaxtrain.files.locks import Busy
+from jaxtrain.files.paths import real_path
+from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.job import user_code
-from jaxtrain.locks import Busy
-from jaxtrain.paths import real_path
-from jaxtrain.storage.exclusion import alone
+from jaxtrain.text import Notify
 
-Notify = Callable[[str], None]
 MOST_ANNOUNCED = 8
 
 

@@ -1,1 +1,1 @@
-"""Opens the files that users write: text, YAML, JSON and CSV."""
+"""Paths and locks; `reading` users' files, `writing` jaxtrain's own, and the `storage` of checkpoints. No JAX."""

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json as read_json
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.json_file import read_json as read_json
 from jaxtrain.hub import cache
-from jaxtrain.paths import expand_home
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

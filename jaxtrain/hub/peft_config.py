@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.config_values import Settings, shown
-from jaxtrain.paths import expand_home
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE = "base_model_name_or_path"

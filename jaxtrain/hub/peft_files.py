@@ -11,11 +11,11 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.paths import real_path
+from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.hub.config_values import shown
 from jaxtrain.hub.peft_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
 from jaxtrain.hub.peft_tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
-from jaxtrain.paths import real_path
 from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from typing import Any
 from jaxtrain.config import Config, ModelConfig, load_config
 from jaxtrain.config.huggingface import read_config
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.generation import GENERATION_FILE
 from jaxtrain.hub.peft_config import BASE, CONFIG_FILE
 from jaxtrain.hub.peft_files import SavedLora
 from jaxtrain.huggingface.stored_model import StoredModel
-from jaxtrain.paths import expand_home
 
 
 def describe_origin(

@@ -14,7 +14,8 @@ from jaxtrain.config import ModelConfig
 from jaxtrain.config.huggingface import architecture_of, find_model_type, read_config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.paths import real_path
+from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.hub import model_files
 from jaxtrain.hub.config_values import shown
 from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
@@ -25,7 +26,6 @@ from jaxtrain.huggingface.added_tokens import GrownTable
 from jaxtrain.huggingface.merging import MergedAdapter
 from jaxtrain.huggingface.quantized import FLOATS, Fp8File, widen
 from jaxtrain.huggingface.tensor_names import HEAD, PREFIX, TensorNames, spans_of
-from jaxtrain.paths import real_path
 
 # How a multimodal folder starts the names of its text model's tensors, in transformers 4 and 5.
 _TEXT_MODEL = {"language_model.model.": PREFIX, "model.language_model.": PREFIX, f"language_model.{HEAD}": HEAD}

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 
-from jaxtrain.paths import private_cache, real_path
+from jaxtrain.files.paths import private_cache, real_path
 
 # No program is ever written to this subfolder, so every process always misses. XLA keeps its tuning results there.
 TUNING_ONLY = "tuning-only"

@@ -1,9 +1,11 @@
 """This process's place in its job, read from the environment alone: nothing here imports JAX or opens a socket."""
 
+import contextlib
 import dataclasses
 import os
 import re
 import socket
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -215,3 +217,10 @@ def _number(env: Environment, name: str, default: int | None = None) -> int:
         found = f"{name}={text} is not a whole number" if text else f"{name} is not set"
         raise InputError(f"{found}. The launcher must give each process its rank, from 0, and the number of processes.")
     return int(text)
+
+
+def announce_save(step: int) -> None:
+    """A launcher cannot see the checkpoints. It reads this line, to know that the run makes progress."""
+    if os.environ.get("JAXTRAIN_ANNOUNCE_SAVES"):
+        with contextlib.suppress(OSError):
+            print(f"jaxtrain-saved-step {step}", file=sys.stderr, flush=True)

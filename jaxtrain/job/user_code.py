@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.errors import InputError
+from jaxtrain.files.paths import real_path
 from jaxtrain.job import xla
-from jaxtrain.paths import real_path
 
 
 def import_all(sources: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.methods import attention_check, libraries
 from jaxtrain.methods.lineup import Contest, Lineup, Method
-from jaxtrain.parallel.attention_uses import across, attention_uses
+from jaxtrain.parallel.traced.attention_uses import across, attention_uses
 
 PORTABLE = Method(BlockwiseAttention.name, BlockwiseAttention)
 # cuDNN's offsets into packed rows are 32-bit.

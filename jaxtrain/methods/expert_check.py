@@ -14,7 +14,7 @@ from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.matmul import matmul
 from jaxtrain.methods.attention_check import TOLERANCE
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.exchange import EP, Exchange, Load, Route, in_blocks
+from jaxtrain.parallel.expert.exchange import EP, Exchange, Load, Route, in_blocks
 
 # In blocks: a group of several, an empty one, one that is exactly full and a tiny one; and rows of no group.
 GROUP_SIZES = 2.5, 0, 1, 0.02, 1.5

@@ -12,8 +12,8 @@ from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.ragged_dot import RaggedDot
 from jaxtrain.methods import expert_check, libraries
 from jaxtrain.methods.lineup import Contest, Lineup, Method
-from jaxtrain.parallel import exchange
-from jaxtrain.parallel.expert_sizes import PLAIN_BLOCKS, PLAIN_MATMULS_FROM_ROWS, WIDTH_MULTIPLE
+from jaxtrain.parallel.expert import exchange
+from jaxtrain.parallel.expert.sizes import PLAIN_BLOCKS, PLAIN_MATMULS_FROM_ROWS, WIDTH_MULTIPLE
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.placement import DTYPES
 

@@ -14,11 +14,12 @@ from jaxtrain.kernels.attention import AttentionKernel
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.matmul import choose_matmul
-from jaxtrain.parallel import context, tensor
-from jaxtrain.parallel.exchange import Exchange, in_blocks
-from jaxtrain.parallel.expert_operations import ExpertMethods
-from jaxtrain.parallel.fp8_tensor import Fp8TensorParallel
+from jaxtrain.parallel.context.attention import attend
+from jaxtrain.parallel.expert.exchange import Exchange, in_blocks
+from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.operations import Methods
+from jaxtrain.parallel.tensor.fp8_projections import Fp8TensorParallel
+from jaxtrain.parallel.tensor.projections import OverlappedTensorParallel, TensorParallel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +41,13 @@ class Lineup:
         return config.replace(parallel={"tp_overlap": self.tp_overlap})
 
     def for_layers(self, config: Config) -> Methods:
-        projections = tensor.OverlappedTensorParallel if config.parallel.tp_overlap else tensor.TensorParallel
+        projections = OverlappedTensorParallel if config.parallel.tp_overlap else TensorParallel
         if config.holds_fp8_weights:
             projections = Fp8TensorParallel
-        attend = functools.partial(context.attend, self.attention, config.parallel.context)
+        across_ranks = functools.partial(attend, self.attention, config.parallel.context)
         matmul = choose_matmul(config.train.precision, config.train.fp8_scaling)
         experts = ExpertMethods(self.grouped_matmul, self.exchange, self.halves_from_bytes)
-        return Methods(attend, config.data.seq_len, projections(matmul), experts)
+        return Methods(across_ranks, config.data.seq_len, projections(matmul), experts)
 
     @property
     def compiler_options(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.methods import attention, experts
 from jaxtrain.methods.lineup import Contest, Lineup, Method
-from jaxtrain.parallel.expert_sizes import HALVES_FROM_BYTES
+from jaxtrain.parallel.expert.sizes import HALVES_FROM_BYTES
 
 _NAMING_KEYS = "train.attention", "train.grouped_matmul", "parallel.exchange"
 _PORTABLE = "auto", "blockwise", "loop", "blocks"

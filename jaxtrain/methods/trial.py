@@ -18,17 +18,18 @@ from jaxtrain import schedules
 from jaxtrain.config import Config
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.model.blueprint import Group
-from jaxtrain.parallel import collectives, expert
-from jaxtrain.parallel.expert_sizes import skewed_loads
-from jaxtrain.parallel.layer_costs import trace_costs
-from jaxtrain.parallel.layer_stack import layers_of
+from jaxtrain.parallel import collectives
+from jaxtrain.parallel.data.zero import Zero
+from jaxtrain.parallel.executor.layer_stack import layers_of
+from jaxtrain.parallel.executor.ordering import in_order
+from jaxtrain.parallel.executor.ticks import Turn
+from jaxtrain.parallel.expert import dispatch
+from jaxtrain.parallel.expert.sizes import skewed_loads
 from jaxtrain.parallel.layout import MESH_AXES, Layout
 from jaxtrain.parallel.operations import Tokens
-from jaxtrain.parallel.ordering import in_order
-from jaxtrain.parallel.pipeline import Turn
+from jaxtrain.parallel.pipeline.stacking import Stacking
 from jaxtrain.parallel.placement import DTYPES, Placement, full_precision
-from jaxtrain.parallel.stacking import Stacking
-from jaxtrain.parallel.zero import Zero
+from jaxtrain.parallel.traced.layer_costs import trace_costs
 
 Results = dict[str, Array]
 # Relative to each result's norm. Two right methods round differently in every layer, forward and backward.
@@ -150,10 +151,10 @@ def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Array, dy: Arra
     return results | {"input gradient": dy}
 
 
-def _with_fixed_routing(count: int, experts: expert.Experts, inputs: expert.Inputs, chosen_tc: Array) -> Array:
+def _with_fixed_routing(count: int, experts: dispatch.Experts, inputs: dispatch.Inputs, chosen_tc: Array) -> Array:
     """Skewed, and the same for all methods. A router's near-ties would go another way with each one's rounding."""
     key, choices = jax.random.fold_in(jax.random.key(0), collectives.rank(MESH_AXES)), chosen_tc.shape[1]
     scores_te = jax.random.gumbel(key, (len(chosen_tc), count)) + np.log(skewed_loads(count, 1)[0]).astype(np.float32)
     gates_tc = jax.nn.sigmoid(inputs.x_td[:, :choices]).astype(inputs.gates_tc.dtype)
     fixed_tc = jnp.where(chosen_tc < count, lax.top_k(scores_te, choices)[1], count)
-    return expert.apply_experts(experts, inputs._replace(gates_tc=gates_tc), fixed_tc)
+    return dispatch.apply_experts(experts, inputs._replace(gates_tc=gates_tc), fixed_tc)

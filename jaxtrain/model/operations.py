@@ -3,7 +3,7 @@
 A layer is given some of each row's tokens at the full hidden width, and returns the same. `project_in` trades that for
 all the tokens of its `tp` group and a share of the heads or of the MLP's width; `project_out` trades back. Anything
 else that a layer computes must treat each row, token, head and MLP column by itself, or use `sum_over`.
-`parallel/mixing.py` checks that, with a plain twin of each method in `parallel/plain_operations.py`.
+`parallel/one_rule/mixing.py` checks that, with a plain twin of each method in `parallel/one_rule/plain_operations.py`.
 In the names, b is batch, s sequence, d hidden, f a split width, h heads, k a head's width and c a token's choices.
 """
 

@@ -13,6 +13,8 @@ from jax import Array
 from jaxtrain.errors import InputError, suggest
 
 Role = Literal["embedding", "matrix", "expert", "router", "norm", "bias", "balance_bias", "adapter"]
+Weights = dict[str, Array]
+Reports = dict[str, Array]
 # From what one layer reported in a step to the amount that its weight moves.
 Steering = Callable[[Mapping[str, Array]], Array]
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.files.writing import run_files
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.metrics import Row
-from jaxtrain.storage import run_files
 
 TENSORBOARD_FOLDER = "tensorboard"
 FLOAT32_MAX = 3.4e38

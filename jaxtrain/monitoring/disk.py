@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxtrain.storage import run_files
+from jaxtrain.files.writing import run_files
 
 
 @contextlib.contextmanager

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.files.writing.replacing import in_own_folder, replacing, unused_name, write_file
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.logged_rows import lines_and_rows, lines_of, row_of
 from jaxtrain.monitoring.mending import judge
-from jaxtrain.parallel import flops
-from jaxtrain.storage.writing import in_own_folder, replacing, unused_name, write_file
+from jaxtrain.parallel.traced import flops
 
 Row = dict[str, Any]
 

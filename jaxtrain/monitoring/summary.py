@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.files.paths import expand_home
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.metrics import to_json
-from jaxtrain.paths import expand_home
 from jaxtrain.settings import versions
 
 FILE_NAME = "summary.json"

@@ -10,9 +10,9 @@ from typing import Literal, Self, get_args
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from jaxtrain.errors import InputError
+from jaxtrain.files.writing.replacing import NotOurs
+from jaxtrain.files.writing.run_files import TIMELINE
 from jaxtrain.monitoring import disk
-from jaxtrain.storage.run_files import TIMELINE
-from jaxtrain.storage.writing import NotOurs
 
 FILE_NAME = TIMELINE
 FORMAT_VERSION = 1

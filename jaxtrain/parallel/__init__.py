@@ -1,1 +1,1 @@
-"""One file per strategy of the playbook. These are the only collectives in the package."""
+"""A folder for each axis's strategy; the `executor` that runs them; and what is found by tracing a layer."""

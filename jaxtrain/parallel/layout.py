@@ -7,7 +7,7 @@ import math
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.weights import Weight
-from jaxtrain.parallel.stacking import Place, Stacking, deal_layers, stack_group
+from jaxtrain.parallel.pipeline.stacking import Place, Stacking, deal_layers, stack_group
 from jaxtrain.settings.run import Config
 
 Axes = tuple[str, ...]

@@ -13,10 +13,12 @@ from jaxtrain.kernels.attention import NO_WINDOW, Options, Window
 from jaxtrain.model.adapted import Adapted, take_apart
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.operations import Operations, Parameter, SplitAxis
-from jaxtrain.parallel import collectives, tensor
-from jaxtrain.parallel.expert_operations import ExpertMethods
+from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.parallel import collectives
+from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.layout import RULES, TENSOR
-from jaxtrain.parallel.passes import Reports, Weights
+from jaxtrain.parallel.tensor import sequence
+from jaxtrain.parallel.tensor.projections import TensorParallel
 from jaxtrain.tracing.saving import keep
 
 
@@ -49,7 +51,7 @@ class Methods:
     attend: Attend
     longest_row: int
     """A window of at least this many keys hides nothing, and is left out."""
-    projections: tensor.TensorParallel = dataclasses.field(default_factory=tensor.TensorParallel)
+    projections: TensorParallel = dataclasses.field(default_factory=TensorParallel)
     experts: ExpertMethods = dataclasses.field(default_factory=ExpertMethods)
 
 
@@ -86,12 +88,12 @@ class DeviceOperations(Operations):
 
     @property
     def is_token(self) -> Array:
-        return tensor.own_piece(self._tokens.is_token)
+        return sequence.own_piece(self._tokens.is_token)
 
     def project_in(self, x_bsd: Array, *weights_df: Parameter) -> list[Array]:
         matrices, adapters = zip(*map(take_apart, weights_df), strict=True)
         outs = self._methods.projections.gather_and_project(x_bsd, *matrices)
-        return [_plus_adapter(out, x_bsd, it, tensor.gather_sequence) for out, it in zip(outs, adapters, strict=True)]
+        return [_plus_adapter(out, x_bsd, it, sequence.gather_sequence) for out, it in zip(outs, adapters, strict=True)]
 
     def add_bias_in(self, x_bsf: Array, bias_f: Parameter) -> Array:
         return (x_bsf + _value(bias_f)).astype(x_bsf.dtype)
@@ -99,7 +101,7 @@ class DeviceOperations(Operations):
     def project_out(self, x_bsf: Array, weight_fd: Parameter, bias: Parameter | None = None) -> Array:
         matrix, adapter = take_apart(weight_fd)
         out_bsd = keep(self._methods.projections.project_and_scatter(x_bsf, matrix), "costly")
-        out_bsd = _plus_adapter(out_bsd, x_bsf, adapter, tensor.reduce_scatter_sequence)
+        out_bsd = _plus_adapter(out_bsd, x_bsf, adapter, sequence.reduce_scatter_sequence)
         return out_bsd if bias is None else (out_bsd + _value(bias)).astype(out_bsd.dtype)
 
     def project(self, x: Array, weight: Parameter) -> Array:
@@ -107,7 +109,7 @@ class DeviceOperations(Operations):
         return _plus_adapter(self._methods.projections.matmul(x, matrix), x, adapter, lambda narrow: narrow)
 
     def gather(self, x_bsd: Array) -> Array:
-        return tensor.gather_sequence(x_bsd)
+        return sequence.gather_sequence(x_bsd)
 
     def sum_over(self, axis: SplitAxis, partial: Array) -> Array:
         return keep(collectives.all_reduce(partial, ("cp", *TENSOR) if axis == "sequence" else RULES[axis]), "costly")

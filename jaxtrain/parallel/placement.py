@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.model.token_rows import ROWS
-from jaxtrain.parallel.context import zigzag_order
+from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.layout import BATCH, Axes, Layout
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}

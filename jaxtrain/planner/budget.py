@@ -9,7 +9,7 @@ from typing import Any
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel.flops import attention_flops_by_window, layer_weights_per_token
+from jaxtrain.parallel.traced.flops import attention_flops_by_window, layer_weights_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.candidates import held_fixed
 from jaxtrain.planner.hardware.profiles import Cluster, load_cluster

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxtrain.config import Config, load_config, resolve
 from jaxtrain.errors import InputError
-from jaxtrain.parallel.flops import keys_in_a_full_row, model_flops_per_token
+from jaxtrain.parallel.traced.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.memory import STATE, host_bytes, memory_parts, pinned_bytes, saved_bytes

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from jaxtrain.errors import InputError
-from jaxtrain.paths import expand_home, is_url, real_path
+from jaxtrain.files.paths import expand_home, is_url, real_path
+from jaxtrain.files.place import Place
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.lease import LONGEST_S
 from jaxtrain.settings.section import Count, NonNegative, Positive, Section, Size
-from jaxtrain.storage import place_of
-from jaxtrain.storage.lease import LONGEST_S
-from jaxtrain.storage.place import Place
 
 DEFAULT_MINUTES = 30
 

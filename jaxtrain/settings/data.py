@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.files.opening import UTF8, Encoding
-from jaxtrain.paths import exists
+from jaxtrain.files.paths import exists
+from jaxtrain.files.reading.opening import UTF8, Encoding
 from jaxtrain.settings import number_ranges
 from jaxtrain.settings.lora import as_patterns
 from jaxtrain.settings.section import Length, NonNegative, Section, Size

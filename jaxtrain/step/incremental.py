@@ -15,10 +15,10 @@ from jax.typing import DTypeLike
 from jaxtrain.errors import InputError
 from jaxtrain.kernels.attention import MASKED, Options, Window
 from jaxtrain.model.blueprint import Blueprint, Group
-from jaxtrain.parallel import mixing
-from jaxtrain.parallel.layer_costs import trace_costs
+from jaxtrain.model.weights import Weights
+from jaxtrain.parallel.one_rule import mixing
 from jaxtrain.parallel.operations import Methods, Tokens, run_layer
-from jaxtrain.parallel.passes import Weights
+from jaxtrain.parallel.traced.layer_costs import trace_costs
 
 # For each attention call of a group's layer, the keys and the values: [layers, b, t, g, k].
 GroupCache = list[tuple[Array, Array]]

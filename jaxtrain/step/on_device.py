@@ -9,14 +9,16 @@ from jax import Array
 
 from jaxtrain.kernels.cross_entropy import Objective, TokenLoss
 from jaxtrain.model.token_rows import ROWS
-from jaxtrain.parallel import collectives, pipeline, vocabulary
-from jaxtrain.parallel.layer_stack import Stack, layers_of
+from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.parallel import collectives
+from jaxtrain.parallel.data.zero import Zero
+from jaxtrain.parallel.executor import ticks
+from jaxtrain.parallel.executor.layer_stack import Stack, layers_of
+from jaxtrain.parallel.executor.ticks import Index, Turn
 from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
 from jaxtrain.parallel.operations import Methods, Tokens
-from jaxtrain.parallel.passes import Reports, Weights
-from jaxtrain.parallel.pipeline import Index, Turn
 from jaxtrain.parallel.placement import DTYPES
-from jaxtrain.parallel.zero import Zero
+from jaxtrain.parallel.tensor import vocabulary
 from jaxtrain.schedules import assign_slots
 from jaxtrain.tracing.loops import add_at, at
 
@@ -81,7 +83,7 @@ def run_step(
     )
     last_apart = backward and table.stages == 1 and (reduces or table.micro_batches == 1)
     start = _Carried(stacks, sums, jnp.zeros(2))
-    done = pipeline.run(table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
+    done = ticks.run(table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
 
     summed = {name: total for stack in done.stacks for name, total in stack.sums.items()} | done.outer_sums
     gradients = stage.zero.reduce_all(summed) | {name: g for stack in done.stacks for name, g in stack.reduced.items()}
@@ -102,7 +104,7 @@ def score_tokens(layout: Layout, methods: Methods, master: Weights, batch: Batch
     stage = _ScoringStage(layout, methods, master, micro_batches, None, jnp.zeros(()), defer=table.splits_backward)
     stacks = tuple(layers.start({}, 0, 0) for layers in stage.groups.values())
     start = _Carried(stacks, {}, jnp.zeros(micro_batches["targets"].shape))
-    done = pipeline.run(table, assign_slots(table), stage, start, stage.activations, backward=False, last_apart=False)
+    done = ticks.run(table, assign_slots(table), stage, start, stage.activations, backward=False, last_apart=False)
     return done.losses.reshape(batch["targets"].shape)
 
 

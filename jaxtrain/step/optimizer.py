@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxtrain.config import Config
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel.passes import Weights
+from jaxtrain.model.weights import Weights
 from jaxtrain.settings.rate_warnings import warmup_steps
 from jaxtrain.settings.training import OptimizerConfig
 

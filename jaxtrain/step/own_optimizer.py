@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxtrain.errors import InputError
-from jaxtrain.parallel.passes import Weights
+from jaxtrain.model.weights import Weights
 from jaxtrain.parallel.placement import Placement
 from jaxtrain.settings.training import OptimizerConfig
 from jaxtrain.step import inspection

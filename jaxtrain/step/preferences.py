@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Methods
-from jaxtrain.parallel.passes import Reports, Weights
 from jaxtrain.step.on_device import TOKEN_WEIGHTS, TOKENS, Batch, Totals, score_tokens
 
 Outcome = tuple[Weights, Totals, dict[str, Reports]]

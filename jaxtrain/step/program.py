@@ -15,19 +15,19 @@ from jaxtrain.config import Config, check_layout
 from jaxtrain.errors import InputError
 from jaxtrain.job import xla
 from jaxtrain.methods.lineup import Lineup
-from jaxtrain.parallel.flops import attention_flops_by_window
+from jaxtrain.methods.racing import checked_lineup
+from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.parallel.executor.ordering import in_order
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Methods
-from jaxtrain.parallel.ordering import in_order
-from jaxtrain.parallel.passes import Reports, Weights
 from jaxtrain.parallel.placement import Placement, ReadRows, full_precision, partition
+from jaxtrain.parallel.traced.flops import attention_flops_by_window
 from jaxtrain.step import offloading, preferences
 from jaxtrain.step.loss_scale import LossScale
 from jaxtrain.step.on_device import Batch, Totals, run_step
 from jaxtrain.step.optimizer import BuiltInOptimizer, Shapes, mirrored_weight
 from jaxtrain.step.own_loss import TokenLoss, identify_loss, token_loss
 from jaxtrain.step.own_optimizer import MakeOptimizer, OwnOptimizer
-from jaxtrain.step.racing import checked_lineup
 from jaxtrain.step.spike_guard import SpikeGuard
 
 Metrics = dict[str, Any]

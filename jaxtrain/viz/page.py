@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxtrain.errors import InputError
-from jaxtrain.paths import expand_home
-from jaxtrain.storage import picture_file
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.writing import picture_file
 from jaxtrain.viz.document import frame, render_html
 from jaxtrain.viz.picture import Picture, Rows
 

@@ -11,8 +11,8 @@ import altair as alt
 import vl_convert
 
 from jaxtrain.errors import InputError
-from jaxtrain.paths import expand_home
-from jaxtrain.storage import picture_file
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.writing import picture_file
 from jaxtrain.viz.document import frame, render_html
 
 Rows = list[dict[str, Any]]

@@ -11,7 +11,7 @@ from jaxtrain.config import load_config, read_saved_config, resolve, to_yaml
 from jaxtrain.config.load import SECTIONS
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.sweep_file import read_sweep
-from jaxtrain.files.yaml_file import dump_yaml, parse_yaml
+from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml
 from jaxtrain.planner import load_cluster
 from jaxtrain.settings.messages import fields_of
 from jaxtrain.settings.run import Config
@@ -131,7 +131,7 @@ def test_a_space_that_yaml_does_not_take_for_one_is_named_with_its_line(tmp_path
 
 
 def test_parsing_stops_at_the_limit_on_values(monkeypatch):
-    monkeypatch.setattr("jaxtrain.files.yaml_file.MAX_VALUES", 100)
+    monkeypatch.setattr("jaxtrain.files.reading.yaml_file.MAX_VALUES", 100)
     with capped("a long list"), pytest.raises(InputError, match=r"a\.yaml: holds more than 100 values"):
         parse_yaml("- 1\n" * 250_000, "a.yaml")
 

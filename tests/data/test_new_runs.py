@@ -10,7 +10,7 @@ from jaxtrain import plan
 from jaxtrain.config import load_config
 from jaxtrain.data import Sources, open_training_data, prepare
 from jaxtrain.data.raw import files
-from jaxtrain.engine.settling import settle_new_run
+from jaxtrain.engine.running.settling import settle_new_run
 from jaxtrain.errors import InputError
 from jaxtrain.preview import preview
 from tests.data.helpers import chat, write_ids, write_rows, write_tokenizer

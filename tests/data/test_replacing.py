@@ -12,7 +12,7 @@ import pytest
 from jaxtrain.data import prepare
 from jaxtrain.data.raw.files import find_files
 from jaxtrain.errors import InputError
-from jaxtrain.paths import cache_folder
+from jaxtrain.files.paths import cache_folder
 from tests.data.helpers import as_bytes, chat, open_data, stored, write_ids, write_rows
 from tests.engine.saved_runs import contents
 

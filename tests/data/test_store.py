@@ -13,7 +13,7 @@ from jaxtrain.data.raw import files
 from jaxtrain.data.store.writer import StoreWriter
 from jaxtrain.data.tokenising import job, preparation
 from jaxtrain.errors import InputError
-from jaxtrain.locks import locked
+from jaxtrain.files.locks import locked
 from jaxtrain.prepare import main
 from tests.data.helpers import as_bytes, open_data, prose, read_steps, stored, write_ids, write_rows, write_tokenizer
 

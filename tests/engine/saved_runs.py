@@ -13,8 +13,8 @@ from jaxtrain.checkpoints.folders import list_checkpoints, step_of
 from jaxtrain.checkpoints.run import Bookmark, open_run
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
+from jaxtrain.files.storage.folder import Folder
 from jaxtrain.step.program import StepProgram
-from jaxtrain.storage.folder import Folder
 
 SMALL = (
     *("model.layers=3", "model.hidden=16", "model.heads=4", "model.kv_heads=2", "model.mlp=24"),

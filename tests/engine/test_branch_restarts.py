@@ -6,8 +6,8 @@ import pytest
 
 from jaxtrain.checkpoints.folders import list_checkpoints
 from jaxtrain.errors import InputError
-from jaxtrain.storage import place_of
-from jaxtrain.storage.folder import Folder
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.folder import Folder
 from tests.engine.saved_runs import SUMMARY, Bench, assert_same, flip_byte, largest_file
 from tests.storage.conftest import local_buckets  # noqa: F401
 

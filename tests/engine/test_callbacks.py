@@ -5,8 +5,8 @@ import optax
 import pytest
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.callbacks import Callbacks
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running.callbacks import Callbacks
 from jaxtrain.errors import InputError
 from jaxtrain.job.team import ALONE
 from tests.engine.saved_runs import saved_steps

@@ -15,9 +15,9 @@ from jaxtrain.checkpoints.folders import find_checkpoint, list_checkpoints
 from jaxtrain.checkpoints.manifest import encode_manifest
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
+from jaxtrain.files.place import MANIFEST
+from jaxtrain.files.storage.folder import Folder
 from jaxtrain.job.team import Team
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.place import MANIFEST
 from tests.engine.saved_runs import Bench, assert_same, contents, files_under, flip_byte, largest_file, saved_steps
 
 

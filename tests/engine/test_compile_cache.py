@@ -3,7 +3,8 @@ import math
 import jax
 import pytest
 
-from jaxtrain.job import compile_cache, devices
+from jaxtrain.engine import devices
+from jaxtrain.job import compile_cache
 
 FOLDER, LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 

@@ -7,8 +7,10 @@ import jax
 import pytest
 
 from jaxtrain.config import load_config, resolve
+from jaxtrain.engine import devices
+from jaxtrain.engine.starting import elasticity
 from jaxtrain.errors import InputError
-from jaxtrain.job import coordination, devices, elasticity, xla
+from jaxtrain.job import backend, coordination, xla
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
 from tests.layouts import small_config
@@ -19,7 +21,7 @@ def environment(monkeypatch):
     """A machine with no accelerator, whose variables the test may change."""
     env = {}
     monkeypatch.setattr(os, "environ", env)
-    monkeypatch.setattr(devices, "_GPU_FILES", ())
+    monkeypatch.setattr(backend, "_GPU_FILES", ())
     return env
 
 
@@ -28,7 +30,7 @@ def eight_gpus(monkeypatch):
     gpus = [
         SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", process_index=0, id=n) for n in range(8)
     ]
-    monkeypatch.setattr(devices, "connect", lambda *args: gpus)
+    monkeypatch.setattr(backend, "connect", lambda *args: gpus)
     monkeypatch.setattr(jax, "devices", lambda: gpus)
 
 
@@ -38,7 +40,7 @@ def eight_gpus(monkeypatch):
 def test_the_cpu_simulates_the_mesh_and_says_so(mesh, resolved, lines):
     said = []
     config = devices.start(load_config(mesh=mesh), notify=said.append)
-    assert str(config.mesh) == resolved and len(devices.ordered(config)) == config.mesh.devices
+    assert str(config.mesh) == resolved and len(backend.ordered(config)) == config.mesh.devices
     assert said == [f"No accelerator in use: simulating {config.mesh.devices} devices on the CPU."] * lines
 
 
@@ -102,22 +104,22 @@ def test_a_run_that_could_not_lose_a_node_is_told_at_once(mesh, more, cause, mon
 
 
 def test_platform_rules(environment, monkeypatch, tmp_path):
-    assert devices.choose_platform(None) == "cpu"
+    assert backend.choose_platform(None) == "cpu"
     environment["SLURM_JOB_ID"] = "7"
     with pytest.raises(InputError, match=r"under Slurm.*--platform cpu"):
-        devices.choose_platform(None)
-    assert devices.choose_platform("cpu") == "cpu"
-    monkeypatch.setattr(devices, "_GPU_FILES", (tmp_path,))
-    assert devices.choose_platform(None) == "gpu"
+        backend.choose_platform(None)
+    assert backend.choose_platform("cpu") == "cpu"
+    monkeypatch.setattr(backend, "_GPU_FILES", (tmp_path,))
+    assert backend.choose_platform(None) == "gpu"
     environment["JAX_PLATFORMS"] = "cpu"
-    assert (devices.choose_platform(None), devices.choose_platform("gpu")) == ("cpu", "gpu")
+    assert (backend.choose_platform(None), backend.choose_platform("gpu")) == ("cpu", "gpu")
 
 
 def test_an_unusable_gpu_is_an_error(environment):
     jax.devices()
     try:
         with pytest.raises(InputError, match=r"cannot use a GPU.*--platform cpu"):
-            devices.connect("gpu", Process(), ClusterConfig(), 0)
+            backend.connect("gpu", Process(), ClusterConfig(), 0)
     finally:
         jax.config.update("jax_platforms", "cpu")
     assert "--xla_gpu_enable_latency_hiding_scheduler=true" in environment["XLA_FLAGS"]
@@ -133,7 +135,8 @@ def test_the_users_flags_win(environment):
 @pytest.mark.slow
 def test_a_fresh_process_knows_every_flag_simulates_64_devices_and_caches(tmp_path):
     code = (
-        "from jaxtrain.job import devices, xla; xla.add_xla_flags(xla.gpu_flags(True)); found = devices.simulate(64);"
+        "from jaxtrain.engine import devices; from jaxtrain.job import xla;"
+        "xla.add_xla_flags(xla.gpu_flags(True)); found = devices.simulate(64);"
         "import jax, os; print(len(found), jax.jit(lambda x: x + 1)(1), os.environ['XLA_FLAGS'].count('--'))"
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX", "XLA"))}
@@ -149,9 +152,9 @@ def test_a_fresh_process_knows_every_flag_simulates_64_devices_and_caches(tmp_pa
 def test_a_node_stays_together_when_ranks_are_dealt_out_in_turn(monkeypatch):
     monkeypatch.setattr(coordination, "hosts", lambda: ["b", "a", "b", "a"])
     gpus = [SimpleNamespace(platform="gpu", process_index=n // 2, id=n) for n in range(8)]
-    in_order = devices.by_node(gpus)
+    in_order = backend.by_node(gpus)
     assert [gpu.id for gpu in in_order] == [0, 1, 4, 5, 2, 3, 6, 7]
-    nodes = [devices.node_of(gpu) for gpu in in_order]
+    nodes = [backend.node_of(gpu) for gpu in in_order]
     assert devices.crossing_warning(4, nodes) is None
     assert "tp=4 would stay inside one" in devices.crossing_warning(8, nodes)
     assert "tp=2 would stay inside one" in devices.crossing_warning(4, [0] * 6 + [1] * 6)
@@ -167,6 +170,6 @@ def test_deterministic_sets_its_flags_before_jax_starts_or_says_why_not(monkeypa
 
     monkeypatch.setenv("XLA_FLAGS", flags)
     monkeypatch.setattr(xla, "has_started", lambda: started)
-    monkeypatch.setattr(devices, "connect", connect)
+    monkeypatch.setattr(backend, "connect", connect)
     with pytest.raises(InputError if refusal else ConnectionError, match=refusal or "deterministic_ops=true"):
         devices.start(small_config("dp=1", "train.deterministic=true"), "gpu")

@@ -12,7 +12,7 @@ from jaxtrain.checkpoints import orbax_writing, saver
 from jaxtrain.checkpoints.folders import find_checkpoint, list_checkpoints
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.errors import InputError
 from tests.engine.saved_runs import SMALL, Bench, assert_same, flip_byte, largest_file, logged, saved_steps
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.errors import InputError
 from jaxtrain.monitoring.summary import read_summary
 from jaxtrain.monitoring.timeline import Start, Timeline, read_starts, time_by_use

@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain.analysis import gpu_devices
 from jaxtrain.analysis.gpu_schedule import Schedule, Traffic
-from jaxtrain.analysis.gpu_target import TargetReport, compile_for
+from jaxtrain.engine.gpu_target import TargetReport, compile_for
 from jaxtrain.errors import InputError
 from tests.layouts import small_config
 

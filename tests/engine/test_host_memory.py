@@ -3,9 +3,10 @@ import os
 import pytest
 
 from jaxtrain.config import load_config, resolve
+from jaxtrain.engine.starting import host_memory
+from jaxtrain.engine.starting.host_memory import AT_ONCE, GIB, LIMIT
 from jaxtrain.errors import InputError
-from jaxtrain.job import host_memory, xla
-from jaxtrain.job.host_memory import AT_ONCE, GIB, LIMIT
+from jaxtrain.job import xla
 
 
 def layout(offload):

@@ -10,10 +10,10 @@ import pytest
 from jaxtrain import planner
 from jaxtrain.checkpoints.snapshot import is_random_key
 from jaxtrain.config import load_config
-from jaxtrain.engine import layout_trials
-from jaxtrain.engine.layout_trials import LayoutTrials, chosen_to_differ, name_of
-from jaxtrain.engine.parking import ParkedState
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running import layout_trials
+from jaxtrain.engine.running.layout_trials import LayoutTrials, chosen_to_differ, name_of
+from jaxtrain.engine.running.parking import ParkedState
 from jaxtrain.errors import InputError
 from jaxtrain.step.program import StepProgram
 from tests.layouts import small_config

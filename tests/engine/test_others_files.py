@@ -7,7 +7,7 @@ import pytest
 
 from jaxtrain.config import read_saved_config, to_yaml
 from jaxtrain.errors import InputError
-from jaxtrain.storage import run_files
+from jaxtrain.files.writing import run_files
 from tests.engine.saved_runs import RELEASED, SUMMARY, Bench, contents, rows
 
 THEIRS = {

@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain import planner
 from jaxtrain.config import load_config, resolve
-from jaxtrain.engine.pace import Pace
+from jaxtrain.engine.running.pace import Pace
 from jaxtrain.methods.lineup import Lineup
 
 CONFIG = resolve(load_config("model.preset=llama3-1b", "parallel.zero=3", "train.micro_batch=4", mesh="dp=8"))

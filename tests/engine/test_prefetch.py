@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxtrain.engine.prefetch import DEPTH, Prefetcher
+from jaxtrain.engine.running.prefetch import DEPTH, Prefetcher
 from jaxtrain.errors import InputError
 
 PROGRAM = SimpleNamespace(place_batch=lambda read, rows: read(0, rows))

@@ -10,7 +10,7 @@ from jaxtrain.checkpoints import resuming
 from jaxtrain.checkpoints.run import open_run
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
-from jaxtrain.engine.settling import settle
+from jaxtrain.engine.running.settling import settle
 from jaxtrain.errors import InputError
 from jaxtrain.monitoring.summary import elastic_folder
 from jaxtrain.step.program import StepProgram

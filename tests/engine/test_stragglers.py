@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxtrain.engine import stragglers
-from jaxtrain.engine.stragglers import Pace, Stragglers, slow_ranks
+from jaxtrain.engine.running import stragglers
+from jaxtrain.engine.running.stragglers import Pace, Stragglers, slow_ranks
 from jaxtrain.job.team import Team
 
 USUAL = Pace(step_s=1, host_s=0.01, tflops=600)

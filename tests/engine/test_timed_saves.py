@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain.checkpoints import saver
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from tests.engine.saved_runs import SMALL, Bench, saved_steps
 
 

@@ -10,7 +10,7 @@ from jaxtrain.analysis.estimate.sources import source_line
 from jaxtrain.analysis.estimate.stages import ACTIONS, Stages
 from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.gpu_schedule import Schedule
-from jaxtrain.analysis.gpu_target import whole_tracebacks
+from jaxtrain.engine.gpu_target import whole_tracebacks
 from jaxtrain.step.program import StepProgram
 from tests.estimate.programs import SLOW_MEMORY, computation, matmul, parts, play
 from tests.layouts import small_config
@@ -152,7 +152,7 @@ def sources(*calls):
 def test_skew_lengthens_the_loops_over_the_experts_blocks_and_rounds(trips, more, expected):
     body = computation("f", matmul("m", "%f.square", "%f.square"), *more)
     main = computation("main", f'%y = () while(), body=%f, metadata={{op_name="trips_{trips}/while" stack_frame_id=1}}')
-    calls = sources(("jaxtrain/parallel/expert.py", "apply_experts", 0))
+    calls = sources(("jaxtrain/parallel/expert/dispatch.py", "apply_experts", 0))
     assert parts(play(calls, body, main, routing=Routing((1.2, 1.8), room=1.5))) == expected
 
 
@@ -213,7 +213,7 @@ def test_the_report_sums_to_the_step_and_names_the_line_in_the_users_model():
     assert (found["tokens_per_s_per_gpu"], found["mfu"], found["kernels"]) == pytest.approx((20, 0.4, 3))
     assert [(row["source"], row["calls"]) for row in found["costliest"]] == [
         ("my_family.py:3", 3),
-        ("parallel/passes.py:2", 1),
+        ("parallel/executor/passes.py:2", 1),
     ]
     assert estimate.text().startswith("An estimate, not a measurement") and "1.50 times the model's" in estimate.text()
 

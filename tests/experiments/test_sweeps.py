@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jaxtrain import planner, report
-from jaxtrain.locks import locked
+from jaxtrain.files.locks import locked
 from tests.experiments import scripted_train as endings
 
 TWO_TRIALS = "gpus: 2\ngrid: {parallel.zero: [0, 1]}"

@@ -13,7 +13,7 @@ import transformers
 
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from tests.data import templates
 from tests.data.helpers import chat, prose, write_rows
 from tests.engine.test_exported_tokenizers import SMOLLM2_FILES

@@ -7,8 +7,8 @@ import pytest
 from jaxtrain import planner
 from jaxtrain.analysis.counting import count
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel.flops import hardware_flops_per_token
 from jaxtrain.parallel.layout import Layout
+from jaxtrain.parallel.traced.flops import hardware_flops_per_token
 from jaxtrain.schedules import NAMES
 from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram

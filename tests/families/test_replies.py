@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.families.registry import all_families
 from jaxtrain.generate import generate
 from tests.data.helpers import write_byte_tokenizer, write_rows

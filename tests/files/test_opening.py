@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import CHUNK_BYTES, Encoding, read_lines, read_text
-from jaxtrain.files.yaml_file import dump_yaml, parse_yaml, read_yaml
+from jaxtrain.files.reading.opening import CHUNK_BYTES, Encoding, read_lines, read_text
+from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.planner.calibration.spreadsheet import read_sheet
 
 TEXTS = {

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.seeded_layouts import DEEPSEEK_LITE, GLM_AIR
 from jaxtrain import planner
-from jaxtrain.analysis.gpu_target import compile_for
 from jaxtrain.config import load_config, resolve
+from jaxtrain.engine.gpu_target import compile_for
 
 # The mesh, preset, sequence length, batch, micro-batch, recomputation and ZeRO stage; then any other settings.
 LAYOUTS = {

@@ -6,8 +6,8 @@ import pytest
 
 from jaxtrain.analysis import counting, gpu_devices
 from jaxtrain.analysis.gpu_schedule import Schedule
-from jaxtrain.analysis.gpu_target import compile_for, compile_unrun
 from jaxtrain.config import load_config, resolve
+from jaxtrain.engine.gpu_target import compile_for, compile_unrun
 from jaxtrain.errors import InputError
 from jaxtrain.methods import rule
 from jaxtrain.step.program import StepProgram

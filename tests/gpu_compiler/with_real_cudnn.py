@@ -7,7 +7,8 @@ from benchmarks import real_cudnn
 real_cudnn.pretend_to_have("h100")
 
 from benchmarks.real_cudnn import workspaces  # noqa: E402
-from jaxtrain.analysis import gpu_devices, gpu_target  # noqa: E402
+from jaxtrain.analysis import gpu_devices  # noqa: E402
+from jaxtrain.engine import gpu_target  # noqa: E402
 
 (device,), options = gpu_devices.described_devices("h100", 1), real_cudnn.COMPILER_OPTIONS | gpu_target.SKIP_POLISHING
 cases = [(call, True, False) for call in workspaces.CALLS.values()]

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxtrain
 from jaxtrain.diagnostics.storage_check import check_storage
-from jaxtrain.job import compile_cache, devices
+from jaxtrain.job import backend, compile_cache
 from jaxtrain.job.launchers import find_process
 from jaxtrain.settings.cluster import ClusterConfig
 
@@ -21,7 +21,7 @@ if __name__ == "__main__":
     configure, events, process = compile_cache.configure, [], find_process()
     compile_cache.configure = lambda platform, *rest: configure(sys.argv[1], *rest)
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    mesh = jax.sharding.Mesh(np.array(devices.connect("cpu", process, ClusterConfig(), 2)), ("all",))
+    mesh = jax.sharding.Mesh(np.array(backend.connect("cpu", process, ClusterConfig(), 2)), ("all",))
     rows = jax.sharding.NamedSharding(mesh, jax.P("all"))
     numbers = jax.make_array_from_callback((4,), rows, lambda part: np.arange(4.0)[part])
     total = float(jax.jit(lambda numbers: (numbers * numbers).sum())(numbers))

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtrain.__main__ import main
 from jaxtrain.checkpoints import orbax_writing
 from jaxtrain.checkpoints.writer import REHEARSAL
-from jaxtrain.engine.programs import Programs
+from jaxtrain.engine.running.programs import Programs
 from jaxtrain.job.launchers import find_process
 from jaxtrain.step.program import StepProgram
 from tests.launch.caching import cache_on_every_rank

@@ -16,7 +16,7 @@ import pytest
 
 from jaxtrain.checkpoints.folders import list_checkpoints, step_of
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.monitoring.timeline import read_starts
 from tests.launch import jobs
 from tests.training import SMALL, column

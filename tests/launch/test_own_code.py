@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from tests.engine.saved_runs import saved_steps
 from tests.launch import jobs
 from tests.training import SMALL, column

@@ -11,9 +11,9 @@ import pytest
 
 from jaxtrain.checkpoints.folders import list_checkpoints, step_of
 from jaxtrain.config import load_config
-from jaxtrain.engine.layout_trials import chosen_to_differ, name_of
-from jaxtrain.engine.training import train
-from jaxtrain.job.elasticity import plan_for
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running.layout_trials import chosen_to_differ, name_of
+from jaxtrain.engine.starting.elasticity import plan_for
 from jaxtrain.planner import load_cluster
 from tests.launch import jobs
 from tests.training import EXPERTS, SMALL, column, write_text

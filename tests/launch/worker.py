@@ -19,7 +19,7 @@ import psutil
 
 from jaxtrain import doctor, train
 from jaxtrain.diagnostics import storage_check
-from jaxtrain.job import devices, exits
+from jaxtrain.job import backend, exits
 from jaxtrain.step.program import StepProgram
 from tests.launch.caching import cache_on_every_rank
 
@@ -45,7 +45,7 @@ def run(task):
         stack.enter_context(mock.patch.object(exits, "_PARTING_SECONDS", 10**6))
         stack.enter_context(mock.patch.object(storage_check, "PATIENCE_S", 0))
         if IS_LAST and (version := task.get("last_rank_version")):
-            stack.enter_context(mock.patch.object(devices, "__version__", version))
+            stack.enter_context(mock.patch.object(backend, "__version__", version))
         if IS_LAST and (name := task.get("signal_in")):
             method = getattr(StepProgram, name)
             signalling = lambda *args: os.kill(os.getpid(), signal.SIGTERM) or method(*args)  # noqa: E731

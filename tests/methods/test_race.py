@@ -6,15 +6,14 @@ import types
 import pytest
 
 from jaxtrain.data import open_training_data
-from jaxtrain.engine import programs
+from jaxtrain.engine.running import programs
 from jaxtrain.errors import InputError
+from jaxtrain.files.storage.folder import Folder
 from jaxtrain.job.team import ALONE, Team
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
-from jaxtrain.methods import attention, expert_check, race
+from jaxtrain.methods import attention, expert_check, race, racing
 from jaxtrain.methods.record import FILE_NAME, Record
-from jaxtrain.parallel import exchange
-from jaxtrain.step import racing
-from jaxtrain.storage.folder import Folder
+from jaxtrain.parallel.expert import exchange
 from tests.layouts import small_config
 
 GIB = 2**30

@@ -12,8 +12,8 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_attention import PallasAttention
 from jaxtrain.methods import attention, libraries, rule
 from jaxtrain.methods.attention_check import disagreement
-from jaxtrain.parallel import exchange
-from jaxtrain.step.racing import gpus_of
+from jaxtrain.methods.racing import gpus_of
+from jaxtrain.parallel.expert import exchange
 from tests.layouts import small_config
 
 WIDE = "model.experts=64 model.hidden=128 model.mlp=64 train.precision=bf16 train.global_batch=64"

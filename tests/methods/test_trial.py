@@ -11,11 +11,10 @@ from jaxtrain.job.team import ALONE
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_attention import PallasAttention
 from jaxtrain.kernels.ragged_dot import RaggedDot
-from jaxtrain.methods import attention, rule
+from jaxtrain.methods import attention, racing, rule
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.methods.trial import Trial
-from jaxtrain.parallel import exchange
-from jaxtrain.step import racing
+from jaxtrain.parallel.expert import exchange
 from tests.layouts import small_config
 from tests.parallel.ragged_emulation import ragged_all_to_all_as_documented  # noqa: F401
 

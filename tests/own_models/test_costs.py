@@ -9,7 +9,7 @@ from jaxtrain import planner
 from jaxtrain.analysis.counting import count
 from jaxtrain.config import resolve
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.parallel import layer_costs
+from jaxtrain.parallel.traced import layer_costs
 from jaxtrain.step.program import StepProgram
 from tests.own_models.layers import Kit, config_of, family
 

@@ -11,7 +11,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.families import Family, register
 from jaxtrain.model import MLP, Decoder, Embedding, Head, Layers, RMSNorm, keep, weight
 from jaxtrain.parallel.layout import Layout
-from jaxtrain.parallel.plain_operations import PlainOperations
+from jaxtrain.parallel.one_rule.plain_operations import PlainOperations
 from tests.own_models.layers import Kit, config_of, family
 
 

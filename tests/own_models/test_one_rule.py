@@ -13,8 +13,8 @@ from jaxtrain.engine.verification import compare, verify
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_families, blueprint_of
 from jaxtrain.model import MLP, RMSNorm
+from jaxtrain.parallel.one_rule.packing_check import check_documents_stay_apart
 from jaxtrain.step.incremental import empty_cache
-from jaxtrain.step.packing_check import check_documents_stay_apart
 from jaxtrain.step.program import StepProgram
 from tests.families import own  # noqa: F401  (It registers them.)
 from tests.layouts import answer_of, awkward_batch

@@ -7,16 +7,16 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxtrain.kernels.attention import Options
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
-from jaxtrain.parallel import context
+from jaxtrain.parallel.context import attention
 from tests.layouts import assert_matches, awkward_batch, counts_of, small_config, temp_bytes
 
 VARIANTS = ["ring", "all_gather", "ulysses"]
 
 
 def attend_across(cp, variant, q, k, v, ids, kernel=None):
-    order, spec = context.zigzag_order(q.shape[1], cp), PartitionSpec(None, "cp")
+    order, spec = attention.zigzag_order(q.shape[1], cp), PartitionSpec(None, "cp")
     attend = functools.partial(
-        context.attend, kernel or BlockwiseAttention(), variant, window=None, options=Options(), sinks=None
+        attention.attend, kernel or BlockwiseAttention(), variant, window=None, options=Options(), sinks=None
     )
     mesh = Mesh(jax.devices()[:cp], ("cp",))
     sharded = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.ordering import in_order
+from jaxtrain.parallel.executor.ordering import in_order
 
 AXES = ("ep", "dp")
 

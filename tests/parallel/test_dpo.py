@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.reference_scores import FILE_NAME, load
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
+from jaxtrain.engine.running.reference_scores import FILE_NAME, load
 from jaxtrain.engine.verification import Answer, compare
 from jaxtrain.errors import InputError
+from jaxtrain.files.storage.folder import Folder
 from jaxtrain.step.program import StepProgram
-from jaxtrain.storage.folder import Folder
 from tests.layouts import answer_of, place_weights, placed, random_weights, small_config
 from tests.reference_model import as_tensors, llama_logits, with_tensors
 

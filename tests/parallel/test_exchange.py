@@ -12,9 +12,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import matmul
 from jaxtrain.methods.expert_check import exchange_disagreement
-from jaxtrain.parallel import exchange, expert
-from jaxtrain.parallel.expert_sizes import first_round
-from jaxtrain.parallel.ordering import in_order
+from jaxtrain.parallel.executor.ordering import in_order
+from jaxtrain.parallel.expert import dispatch, exchange
+from jaxtrain.parallel.expert.sizes import first_round
 from tests.parallel.ragged_emulation import ragged_all_to_all_as_documented  # noqa: F401
 from tests.parallel.test_pipeline import unwritten_memory_holds_nan  # noqa: F401
 
@@ -62,7 +62,7 @@ def plainly(inputs, chosen):
 
 
 def on_every_rank(differentiate, experts):
-    on_device = in_order(functools.partial(differentiate, functools.partial(expert.apply_experts, experts)))
+    on_device = in_order(functools.partial(differentiate, functools.partial(dispatch.apply_experts, experts)))
     split = PartitionSpec("ep")
     return jax.jit(jax.shard_map(on_device, mesh=mesh(), in_specs=split, out_specs=split, check_vma=False))
 
@@ -70,12 +70,12 @@ def on_every_rank(differentiate, experts):
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "halves_from_bytes"), [(exchange.in_blocks, np.inf), (exchange.ragged, 0)])
 def test_every_token_reaches_its_experts_whatever_the_routing(method, halves_from_bytes):
-    experts = expert.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, method, halves_from_bytes)
+    experts = dispatch.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, method, halves_from_bytes)
     run, random = on_every_rank(with_gradients, experts), np.random.default_rng(1)
     shapes = (EXPERTS, WIDTH, WIDTH), (SHAPE[0], WIDTH), SHAPE, (SHAPE[0], WIDTH)
     *inputs, d_out = (random.standard_normal(shape, np.float32) for shape in shapes)
     for name, chosen in routings().items():
-        arguments = expert.Inputs(*inputs), chosen.astype(np.int32), d_out
+        arguments = dispatch.Inputs(*inputs), chosen.astype(np.int32), d_out
         found, expected = run(*arguments), jax.jit(with_gradients, static_argnums=0)(plainly, *arguments)
         for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5, equal_nan=False, err_msg=name)
@@ -83,12 +83,14 @@ def test_every_token_reaches_its_experts_whatever_the_routing(method, halves_fro
 
 def test_frozen_experts_pass_on_the_tokens_gradient_in_later_rounds_too():
     def gradients(function, inputs, chosen):
-        return jax.grad(lambda *rest: function(expert.Inputs(inputs.weights, *rest), chosen).sum(), (0, 1))(*inputs[1:])
+        return jax.grad(lambda *rest: function(dispatch.Inputs(inputs.weights, *rest), chosen).sum(), (0, 1))(
+            *inputs[1:]
+        )
 
-    experts = expert.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, exchange.in_blocks, np.inf)
+    experts = dispatch.Experts(compute, EXPERTS // RANKS, BlockLoop().block_size, exchange.in_blocks, np.inf)
     run, random = on_every_rank(gradients, experts), np.random.default_rng(1)
     shapes = (EXPERTS, WIDTH, WIDTH), (SHAPE[0], WIDTH), SHAPE
-    inputs = expert.Inputs(*(random.standard_normal(shape, np.float32) for shape in shapes))
+    inputs = dispatch.Inputs(*(random.standard_normal(shape, np.float32) for shape in shapes))
     chosen = routings()["all to one rank"].astype(np.int32)
     for ours, theirs in zip(run(inputs, chosen), gradients(plainly, inputs, chosen), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5, equal_nan=False)

@@ -10,7 +10,7 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_attention import PallasAttention
 from jaxtrain.methods.attention import uses_of
 from jaxtrain.methods.lineup import Lineup
-from jaxtrain.parallel.flops import keys_in_a_full_row
+from jaxtrain.parallel.traced.flops import keys_in_a_full_row
 from jaxtrain.planner.costs import attention as attention_costs
 from jaxtrain.step.program import StepProgram
 from tests.kernels.cudnn_emulation import EmulatedCudnn

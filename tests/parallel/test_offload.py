@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.config import load_config
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.step.program import StepProgram
 from tests.layouts import assert_matches, small_config, stacks_of
 from tests.training import SMALL, column

@@ -5,8 +5,8 @@ import pytest
 
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.kernels.blockwise_attention import block_size
-from jaxtrain.parallel.flops import hardware_flops_per_token, layer_weights_per_token, model_flops_per_token
-from jaxtrain.parallel.layer_costs import trace_costs
+from jaxtrain.parallel.traced.flops import hardware_flops_per_token, layer_weights_per_token, model_flops_per_token
+from jaxtrain.parallel.traced.layer_costs import trace_costs
 from tests.layouts import assert_matches, counts_of, small_config, temp_bytes
 
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxtrain.parallel import cpu_collectives
+from jaxtrain.parallel.executor import cpu_collectives
 from jaxtrain.step.program import StepProgram
 from tests.layouts import assert_matches, bodies, counts_of, small_config, temp_bytes
 

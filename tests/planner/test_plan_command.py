@@ -9,8 +9,8 @@ import pytest
 from jaxtrain import planner
 from jaxtrain.analysis.estimate.result import Estimate
 from jaxtrain.analysis.estimate.tally import Tally
-from jaxtrain.analysis.gpu_target import TargetReport
 from jaxtrain.engine import compiled_plans
+from jaxtrain.engine.gpu_target import TargetReport
 from jaxtrain.plan import main
 
 HEADER = "model,nodes,dp,tp,pp,zero,micro_batch,micro_batches,seq_len"

@@ -8,7 +8,7 @@ import pytest
 
 from jaxtrain.config import load_config, read_saved_config
 from jaxtrain.convert import convert
-from jaxtrain.engine.training import train
+from jaxtrain.engine.loop import train
 from jaxtrain.errors import InputError
 from jaxtrain.monitoring.summary import default_folder
 from tests.test_untrained_tokens import chosen

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxtrain.storage import bucket, place_of
+from jaxtrain.files.storage import bucket, place_of
 
 
 @pytest.fixture

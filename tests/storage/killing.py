@@ -12,7 +12,7 @@ CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.trun
 # Each process is forked from one that has imported these, and has started neither JAX nor a thread.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    [__name__, "jaxtrain.engine.training", "jaxtrain.checkpoints.run", "jaxtrain.checkpoints.orbax_writing"]
+    [__name__, "jaxtrain.engine.loop", "jaxtrain.checkpoints.run", "jaxtrain.checkpoints.orbax_writing"]
 )
 
 

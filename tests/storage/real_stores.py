@@ -19,8 +19,8 @@ import s3fs
 from jaxtrain import convert, evaluate, generate, prepare
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.errors import InputError, Unreachable
-from jaxtrain.storage import bucket, place_of
-from jaxtrain.storage.place import read
+from jaxtrain.files.place import read
+from jaxtrain.files.storage import bucket, place_of
 from tests.data.helpers import open_data, read_steps, write_rows
 from tests.engine.saved_runs import Bench, assert_same, run_train, saved_steps
 from tests.launch import jobs

@@ -13,9 +13,9 @@ import pytest
 from jaxtrain.checkpoints import manifest, store
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.errors import InputError
-from jaxtrain.storage import lease
-from jaxtrain.storage.folder import Folder
-from jaxtrain.storage.place import MANIFEST, Holder
+from jaxtrain.files.place import MANIFEST, Holder
+from jaxtrain.files.storage import lease
+from jaxtrain.files.storage.folder import Folder
 from tests.storage.test_lease import FILE, STORE
 
 WHOLE = (Path(__file__).parents[1] / "released/stored/experts/checkpoints/step_00000003" / MANIFEST).read_bytes()

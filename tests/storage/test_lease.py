@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxtrain.locks import Busy
-from jaxtrain.storage import lease, place_of
-from jaxtrain.storage.bucket import Bucket
-from jaxtrain.storage.place import Displaced, Holder
+from jaxtrain.files.locks import Busy
+from jaxtrain.files.place import Displaced, Holder
+from jaxtrain.files.storage import lease, place_of
+from jaxtrain.files.storage.bucket import Bucket
 
 STORE = place_of("gs://bucket/run")
 FILE = STORE / lease.FILE_NAME

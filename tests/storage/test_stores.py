@@ -15,9 +15,9 @@ from jaxtrain.config import load_config, read_saved_config
 from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.experiments.folder import SweepFolder
 from jaxtrain.experiments.sweep_file import read_sweep
-from jaxtrain.storage import place_of
-from jaxtrain.storage.bucket import Bucket
-from jaxtrain.storage.place import MANIFEST, read
+from jaxtrain.files.place import MANIFEST, read
+from jaxtrain.files.storage import place_of
+from jaxtrain.files.storage.bucket import Bucket
 from tests.data.helpers import write_tokenizer
 from tests.engine.saved_runs import SMALL, SUMMARY, Bench, assert_same, logged, rows, run_train, saved_steps
 from tests.training import write_text

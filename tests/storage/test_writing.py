@@ -6,8 +6,8 @@ import stat
 import pytest
 
 from jaxtrain import viz
-from jaxtrain.storage import profile_file, run_files, writing
-from jaxtrain.storage.writing import NotOurs, starting
+from jaxtrain.files.writing import profile_file, replacing, run_files
+from jaxtrain.files.writing.replacing import NotOurs, starting
 from tests.engine.saved_runs import RELEASED
 
 OURS = starting(b"ours")
@@ -16,18 +16,18 @@ OURS = starting(b"ours")
 def test_only_a_marked_file_is_replaced_or_removed(tmp_path):
     file = tmp_path / ("n" * 255)
     for content in (b"ours 1", b"ours 2", b"theirs"):
-        writing.write_file(file, content, OURS)
-    for change in (lambda: writing.write_file(file, b"ours", OURS), lambda: writing.remove_file(file, OURS)):
+        replacing.write_file(file, content, OURS)
+    for change in (lambda: replacing.write_file(file, b"ours", OURS), lambda: replacing.remove_file(file, OURS)):
         with pytest.raises(NotOurs, match="Move it away"):
             change()
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == b"theirs"
 
 
 def test_a_file_that_appears_during_the_write_stays_and_so_does_the_old_one_after_a_failure(tmp_path):
-    with pytest.raises(NotOurs), writing.replacing(file := tmp_path / "file", OURS):
+    with pytest.raises(NotOurs), replacing.replacing(file := tmp_path / "file", OURS):
         file.write_bytes(b"theirs")
     file.write_bytes(b"ours")
-    with pytest.raises(KeyboardInterrupt), writing.replacing(file, OURS) as opened:
+    with pytest.raises(KeyboardInterrupt), replacing.replacing(file, OURS) as opened:
         opened.write(b"half")
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == b"ours"
@@ -37,11 +37,11 @@ def test_a_link_a_private_mode_and_a_pipe_all_stay_what_they_are(tmp_path):
     (file := tmp_path / "file").write_bytes(b"ours")
     file.chmod(0o600)
     (link := tmp_path / "link").symlink_to(file)
-    writing.write_file(link, b"ours 2", OURS)
+    replacing.write_file(link, b"ours 2", OURS)
     assert link.is_symlink() and file.read_bytes() == b"ours 2" and stat.S_IMODE(file.stat().st_mode) == 0o600
     os.mkfifo(pipe := tmp_path / "pipe")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        writing.write_file(pipe, b"text", OURS)
+        replacing.write_file(pipe, b"text", OURS)
         assert reader.read() == b"text" and pipe.is_fifo()
 
 

@@ -10,7 +10,7 @@ from jaxtrain import viz
 from jaxtrain.config import load_config, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.job import user_code
-from jaxtrain.parallel.context import zigzag_order
+from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.layout import MESH_AXES, Layout
 from jaxtrain.viz.layouts.holdings import Device
 

@@ -10,8 +10,8 @@ from jaxtrain.analysis.estimate.tally import Tally
 from jaxtrain.analysis.gpu_schedule import Schedule
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import Config
-from jaxtrain.parallel.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.parallel.layout import Layout
+from jaxtrain.parallel.traced.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.planner import Cluster
 from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.planner.hardware.rates import peak_flops

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
 from jaxtrain.analysis.hlo import Instruction
-from jaxtrain.parallel.expert_sizes import LATER_SHARE, busiest_shares, headroom
+from jaxtrain.parallel.expert.sizes import LATER_SHARE, busiest_shares, headroom
 
-EXPERTS_FILE = "parallel/expert.py"
+EXPERTS_FILE = "parallel/expert/dispatch.py"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,13 @@ from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
 from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.parallel.executor.timetable import timetable
 from jaxtrain.parallel.layout import defers_gradient
-from jaxtrain.parallel.timetable import timetable
 from jaxtrain.schedules import Table, assign_slots
 
 PASSES = ("forward", "backward", "weight")
 ACTIONS = (*PASSES, "embed", "head", "embed_gradient")
-# The compiled program names the method of `parallel/pipeline.py` that each instruction came from.
+# The compiled program names the method of `parallel/executor/ticks.py` that each instruction came from.
 METHODS = {f"_Ticks._{action}": action for action in ACTIONS}
 LOOP_OVER_TICKS = "_Ticks.run"
 

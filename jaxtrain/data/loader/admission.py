@@ -26,8 +26,8 @@ from jaxtrain.data.tokenising.preparation import cached_store
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import CONVERT, has_tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.files.remote import path_of
-from jaxtrain.paths import is_url
+from jaxtrain.files.paths import is_url
+from jaxtrain.files.reading.remote import path_of
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
 _RECORDS_PEEKED = 10

@@ -13,8 +13,8 @@ from typing import IO, Any
 from jaxtrain.data.raw.forms import STRUCTURED, known_fields, makes_a_row, no_form
 from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, ReadOptions
 from jaxtrain.errors import InputError
-from jaxtrain.files.csv_header import TOP_LINES, Header, candidates, find_header
-from jaxtrain.files.opening import read_lines
+from jaxtrain.files.reading.csv_header import TOP_LINES, Header, candidates, find_header
+from jaxtrain.files.reading.opening import read_lines
 
 _FENCE = "```"
 _TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "context", "input", "rejected_response")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from jaxtrain.data.raw.data_file import DataFile, sibling
 from jaxtrain.errors import InputError
-from jaxtrain.files.remote import RemotePath
-from jaxtrain.paths import cache_folder, private_cache
-from jaxtrain.storage.exclusion import alone
+from jaxtrain.files.paths import cache_folder, private_cache
+from jaxtrain.files.reading.remote import RemotePath
+from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.text import size
 
 _BLOCK_BYTES = 64 << 20

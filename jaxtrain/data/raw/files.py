@@ -14,7 +14,7 @@ from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile, Format, sibling
 from jaxtrain.data.raw.folder_contents import NOT_DATA, LeftOut, beside_the_data, named_as_held_out, other_splits
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.errors import InputError
-from jaxtrain.files.remote import RemotePath, path_of
+from jaxtrain.files.reading.remote import RemotePath, path_of
 from jaxtrain.settings.data import BUILT_IN
 
 MANIFEST = "store.json"

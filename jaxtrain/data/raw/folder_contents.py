@@ -10,7 +10,7 @@ from jaxtrain.data.raw.csv_rows import is_other_table
 from jaxtrain.data.raw.data_file import DataFile, sibling
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.reading.json_file import read_json
 
 NOT_DATA = "not data"
 _ABOUT_THE_DATA = re.compile(

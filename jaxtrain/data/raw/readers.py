@@ -27,7 +27,7 @@ from jaxtrain.data.raw.records import (
     Unused,
 )
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import read_lines
+from jaxtrain.files.reading.opening import read_lines
 from jaxtrain.settings.data import TextDocuments
 
 MAX_DEPTH = 64

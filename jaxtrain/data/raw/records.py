@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import UTF8, Encoding
+from jaxtrain.files.reading.opening import UTF8, Encoding
 from jaxtrain.settings.data import BadRows, Droppable, TextDocuments
 
 NO_LOSS = -100

@@ -12,7 +12,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32  # The same sums as zlib's, ten times as fast.
 
 from jaxtrain.data.store.shards import MappedArray, kept_open
-from jaxtrain.storage.writing import in_own_folder, replacing
+from jaxtrain.files.writing.replacing import in_own_folder, replacing
 
 # About a short row. It divides a page of memory, so checking a row touches no page that reading it does not.
 BLOCK_BYTES = 1024

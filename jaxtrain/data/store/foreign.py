@@ -12,7 +12,7 @@ from jaxtrain.data.raw.files import content_digest
 from jaxtrain.data.raw.records import NO_LOSS
 from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import read_text
+from jaxtrain.files.reading.opening import read_text
 
 # The magic string, version, type code, number of sequences and number of document marks. After them come each
 # sequence's length (int32), each one's offset in bytes (int64), and each document's first sequence (int64).

@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxtrain.data.raw.files import MANIFEST, SUCCESSOR
 from jaxtrain.data.store.token_store import ENDS, OWN_FILES, TOKENIZER, is_manifest, read_manifest
 from jaxtrain.errors import InputError
-from jaxtrain.storage.writing import DRAFT, NotOurs, flush, sample_of
+from jaxtrain.files.writing.replacing import DRAFT, NotOurs, flush, sample_of
 
 UNDER_WAY = ".jaxtrain-next"
 

@@ -28,7 +28,7 @@ from jaxtrain.data.raw.files import MANIFEST, counted
 from jaxtrain.data.store.blocks import Checked, checksums_name, checksums_size
 from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
-from jaxtrain.storage.writing import in_own_folder, starting, write_file
+from jaxtrain.files.writing.replacing import in_own_folder, starting, write_file
 
 VERSION = 4
 # It lists every input file, of which this allows over a million.

@@ -22,8 +22,8 @@ from jaxtrain.data.tokenising.progress_bar import ProgressBar, tell
 from jaxtrain.data.tokenising.record_arrays import Encoded, encode_records, with_chats_rendered
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
+from jaxtrain.files.writing.replacing import NotOurs, in_own_folder, write_file
 from jaxtrain.settings.data import BYTES
-from jaxtrain.storage.writing import NotOurs, in_own_folder, write_file
 
 BATCH_CHARACTERS = 1 << 20
 # While the library's threads encode one batch on every core, Python reads the next and unpacks the last.

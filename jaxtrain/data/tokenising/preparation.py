@@ -21,12 +21,12 @@ from jaxtrain.data.tokenising.job import Job
 from jaxtrain.data.tokenising.progress_bar import tell
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.files.opening import UTF8
-from jaxtrain.locks import Busy
-from jaxtrain.paths import cache_folder, local_folder, private_cache, real_path
+from jaxtrain.files.locks import Busy
+from jaxtrain.files.paths import cache_folder, local_folder, private_cache, real_path
+from jaxtrain.files.reading.opening import UTF8
+from jaxtrain.files.storage.exclusion import alone
+from jaxtrain.files.writing.replacing import remove_drafts
 from jaxtrain.settings.data import BUILT_IN, BYTES, BadRows, TextDocuments, absolute
-from jaxtrain.storage.exclusion import alone
-from jaxtrain.storage.writing import remove_drafts
 
 # A larger store is too much work to discard because a file was touched.
 REMADE_UNASKED_TOKENS = 100_000_000

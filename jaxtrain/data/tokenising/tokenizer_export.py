@@ -16,7 +16,7 @@ from jaxtrain.data.tokenising.tokenizer_files import (
     read_tokenizer_files,
     write_files,
 )
-from jaxtrain.files.json_file import read_json
+from jaxtrain.files.reading.json_file import read_json
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

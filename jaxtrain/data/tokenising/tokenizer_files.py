@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.json_file import read_json
-from jaxtrain.files.opening import read_text
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.json_file import read_json
+from jaxtrain.files.reading.opening import read_text
 from jaxtrain.hub import cache
-from jaxtrain.paths import expand_home
 from jaxtrain.settings.data import PLAIN_TEMPLATE
 
 MAX_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxtrain.config import Config, MeshShape, load_config
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import all_presets
-from jaxtrain.files.opening import UTF8
+from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.planner.calibration.spreadsheet import EMPTY, Row, Sheet, read_sheet
 from jaxtrain.settings.mesh import AXES
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain.errors import InputError
-from jaxtrain.files.csv_header import TOP_LINES, clean, find_header
-from jaxtrain.files.opening import UTF8, Encoding, read_text
+from jaxtrain.files.reading.csv_header import TOP_LINES, clean, find_header
+from jaxtrain.files.reading.opening import UTF8, Encoding, read_text
 
 MAX_BYTES = 64 << 20
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -12,7 +12,7 @@ from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.blockwise_attention import attention_blocks, blocks_met, blocks_met_after_halo
 from jaxtrain.methods import attention, rule
 from jaxtrain.methods.lineup import Contest
-from jaxtrain.parallel.attention_uses import attention_uses
+from jaxtrain.parallel.traced.attention_uses import attention_uses
 from jaxtrain.planner.costs.groups import Heads, Layers
 from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.shards import FP32

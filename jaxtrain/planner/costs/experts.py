@@ -9,7 +9,7 @@ import numpy as np
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.weights import Weight
-from jaxtrain.parallel.expert_sizes import (
+from jaxtrain.parallel.expert.sizes import (
     HALVES_FROM_BYTES,
     KERNEL_BLOCK,
     PLAIN_BLOCKS,

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxtrain import schedules
 from jaxtrain.model.blueprint import Group
-from jaxtrain.parallel.layer_costs import Amount, Costs, LayerCosts, Product
-from jaxtrain.parallel.stacking import deal_layers, stack_group
+from jaxtrain.parallel.pipeline.stacking import deal_layers, stack_group
+from jaxtrain.parallel.traced.layer_costs import Amount, Costs, LayerCosts, Product
 from jaxtrain.planner.costs import experts
 from jaxtrain.planner.costs.distinct import looked_up
 from jaxtrain.planner.costs.shards import Shards, shards_of

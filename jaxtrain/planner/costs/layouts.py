@@ -12,7 +12,7 @@ from jaxtrain import schedules
 from jaxtrain.config import Config, ModelConfig
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
-from jaxtrain.parallel.zero import is_held_in_fp8
+from jaxtrain.parallel.data.zero import is_held_in_fp8
 from jaxtrain.planner.costs import pipelines
 from jaxtrain.planner.costs.groups import Layers
 from jaxtrain.planner.costs.shards import FP32, Shards, shards_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxtrain.parallel.layer_costs import Extent, Product
+from jaxtrain.parallel.traced.layer_costs import Extent, Product
 from jaxtrain.planner.costs import experts
 from jaxtrain.planner.costs.distinct import distinct
 from jaxtrain.planner.costs.groups import Layers

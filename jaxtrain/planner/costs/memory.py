@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jaxtrain.parallel.layer_costs import Amount
+from jaxtrain.parallel.traced.layer_costs import Amount
 from jaxtrain.planner.costs import attention, experts
 from jaxtrain.planner.costs.groups import Layers
 from jaxtrain.planner.costs.layouts import Layouts

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxtrain.model.blueprint import Blueprint, Group
-from jaxtrain.parallel import mixing
-from jaxtrain.parallel.layer_costs import USUAL_LENGTH, LayerCosts, trace_costs
 from jaxtrain.parallel.layout import axes_split_by_tp
+from jaxtrain.parallel.one_rule import mixing
+from jaxtrain.parallel.traced.layer_costs import USUAL_LENGTH, LayerCosts, trace_costs
 
 
 class Figures(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.files.yaml_file import dump_yaml, parse_yaml, read_yaml
-from jaxtrain.paths import expand_home
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
+from jaxtrain.files.writing import profile_file
 from jaxtrain.planner.hardware.kernel_rates import H100_MEMORY_GBPS, H100_TFLOPS, KernelRates
 from jaxtrain.settings.messages import describe
 from jaxtrain.settings.section import NonNegative, Positive, Section, Size
-from jaxtrain.storage import profile_file
 
 GIB = 2**30
 VERSION = 3

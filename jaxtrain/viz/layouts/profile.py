@@ -2,7 +2,7 @@
 
 import re
 
-from jaxtrain.analysis.gpu_target import TargetReport
+from jaxtrain.engine.gpu_target import TargetReport
 from jaxtrain.errors import InputError
 from jaxtrain.viz.layouts.canvas import Canvas
 from jaxtrain.viz.picture import BLUE, MUTED, ORANGE, Picture, heading

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxtrain.errors import InputError
-from jaxtrain.paths import expand_home, real_path
+from jaxtrain.files.paths import expand_home, real_path
 from jaxtrain.viz.page import Page
 from jaxtrain.viz.reports.curves import MOST_RUNS
 from jaxtrain.viz.reports.run_page import run_page

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.files.yaml_file import dump_yaml
+from jaxtrain.files.reading.yaml_file import dump_yaml
 from jaxtrain.viz.page import Column, Page
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.runs import Run, on_one_axis, read_runs

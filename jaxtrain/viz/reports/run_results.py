@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.files.opening import UTF8
-from jaxtrain.paths import expand_home
+from jaxtrain.files.paths import expand_home
+from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.viz.page import Column, Page, Tally
 from jaxtrain.viz.picture import Picture, Rows
 from jaxtrain.viz.reports import curves, run_charts

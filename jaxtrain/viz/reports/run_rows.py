@@ -10,8 +10,8 @@ from jaxtrain import planner
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.files.opening import UTF8
-from jaxtrain.parallel import flops
+from jaxtrain.files.reading.opening import UTF8
+from jaxtrain.parallel.traced import flops
 from jaxtrain.planner.calibration.spreadsheet import Row as SheetRow
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.viz.picture import Rows

@@ -3,21 +3,21 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.checkpoints import lineage
 from jaxtrain.errors import InputError
-from jaxtrain.files.yaml_file import read_yaml
+from jaxtrain.files.paths import real_path
+from jaxtrain.files.reading.yaml_file import read_yaml
+from jaxtrain.files.storage import place_of
 from jaxtrain.monitoring import timeline
-from jaxtrain.paths import real_path
-from jaxtrain.storage import place_of
+from jaxtrain.text import Notify
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.curves import Event, Series
 from jaxtrain.viz.reports.history import History, read_history
 
-Notify = Callable[[str], None]
 METRICS_FILE, CONFIG_FILE = "metrics.jsonl", "config.yaml"
 
 

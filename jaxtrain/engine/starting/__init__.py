@@ -1,0 +1,1 @@
+"""What a run asks of the planner before JAX starts."""

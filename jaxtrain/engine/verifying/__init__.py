@@ -1,0 +1,1 @@
+"""What `verify` does when a model is too large, or a layout differs."""

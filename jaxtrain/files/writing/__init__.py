@@ -1,0 +1,1 @@
+"""Writes jaxtrain's own files, and knows them from other programs'."""

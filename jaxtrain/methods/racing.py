@@ -1,0 +1,55 @@
+"""Sets up the race of methods for a config on its devices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.config import Config
+from jaxtrain.job import coordination, xla
+from jaxtrain.job.backend import groups_stay_inside_nodes, node_of
+from jaxtrain.job.team import ALONE, Team
+from jaxtrain.methods import rule
+from jaxtrain.methods.lineup import Lineup
+from jaxtrain.methods.race import Race
+from jaxtrain.methods.trial import Trial
+
+
+def gpus_of(config: Config, devices: Sequence[Any]) -> rule.Gpus | None:
+    """None for other kinds of device. GPUs that are only described, for compiling, have a process for each node."""
+    if devices[0].platform not in ("gpu", "cuda"):
+        return None
+    nodes = list(map(node_of, devices)) if _are_present(devices) else [device.process_index for device in devices]
+    group = config.mesh.ep * config.mesh.cp * config.mesh.tp
+    return rule.Gpus(float(devices[0].compute_capability), groups_stay_inside_nodes(group, nodes))
+
+
+def memory_of(devices: Sequence[Any], team: Team) -> float:
+    """The bytes that XLA's pool has on the smallest device; infinite where it has no pool, as on a CPU."""
+    own = [(it.memory_stats() or {}).get("bytes_limit") for it in devices if it.process_index == jax.process_index()]
+    return min((limit for theirs in team.gather(own) for limit in theirs if limit), default=math.inf)
+
+
+def race_of(config: Config, devices: Sequence[Any], segments: Callable[[], np.ndarray], team: Team) -> Race:
+    """Not yet run. See `Trial` for `segments`."""
+    contests = rule.contests_of(config, gpus_of(config, devices))
+    options = xla.compiler_options(devices[0].platform, config.train.precision)
+    return Race(contests, Trial(config, devices, segments), options, memory_of(devices, team), team.gather)
+
+
+def checked_lineup(config: Config, devices: Sequence[Any]) -> tuple[Lineup, list[str]]:
+    """The usual methods that pass their check, untimed, and notices for the user."""
+    if not (contests := rule.contests_of(config, gpus_of(config, devices))):
+        return rule.twins(contests), []
+    is_shared = any(device.process_index != jax.process_index() for device in devices)
+    three_documents = 1 + 3 * np.arange(config.data.seq_len)[None] // config.data.seq_len
+    segments = three_documents if config.rows_hold_many_documents else np.ones_like(three_documents)
+    race = race_of(config, devices, lambda: segments, coordination.all_processes() if is_shared else ALONE)
+    race.run(timed=False, kept={})
+    return race.lineup, race.notices
+
+
+def _are_present(devices: Sequence[Any]) -> bool:
+    return devices[0] in jax.devices()

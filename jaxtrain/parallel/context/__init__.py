@@ -1,0 +1,1 @@
+"""Context parallelism: a row's tokens are split over the ranks."""

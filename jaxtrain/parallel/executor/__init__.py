@@ -1,0 +1,1 @@
+"""Runs a schedule's ticks, and in each the passes of a stage's layers."""

@@ -1,0 +1,217 @@
+"""The one executor. It runs any schedule's table; plain gradient accumulation is the table of a single stage.
+
+Each tick is: head · embed · backward · weight · receive activations · forward · receive gradients · embed_gradient.
+One loop runs the ticks, and each action sits in a loop of zero or one trip, so the program holds one copy of each.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxtrain.parallel import collectives
+from jaxtrain.parallel.executor.timetable import Columns, timetable, wires
+from jaxtrain.schedules import Slots, Table
+from jaxtrain.tracing import loops
+
+PP = ("pp",)
+Index = Array | int
+
+
+class Turn(NamedTuple):
+    """The arguments of one pass over a chunk of layers."""
+
+    micro_batch: Index
+    chunk: Index
+    saved: Index
+    """The slot for what forward saves."""
+    deferred: Index
+    """The slot for what backward leaves to the weight pass."""
+    next_chunk: Index
+    """Of this stage's next pass, so that ZeRO-3 can gather that pass's first layer ahead."""
+    next_is_backward: Index
+    active: Array | None
+    """In an aligned table, False where the stage has no work but runs the pass anyway, since the pass holds a
+    `ppermute` that every stage must enter. Such a turn must change nothing. None in other tables."""
+    last: bool
+    """Whether there is one stage and this is its last backward, after which a layer's gradient is complete."""
+
+
+class Stage(Protocol):
+    """The work that the executor calls for. `state` is the stage's own.
+
+    Each stage holds part of the vocabulary, so `embed` and `head` return a share, which the executor sums over stages.
+    """
+
+    def embed(self, micro_batch: Index) -> Array:
+        """A share of the first layer's input."""
+
+    def forward(self, state: Any, turn: Turn, x: Array) -> tuple[Any, Array]: ...
+
+    def head(self, state: Any, micro_batch: Index, x: Array) -> tuple[Any, Array | None]:
+        """A share of the gradient of the last layer's output; None when evaluating."""
+
+    def backward(self, state: Any, turn: Turn, dy: Array) -> tuple[Any, Array]: ...
+
+    def weight(self, state: Any, turn: Turn) -> Any: ...
+
+    def embed_gradient(self, state: Any, micro_batch: Index, dx: Array) -> Any: ...
+
+
+class _Carry(NamedTuple):
+    state: Any
+    forward_inbox: Array
+    backward_inbox: Array
+    y: Array
+    """The latest forward result. It is sent in the next tick, to travel during the backward work."""
+    dx: Array
+
+
+def run(
+    table: Table, slots: Slots, stage: Stage, state: Any, x: jax.ShapeDtypeStruct, *, backward: bool, last_apart: bool
+) -> Any:
+    """Runs the table over activations shaped like `x`. With `last_apart`, the last tick gets code of its own."""
+    columns = timetable(table, slots, backward)
+
+    def unwritten(*count: int) -> Array:
+        return loops.unwritten((*count, *x.shape), x.dtype)
+
+    carry = _Carry(
+        state,
+        unwritten(slots.forward_inbox.depth),
+        unwritten(slots.backward_inbox.depth),
+        y=unwritten(),
+        dx=unwritten(),
+    )
+    spans = [slice(None, -1), slice(-1, None)] if last_apart else [slice(None)]
+    for span in spans:
+        ticks = _Ticks(table, slots, stage, {name: column[span] for name, column in columns.items()}, span.start == -1)
+        carry = ticks.run(carry)
+    return carry.state
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ticks:
+    table: Table
+    slots: Slots
+    stage: Stage
+    columns: Columns
+    last: bool
+
+    def run(self, carry: _Carry) -> _Carry:
+        """A column that holds one value becomes a Python int, so that its conditions vanish from the program."""
+        columns = dict(self.columns)
+        for kind in ("forward", "backward", "weight"):
+            if kind in columns:
+                own = columns[kind]
+                columns[f"{kind}.runs"] = (
+                    np.broadcast_to(own.max(1, keepdims=True), own.shape) if self.table.aligned else own
+                )
+        fixed = {name: int(column[0, 0]) for name, column in columns.items() if (column == column[0, 0]).all()}
+        chances = {name: float(column.mean()) for name, column in columns.items()}
+        varying = [name for name in columns if name not in fixed]
+        if not varying and len(columns["forward"]) == 1:
+            return self._tick(carry, fixed, chances)
+        entries = np.stack([columns[name] for name in varying] or [columns["forward"]], axis=-1)
+        mine = loops.at(jnp.asarray(entries.astype(np.min_scalar_type(entries.max()))), collectives.rank(PP), axis=1)
+
+        def tick(carry: _Carry, row: Array) -> tuple[_Carry, None]:
+            values = {name: row[index].astype(jnp.int32) for index, name in enumerate(varying)}
+            return self._tick(carry, fixed | values, chances), None
+
+        return lax.scan(tick, carry, mine)[0]
+
+    def _tick(self, carry: _Carry, row: dict[str, Any], chances: dict[str, float]) -> _Carry:
+        def when(name: str, action: Callable[[_Carry, dict[str, Any]], _Carry], carry: _Carry) -> _Carry:
+            return loops.when(row.get(name, 0), lambda carry: action(carry, row), carry, chance=chances.get(name, 0))
+
+        carry = when("head", self._head, carry)
+        carry = when("embed", self._embed, carry)
+        # Sends keep clear of the all-reduces over `pp`: two collectives at once among the same GPUs can deadlock.
+        if self.table.stages > 1:
+            y, (forward, backward) = collectives.during(carry.y, (carry.forward_inbox, carry.backward_inbox))
+            carry = carry._replace(y=y, forward_inbox=forward, backward_inbox=backward)
+        arriving = self._send("forward", carry.y, row)
+        carry = when("backward.runs", self._backward, carry)
+        arriving, dx = collectives.during(arriving, carry.dx)
+        carry, returning = carry._replace(dx=dx), self._send("backward", dx, row)
+        carry = when("weight.runs", self._weight, carry)
+        carry = carry._replace(forward_inbox=_receive(carry.forward_inbox, arriving, row))
+        if chances.get("forward.runs") == 1 and 0 < chances.get("backward.runs", 0) < 1:
+            # Nothing else puts this forward after the backward, so XLA would copy the saved values that it overwrites.
+            inbox, dx = collectives.during(carry.forward_inbox, carry.dx)
+            carry = carry._replace(forward_inbox=inbox, dx=dx)
+        carry = when("forward.runs", self._forward, carry)
+        returning, (y, dx) = collectives.during(returning, (carry.y, carry.dx))
+        carry = carry._replace(y=y, dx=dx, backward_inbox=_receive(carry.backward_inbox, returning, row))
+        return when("embed_gradient", self._embed_gradient, carry)
+
+    def _send(self, kind: str, value: Array, row: dict[str, Any]) -> dict[str, Array]:
+        """Outside every condition: a `ppermute` that some stages skip would deadlock."""
+        names = {wire: f"{kind}<{wire}>" for wire in wires(self.table, kind)}
+        return {name: collectives.shift(value, PP, wire) for wire, name in names.items() if name in row}
+
+    def _turn(self, kind: str, row: dict[str, Any]) -> Turn:
+        turn = Turn(**{name: row.get(f"{kind}.{name}", 0) for name in Turn._fields[:6]}, active=None, last=self.last)
+        if not self.table.aligned:
+            return turn
+        # A stage with nothing to do works in a spare slot at the end of each buffer.
+        active = jnp.asarray(row[kind], bool)
+        return turn._replace(
+            active=active,
+            saved=jnp.where(active, turn.saved, self.slots.activations.depth),
+            deferred=jnp.where(active, turn.deferred, self.slots.deferred.depth),
+        )
+
+    def _from_stage(self, place: int, value: Array) -> Array:
+        """Gives every stage the value that the stage holding that group of layers has."""
+        if self.table.stages == 1:
+            return value
+        return collectives.all_reduce(jnp.where(collectives.rank(PP) == self.table.placement[place][0], value, 0), PP)
+
+    def _to_stage(self, place: int, inbox: Array, slot: Index, share: Array) -> Array:
+        here = collectives.rank(PP) == self.table.placement[place][0]
+        return _put_if(here, inbox, slot, collectives.all_reduce(share, PP))
+
+    def _embed(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        share = self.stage.embed(row["embed.micro_batch"])
+        return carry._replace(forward_inbox=self._to_stage(0, carry.forward_inbox, row["embed.slot"], share))
+
+    def _forward(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        x = loops.at(carry.forward_inbox, row["forward.inbox"])
+        state, y = self.stage.forward(carry.state, self._turn("forward", row), x)
+        return carry._replace(state=state, y=y)
+
+    def _head(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        state, share = self.stage.head(carry.state, row["head.micro_batch"], self._from_stage(-1, carry.y))
+        if share is not None:
+            carry = carry._replace(backward_inbox=self._to_stage(-1, carry.backward_inbox, row["head.slot"], share))
+        return carry._replace(state=state)
+
+    def _backward(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        dy = loops.at(carry.backward_inbox, row["backward.inbox"])
+        state, dx = self.stage.backward(carry.state, self._turn("backward", row), dy)
+        return carry._replace(state=state, dx=dx)
+
+    def _weight(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        return carry._replace(state=self.stage.weight(carry.state, self._turn("weight", row)))
+
+    def _embed_gradient(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
+        dx = self._from_stage(0, carry.dx)
+        return carry._replace(state=self.stage.embed_gradient(carry.state, row["embed_gradient.micro_batch"], dx))
+
+
+def _receive(inbox: Array, messages: dict[str, Array], row: dict[str, Any]) -> Array:
+    for name, message in messages.items():
+        inbox = _put_if(row[name], inbox, row[f"{name}.slot"], message)
+    return inbox
+
+
+def _put_if(condition: Array | int, buffer: Array, slot: Index, value: Array) -> Array:
+    if isinstance(condition, int):
+        return loops.put_at(buffer, slot, value) if condition else buffer
+    return loops.put_at(buffer, slot, jnp.where(condition, value, loops.at(buffer, slot)))

@@ -1,0 +1,1 @@
+"""A layer's FLOPs, bytes and attention calls, counted from its trace with no device."""

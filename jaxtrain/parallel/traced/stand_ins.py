@@ -1,0 +1,95 @@
+"""What `layer_costs` traces in place of attention and of the exchange of experts' rows."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+
+from jaxtrain.kernels.attention import NO_WINDOW, Mask, Options
+from jaxtrain.kernels.blocks import Blocks
+from jaxtrain.kernels.grouped_matmul import BlockLoop
+from jaxtrain.kernels.matmul import Matmul
+from jaxtrain.parallel.expert import dispatch
+from jaxtrain.parallel.expert.operations import ExpertMethods
+from jaxtrain.tracing.saving import keep
+
+# Primes, so that a size shows whether it grows with the tokens or with the experts' rows.
+TOKENS, ROWS = 10_007, 10_009
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCall:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    windows: tuple[int, ...]
+    """Of each layer of the group; `NO_WINDOW` where it has none."""
+    options: Options
+
+
+stand_in = Primitive("stand_in")
+stand_in.multiple_results = True
+stand_in.def_abstract_eval(lambda like, *_, kind, results: [like.update(shape=s, dtype=d) for s, d in results])
+
+
+def _opaque(kind: str, operands: Iterable[Array], *results: Any) -> list[Array]:
+    return stand_in.bind(*operands, kind=kind, results=tuple((x.shape, x.dtype) for x in results))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2, 3))
+def _move(kind: str, x: Array, rows_before: int, rows_after: int) -> Array:
+    return _opaque(kind, [x], jax.ShapeDtypeStruct((rows_after, x.shape[1]), x.dtype))[0]
+
+
+_move.defvjp(
+    lambda kind, x, before, after: (_move(kind, x, before, after), None),
+    lambda kind, before, after, _, d_out: (_move(kind, d_out, after, before),),
+)
+
+
+class _WithOneExpert(BlockLoop):
+    def __call__(self, matmul: Matmul, x: Array, stacks: list[Array], blocks: Blocks, hidden_axis: int) -> list[Array]:
+        return [matmul(x, stack[0]) for stack in stacks]
+
+
+class StandIns:
+    """An attention kernel and an exchange of rows that only take notes."""
+
+    name = "stand-in"
+
+    def __init__(self, layers: int) -> None:
+        self.calls: list[AttentionCall] = []
+        self.assignments, self._layers = 0, layers
+
+    def forward(self, q: Array, k: Array, v: Array, mask: Mask, options: Options) -> tuple[Array, Array]:
+        batch, length, heads, _ = q.shape
+        shapes = ((batch, length, heads, v.shape[3]), q.dtype), ((batch, heads, length), jnp.dtype("float32"))
+        out, lse = _opaque("attention_forward", [q, k, v], *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        return out, lse
+
+    def backward(
+        self, q: Array, k: Array, v: Array, mask: Mask, options: Options, out: Array, lse: Array, d_out: Array
+    ) -> tuple[Array, Array, Array]:
+        # JAX traces a forward rule more than once, but a backward rule once for each call.
+        windows = mask.window.sizes if mask.window else (NO_WINDOW,) * self._layers
+        self.calls.insert(0, AttentionCall(q.shape[2], k.shape[2], q.shape[3], v.shape[3], windows, options))
+        d_q, d_k, d_v = _opaque("attention_backward", [q, k, v, out, lse, d_out], q, k, v)
+        return d_q, d_k, d_v
+
+    @property
+    def experts(self) -> ExpertMethods:
+        return ExpertMethods(_WithOneExpert(), apply_experts=self.apply_experts)
+
+    def apply_experts(self, experts: dispatch.Experts, inputs: dispatch.Inputs, chosen_tc: Array) -> Array:
+        tokens, choices = len(chosen_tc), chosen_tc.size
+        self.assignments += choices
+        rows = _move("row_move", inputs.x_td, tokens, ROWS)
+        gates = keep(_move("gate_move", inputs.gates_tc.reshape(-1, 1), choices, ROWS), "costly")
+        one_block = Blocks(jnp.zeros(1, jnp.int32), jnp.arange(2), 1)
+        return _move("row_move", experts.compute(inputs.weights, rows, gates, one_block), ROWS, tokens)
