@@ -51,9 +51,9 @@ def compile_whole(config: "Config") -> Whole:
     from jaxtrain.methods.racing import gpus_of
     from jaxtrain.step.program import StepProgram
 
-    backend = gpu_devices.described_devices("h100", config.mesh.devices)
-    lineup = rule.usual_lineup(rule.contests_of(config, gpus_of(config, backend)))
-    compiled = gpu_target.compile_unrun(StepProgram(config, backend, lineup), real_cudnn.COMPILER_OPTIONS)
+    devices = gpu_devices.described_devices("h100", config.mesh.devices)
+    lineup = rule.usual_lineup(rule.contests_of(config, gpus_of(config, devices)))
+    compiled = gpu_target.compile_unrun(StepProgram(config, devices, lineup), real_cudnn.COMPILER_OPTIONS)
     if lineup.attention.name == "cudnn" and "__cudnn$fmha" not in (compiled.as_text() or ""):
         raise RuntimeError("the step was to hold cuDNN's attention, and does not.")
     memory = compiled.memory_analysis()
