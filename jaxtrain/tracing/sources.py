@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxtrain.errors import InputError
 
-_PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[1]
 _FRAMEWORKS = frozenset({"jax", "jaxlib", "flax", "numpy", "opt_einsum", "pydantic"})
 # The longest message of another library that is quoted.
 _MOST_LINES = 6
@@ -42,11 +42,11 @@ def installed_package(file: str) -> str | None:
 
 def is_own(file: str) -> bool:
     """Whether it is the user's code, which may be installed, or in a notebook's cell."""
-    return installed_package(file) not in {"python", *_FRAMEWORKS} and not Path(file).is_relative_to(_PACKAGE)
+    return installed_package(file) not in {"python", *_FRAMEWORKS} and not Path(file).is_relative_to(PACKAGE)
 
 
 def is_built_in_model(file: str) -> bool:
-    return Path(file).parent in (_PACKAGE / "families", _PACKAGE / "model")
+    return Path(file).parent in (PACKAGE / "families", PACKAGE / "model")
 
 
 def own_lines(lines: Iterable[Line]) -> list[Line]:

@@ -1,6 +1,7 @@
 """Damaged files, rows of the wrong shape and templates that run away: the right records, or a named error."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
@@ -80,11 +81,30 @@ def texts_of(path):
     return [record.text for record in records if isinstance(record, Text)]
 
 
+@pytest.fixture
+def arrow_at_rest(tmp_path):
+    """A context that waits for Arrow's reading thread: CPython crashes if that calls it while tracemalloc stops."""
+    (whole := tmp_path / "whole.feather").write_bytes(WITHOUT["a.feather"]())
+
+    @contextlib.contextmanager
+    def at_rest():
+        try:
+            yield
+        finally:
+            with pyarrow.OSFile(str(whole)) as native:
+                pyarrow.ipc.open_file(native)  # Queued behind all earlier work of the one thread.
+
+    threads = pyarrow.io_thread_count()
+    pyarrow.set_io_thread_count(1)
+    yield at_rest
+    pyarrow.set_io_thread_count(threads)
+
+
 @pytest.mark.parametrize("name", WITH_CHECKSUMS | WITHOUT)
-def test_a_damaged_container_is_named_or_read_as_well_as_its_format_allows(tmp_path, name):
+def test_a_damaged_container_is_named_or_read_as_well_as_its_format_allows(tmp_path, arrow_at_rest, name):
     (path := tmp_path / name).write_bytes((WITH_CHECKSUMS | WITHOUT)[name]())
     assert texts_of(path) == TEXTS
-    for case, found in outcomes(path, lambda: texts_of(path), 40, [name]):
+    for case, found in outcomes(path, arrow_at_rest()(lambda: texts_of(path)), 40, [name]):
         # No rows at all are an error later. A file that is cut between two rows cannot be told from a shorter one.
         if found and name in WITH_CHECKSUMS:
             assert found == TEXTS, case

@@ -136,7 +136,7 @@ def test_the_users_flags_win(environment):
 def test_a_fresh_process_knows_every_flag_simulates_64_devices_and_caches(tmp_path):
     code = (
         "from jaxtrain.engine import devices; from jaxtrain.job import xla;"
-        "xla.add_xla_flags(xla.gpu_flags(True)); found = devices.simulate(64);"
+        "xla.configure_gpus(); xla.add_xla_flags(xla.gpu_flags(True)); found = devices.simulate(64);"
         "import jax, os; print(len(found), jax.jit(lambda x: x + 1)(1), os.environ['XLA_FLAGS'].count('--'))"
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX", "XLA"))}

@@ -12,6 +12,7 @@ from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.gpu_schedule import Schedule
 from jaxtrain.engine.gpu_target import whole_tracebacks
 from jaxtrain.step.program import StepProgram
+from jaxtrain.tracing.sources import PACKAGE
 from tests.estimate.programs import SLOW_MEMORY, computation, matmul, parts, play
 from tests.layouts import small_config
 
@@ -200,10 +201,10 @@ def test_a_pipeline_with_an_action_that_cannot_be_found_is_refused():
 def test_the_report_sums_to_the_step_and_names_the_line_in_the_users_model():
     calls = [
         ("/home/me/run.py", "<module>", 0),
-        ("/lib/site-packages/jaxtrain/parallel/passes.py", "whole", 1),
+        (f"{PACKAGE}/parallel/executor/passes.py", "whole", 1),
         ("/home/me/my_family.py", "Layer.__call__", 2),
         ("/lib/site-packages/flax/nnx/module.py", "call", 3),
-        ("/lib/site-packages/jaxtrain/kernels/matmul.py", "matmul", 4),
+        (f"{PACKAGE}/kernels/matmul.py", "matmul", 4),
     ]
     start, done = gather("g", f"{TP}, metadata={{stack_frame_id=2}}")
     own = [matmul(name, more="metadata={stack_frame_id=5}, ") for name in "abc"]

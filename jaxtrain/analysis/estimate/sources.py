@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from jaxtrain.analysis.hlo import Frame, Instruction, Module
+from jaxtrain.tracing.sources import PACKAGE
 
 MODEL_PACKAGES = ("model", "families")
 # Helpers that everything calls, so that a line in them says nothing.
@@ -23,8 +24,8 @@ def source_line(module: Module, op: Instruction) -> str:
 
 def _in_jaxtrain(frame: Frame) -> str:
     """Its path inside the package, or nothing."""
-    parts = PurePath(frame.file).parts
-    return "/".join(parts[-2:]) if "jaxtrain" in parts[-3:-2] else ""
+    file = PurePath(frame.file)
+    return file.relative_to(PACKAGE).as_posix() if file.is_relative_to(PACKAGE) else ""
 
 
 def _in_a_library(frame: Frame) -> bool:
