@@ -1,7 +1,6 @@
 """Keeps a run on a layout that works: the one it was given, or under `--mesh auto` each of its trials in turn."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -84,7 +83,8 @@ class TriedLayouts:
 
     def conclude(self, steps_left: int) -> bool:
         """Books the trial's steps, at the slowest rank's pace. Returns whether the run is to move."""
-        own = statistics.median(self._step_times[layout_trials.WARM_UP_STEPS :]), self._set_up_s
+        # What follows a compile, such as page faults and the cache's writes, only ever adds time.
+        own = min(self._step_times[layout_trials.WARM_UP_STEPS :]), self._set_up_s
         self._trials.add_time(self._row, *map(max, zip(*self._team.gather(own), strict=True)))
         self._steps_left = steps_left
         self._write()
