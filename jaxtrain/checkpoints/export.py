@@ -1,8 +1,9 @@
 """Writes a checkpoint as a model for transformers, holding one safetensors file in memory at a time."""
 
 import functools
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
 from jaxtrain.huggingface.adapters import write_adapters
 from jaxtrain.huggingface.origin import is_on_origin
 from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.settings.data import BYTES, SYNTHETIC
 from jaxtrain.text import Notify
 
 DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
@@ -30,7 +32,9 @@ DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16"
 Tensors = dict[str, np.ndarray]
 
 
-def export(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int) -> None:
+def export(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int, notify: Notify
+) -> None:
     """Fills `out`, which must be empty or absent. A failure leaves nothing that could pass for a model."""
     origin = checkpoint.manifest["origin"] or {}
     model = _at_every_length(checkpoint.config.model)
@@ -46,9 +50,19 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, 
         config["eos_token_id"] = tokenizer.eos_id if fits else None
     if changed := _with_new_stops(checkpoint, tokenizer, origin or {"config": config}):
         generation, config["eos_token_id"] = changed, changed["eos_token_id"]
+    tensors = _tensors(checkpoint, names, dtype)
+    if model_type.imposed_tokenizer and not _is_placeholder(checkpoint, tokenizer):
+        imposed, as_another_type = model_type.imposed_tokenizer
+        if not tokenizer.suits_class(imposed):
+            config = as_another_type(config)
+            tensors = itertools.chain(tensors, _further_zeros(config, names, dtype))
+            notify(
+                f"transformers gives every {model_type.name} model the class {imposed}, which would change this "
+                f"tokenizer's ids. So the export is of the type {config['model_type']}, with the same logits."
+            )
     with filling(out, "config.json") as staging:
-        _write_weights(checkpoint, names, staging, dtype, shard_bytes)
-        tokenizer.export(staging, model_type.name, _source_at_hand(checkpoint))
+        _write_weights(tensors, staging, shard_bytes)
+        tokenizer.export(staging, _source_at_hand(checkpoint))
         if generation:
             _write_json(staging / GENERATION_FILE, generation)
         _write_json(staging / "config.json", config)
@@ -81,6 +95,24 @@ def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dty
         )
 
 
+def _is_placeholder(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
+    """Whether it is `bytes` only because the run, on ready-made or random ids, had no tokenizer."""
+    config = checkpoint.config
+    is_synthetic = all(source.path == SYNTHETIC for source in config.data.train_sources)
+    is_unnamed = bool(checkpoint.manifest["origin"]) and not config.data.tokenizer
+    return tokenizer.name == BYTES and (
+        is_synthetic or is_unnamed or checkpoint.manifest["tokenizer"].get("fits") is False
+    )
+
+
+def _further_zeros(config: dict[str, Any], names: TensorNames, dtype: str) -> list[tuple[str, np.ndarray]]:
+    """The tensors that this `config.json` calls for beyond `names`."""
+    wider = TensorNames.published(huggingface.model_of(config), huggingface.find_model_type(config)[1])
+    return [
+        (name, np.zeros(wider.shape(name), DTYPES[dtype])) for name in wider.by_tensor if name not in names.by_tensor
+    ]
+
+
 def _at_every_length(model: ModelConfig) -> ModelConfig:
     """A run with LongRoPE's long factors trains short texts with them too, whereas transformers goes by the length."""
     if not (stretch := model.rope_scaling) or not stretch.long:
@@ -100,7 +132,8 @@ def _with_new_stops(checkpoint: Checkpoint, tokenizer: Tokenizer, origin: dict[s
     return None if set(stops) <= set(named_stop_ids(origin)) else generation_settings(origin) | {"eos_token_id": stops}
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    value = {key: item for key, item in value.items() if key != "trust_remote_code"}  # A source may have had it.
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
@@ -119,7 +152,7 @@ def _tensors(checkpoint: Checkpoint, names: TensorNames, dtype: str) -> Iterator
         yield name, tensor
 
 
-def _write_weights(checkpoint: Checkpoint, names: TensorNames, folder: Path, dtype: str, shard_bytes: int) -> None:
+def _write_weights(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard_bytes: int) -> None:
     shards: list[list[str]] = []
     held: Tensors = {}
     held_bytes = total_bytes = 0
@@ -129,7 +162,7 @@ def _write_weights(checkpoint: Checkpoint, names: TensorNames, folder: Path, dty
         shards.append(list(held))
         held.clear()
 
-    for name, tensor in _tensors(checkpoint, names, dtype):
+    for name, tensor in tensors:
         if held and held_bytes + tensor.nbytes > shard_bytes:
             write_held()
             held_bytes = 0

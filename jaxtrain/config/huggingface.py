@@ -59,6 +59,12 @@ def architecture_of(source: str) -> Settings:
         raise InputError(f"{source}/config.json: {error}") from None
 
 
+def model_of(found: Settings) -> ModelConfig:
+    """Of a `config.json`."""
+    family, model_type = find_model_type(found)
+    return family.settings(family=family.name, **read_model(found, model_type, family.settings))
+
+
 def context_of(source: str) -> int:
     """The most positions that the model in a folder or under a name is made for, or 0 if it does not say."""
     found = read_config(source)

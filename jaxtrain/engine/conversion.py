@@ -50,7 +50,7 @@ def convert(
         return checkpoint.step
     if dtype != "fp32":
         _check_rounding(checkpoint, dtype, allow_rounding, notify)
-    export(checkpoint, trained_with, out, dtype, int(shard_gb * 1e9))
+    export(checkpoint, trained_with, out, dtype, int(shard_gb * 1e9), notify)
     return checkpoint.step
 
 

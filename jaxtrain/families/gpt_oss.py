@@ -100,7 +100,6 @@ PRESETS = {
 }
 
 _TENSORS = llama.TENSORS | {
-    "attention.out_bias": "self_attn.o_proj.bias",
     "attention.sinks": "self_attn.sinks",
     "mlp.router": "mlp.router.weight",
     "mlp.router_bias": "mlp.router.bias",

@@ -39,9 +39,10 @@ class Block(nnx.Module):
 
 def build(sizes: Sizes) -> Decoder:
     mlp = MixtureOfExperts(sizes) if sizes.model.experts else MLP(sizes)
+    attention = Attention(sizes, out_bias=sizes.model.out_bias)
     return Decoder(
         embed=Embedding(sizes),
-        layers=Layers(Block(sizes, Attention(sizes), mlp), sizes.model.layers),
+        layers=Layers(Block(sizes, attention, mlp), sizes.model.layers),
         final_norm=RMSNorm(sizes),
         head=Head(sizes),
     )
@@ -75,6 +76,7 @@ TENSORS = {
     **{f"attention.{name}_bias": f"self_attn.{name}_proj.bias" for name in "qkv"},
     **{f"attention.{name}_norm": f"self_attn.{name}_norm.weight" for name in "qk"},
     "attention.out": "self_attn.o_proj.weight",
+    "attention.out_bias": "self_attn.o_proj.bias",
     "mlp_norm": "post_attention_layernorm.weight",
     **{f"mlp.{name}": f"mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
     "mlp.router": "mlp.gate.weight",
@@ -117,6 +119,16 @@ def _write_qwen_window(model: ModelConfig) -> Settings:
     return {"use_sliding_window": True, "max_window_layers": 0} | write_layer_types(model)
 
 
+def _qwen2_as_another_type(found: Settings) -> Settings:
+    """A Llama with biases, which most programs read. What Llama cannot hold becomes a Qwen2-MoE with no experts."""
+    if not found["use_sliding_window"] and not found["hidden_size"] % found["num_attention_heads"]:
+        found = {key: value for key, value in found.items() if "window" not in key and key != "layer_types"}
+        return found | {"model_type": "llama", "architectures": [LLAMA.architecture], "attention_bias": True}
+    unused = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
+    dense = dict.fromkeys(unused, 1) | {"mlp_only_layers": list(layer_numbers(found)), "attention_bias": None}
+    return found | dense | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
+
+
 def _read_smollm3(found: Settings) -> Settings:
     """Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE. Only the others may have a window."""
     layers, rotates = layer_numbers(found), integers(found, "no_rope_layers")
@@ -142,7 +154,8 @@ LLAMA = ModelType(
     "llama",
     "LlamaForCausalLM",
     spellings=(TENSORS,),
-    defaults={"max_position_embeddings": 2048},
+    keys={"qkv_bias": "attention_bias", "out_bias": "attention_bias"},
+    read=lambda found: {} if found.get("attention_bias") else {"qkv_bias": False, "out_bias": False},
     rejects=heads_not_dividing,
 )
 MISTRAL = ModelType(
@@ -167,6 +180,7 @@ QWEN2 = ModelType(
     only={"attention_bias": (False, True)},  # It has its three biases, whatever this key says.
     read=_read_qwen_window,
     write=_write_qwen_window,
+    imposed_tokenizer=("Qwen2Tokenizer", _qwen2_as_another_type),
 )
 QWEN3 = dataclasses.replace(
     QWEN2,
@@ -175,6 +189,7 @@ QWEN3 = dataclasses.replace(
     always={"qk_norm": True},
     defaults={**QWEN2.defaults, "head_dim": 128},
     only={},
+    imposed_tokenizer=None,
 )
 MIXTRAL = ModelType(
     "mixtral",

@@ -90,6 +90,9 @@ class ModelType:
     """The `model_type` of folders that hold such a model under `text_config`, beside other parts."""
     balancing: Balancing = OF_TRANSFORMERS
     """Where the file gives the strength of expert balancing, if the model has experts."""
+    imposed_tokenizer: tuple[str, Callable[[Settings], Settings]] | None = None
+    """The class that `AutoTokenizer` uses for this type whatever the folder says, and the way out for a tokenizer
+    that the class would change: from a `config.json` to that of another type. Its further tensors are zeros."""
 
     @property
     def stores_routing_bias(self) -> bool:

@@ -54,6 +54,8 @@ class ModelConfig(Section):
     """RMSNorm's epsilon."""
     qkv_bias: bool = False
     """Biases on the query, key and value projections (Qwen2)."""
+    out_bias: bool = False
+    """A bias on the attention's output projection."""
     qk_norm: bool = False
     """RMSNorm on each query and key head (Qwen3)."""
     sliding_window: Size | None = None

@@ -6,6 +6,7 @@ import pytest
 from jaxtrain.config import load_config
 from jaxtrain.config.huggingface import architecture_of, config_json, model_type_of
 from jaxtrain.errors import InputError
+from jaxtrain.families.registry import blueprint_of
 from jaxtrain.hub import model_files
 
 LLAMA = {
@@ -62,7 +63,7 @@ def test_a_key_left_out_means_what_it_does_to_transformers(tmp_path, family):
         ({"model_type": "mamba"}, 'model_type="mamba" is not implemented'),
         ({"model_type": ["llama"]}, "model_type="),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu" is not implemented'),
-        ({"attention_bias": True}, "attention_bias=true is not implemented"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias=true is not implemented"),
         ({"mlp_bias": True}, "mlp_bias=true is not implemented"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1 is not implemented"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
@@ -88,6 +89,12 @@ def test_what_is_not_implemented_or_wrong_is_refused_by_name(tmp_path, changes, 
     with pytest.raises(InputError) as error:
         model_of(tmp_path, **changes)
     assert named in str(error.value) and "config.json" in str(error.value)
+
+
+@pytest.mark.parametrize(("stated", "biases"), [(None, 0), (False, 0), (True, 128 + 128 + 128 + 128)])
+def test_a_llamas_attention_bias_is_on_all_four_projections(tmp_path, stated, biases):
+    plain, biased = (blueprint_of(model_of(tmp_path, **keys)) for keys in ({}, {"attention_bias": stated}))
+    assert biased.parameter_count - plain.parameter_count == 2 * biases
 
 
 def test_only_a_window_that_is_in_use_is_read(tmp_path):
@@ -151,6 +158,7 @@ def test_only_a_name_that_is_no_path_is_fetched(tmp_path, monkeypatch):
         ({"sliding_window": 256}, "mistral"),
         ({"hidden": 100, "head_dim": 16}, "mistral"),
         ({"qkv_bias": True}, "qwen2"),
+        ({"qkv_bias": True, "out_bias": True}, "llama"),
         ({"qk_norm": True, "sliding_window": 256}, "qwen3"),
         ({"experts": 4}, "mixtral"),
         ({"experts": 4, "qk_norm": True, "normalize_top_k": False}, "qwen3_moe"),

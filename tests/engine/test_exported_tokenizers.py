@@ -5,17 +5,24 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 
+from jaxtrain.checkpoints.folders import find_checkpoint
+from jaxtrain.config import load_config
 from jaxtrain.convert import convert
 from jaxtrain.data import load_tokenizer
+from jaxtrain.engine.sampling import load_weights
+from jaxtrain.families.registry import blueprint_of
+from jaxtrain.huggingface.stored_model import StoredModel
 from tests.data import templates
 from tests.data.helpers import chat, write_byte_tokenizer, write_rows, write_tokenizer
 from tests.data.sentencepiece_model import write_sentencepiece
 from tests.engine.saved_runs import Bench
-from tests.huggingface_models import save_model
+from tests.huggingface_models import our_logits, save_model
 
 TEXTS = ["the  12 cats", " a naïve dog,\n\n  東京 🙂", "<s>the</s>a cat", "e\u0301 it's 2024"]
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
@@ -24,9 +31,9 @@ GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["
 SMOLLM2_FILES = ("tokenizer.json", SETTINGS, "special_tokens_map.json", "vocab.json", "merges.txt")
 
 
-def tiny_model(folder, kind="llama", vocab=320):
+def tiny_model(folder, kind="llama", vocab=320, **changes):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "max_shard_size": "1GB"}
-    save_model(folder, kind, vocab_size=vocab, eos_token_id=2, **shape)
+    save_model(folder, kind, vocab_size=vocab, eos_token_id=2, **shape | changes)
     return folder
 
 
@@ -98,14 +105,37 @@ def test_a_class_that_gives_the_same_ids_stays(tmp_path, name):
     getattr(transformers, name)(learnt["vocab"], list(map(tuple, learnt["merges"])), **roles).save_pretrained(source)
     before, after = exported(source)
     assert after == before and json.loads(after[SETTINGS])["tokenizer_class"] == name
+    assert (transformers.AutoConfig.from_pretrained(tmp_path / "out").model_type == "qwen2") == ("Qwen2" in name)
 
 
-@pytest.mark.parametrize("write", [write_tokenizer, write_byte_tokenizer])
-def test_a_qwen2_model_with_another_tokenizer_is_read_with_that_one(tmp_path, write):
-    exported(write(tiny_model(tmp_path / "source", "qwen2")))
-    assert (
-        len(transformers.AutoTokenizer.from_pretrained(tmp_path / "out")) == load_tokenizer(tmp_path / "out").vocab_size
-    )
+@pytest.mark.parametrize(
+    ("write", "changes", "becomes"),
+    [
+        (write_tokenizer, {"sliding_window": 3}, "llama"),
+        (write_byte_tokenizer, {}, "llama"),
+        (write_tokenizer, {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}, "qwen2_moe"),
+        (write_tokenizer, {"hidden_size": 10, "head_dim": 4}, "qwen2_moe"),
+    ],
+)
+def test_a_qwen2_model_with_another_tokenizer_gets_a_type_that_reads_it(tmp_path, write, changes, becomes):
+    out, ids = tmp_path / "out", np.arange(9, dtype=np.int32)[None]
+    exported(write(tiny_model(tmp_path / "source", "qwen2", **changes)))
+    assert len(transformers.AutoTokenizer.from_pretrained(out)) == load_tokenizer(out).vocab_size
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert theirs.config.model_type == becomes and not any(report.values())
+    logits = theirs(torch.tensor(ids, dtype=torch.long)).logits.detach()
+    checkpoint, again = find_checkpoint(tmp_path / "run", notify=print), load_config(f"model.init_from={out}").model
+    imported = {name: StoredModel(again).read(name) for name in blueprint_of(again).weights}
+    for model, weights in ((checkpoint.config.model, load_weights(checkpoint, "fp32")), (again, imported)):
+        np.testing.assert_allclose(our_logits(model, weights, ids), logits, rtol=0, atol=1e-4)
+
+
+def test_no_export_asks_for_remote_code_though_its_source_did(tmp_path):
+    source = write_tokenizer(tiny_model(tmp_path / "source", "qwen2"))
+    for name in (SETTINGS, "config.json", "generation_config.json"):
+        (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | {"trust_remote_code": True}))
+    exported(source)
+    assert not [path for path in (tmp_path / "out").iterdir() if b"remote_code" in path.read_bytes()]
 
 
 def test_another_template_replaces_every_form_of_the_old_one(tmp_path):

@@ -19,10 +19,9 @@ from jaxtrain.generate import generate
 from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
 from jaxtrain.huggingface.importing import import_weights
 from jaxtrain.huggingface.stored_model import StoredModel
-from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench, contents, flip_byte, largest_file, run_train
-from tests.huggingface_models import FAMILIES, load_model, save_model, to_ours
+from tests.huggingface_models import FAMILIES, load_model, our_logits, save_model, to_ours
 
 IDS = np.random.default_rng(0).integers(0, 257, (2, 48), dtype=np.int32)
 BRIEFLY = ("data.train=synthetic", "data.seq_len=16", "train.global_batch=2", "train.steps=2", "optimizer.lr=0.01")
@@ -31,11 +30,6 @@ BRIEFLY = ("data.train=synthetic", "data.seq_len=16", "train.global_batch=2", "t
 def their_logits(model):
     with torch.no_grad():
         return model(torch.tensor(IDS, dtype=torch.long)).logits.numpy()
-
-
-def our_logits(model, weights):
-    blueprint = blueprint_of(model)
-    return extend(blueprint, weights, empty_cache(blueprint, *IDS.shape, np.float32), IDS, 0)[0]
 
 
 def stored(folder):
@@ -54,7 +48,9 @@ def test_logits_match_after_import_and_again_after_training_and_export(tmp_path,
     source, run, exported = tmp_path / "source", tmp_path / "run", tmp_path / "exported"
     before = their_logits(save_model(source, family))
     config = resolve(load_config(f"model.init_from={source}"))
-    np.testing.assert_allclose(our_logits(config.model, import_weights(StepProgram(config))), before, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(
+        our_logits(config.model, import_weights(StepProgram(config)), IDS), before, rtol=0, atol=1e-4
+    )
 
     assert run_train(run, f"model.init_from={source}", *BRIEFLY) == 0
     shutil.rmtree(source)
@@ -63,7 +59,7 @@ def test_logits_match_after_import_and_again_after_training_and_export(tmp_path,
     assert not any(report.values()) and model.config.model_type == family and (exported / INDEX_FILE).exists()
     after, trained = their_logits(model), load_weights(find_checkpoint(run, notify=print), "fp32")
     assert np.abs(after - before).max() > 0.01
-    np.testing.assert_allclose(our_logits(config.model, trained), after, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(our_logits(config.model, trained, IDS), after, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

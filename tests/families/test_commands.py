@@ -87,6 +87,8 @@ def test_a_familys_own_keys_are_checked_saved_and_read_back(tmp_path):
         ("model.family=heron model.local_windw=3", "Did you mean model.local_window", "model.family=heron"),
         ("model.family=heron model.qk_norm=true", "no effect in model.family=heron", "model.qk_norm=false"),
         ("model.family=heron model.sliding_window=8", "no effect in model.family=heron", "model.sliding_window=null"),
+        ("model.family=gpt-oss model.out_bias=true", "no effect in model.family=gpt-oss", "model.out_bias=false"),
+        ("model.family=gemma model.out_bias=true", "no effect in model.family=gemma", "model.out_bias=false"),
         ("model.global_layers=[1]", "no effect in model.family=llama", "model.global_layers=[]"),
     ],
 )

@@ -120,6 +120,7 @@ def test_the_text_model_comes_out_of_a_multimodal_folder(tmp_path, as_published)
     [
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 0}, 24),
         ("gpt_oss", {"attention_bias": False, "rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}, 24),
+        ("llama", {"attention_bias": True}, 24),
         ("phi3", {"rope_parameters": LONGROPE | {"factor": 9.0}}, 70),  # Long enough for the long factors.
         ("qwen2_moe", {"mlp_only_layers": [], "decoder_sparse_step": 3, "qkv_bias": False}, 24),
     ],

@@ -83,10 +83,14 @@ class Tokenizer:
         originals = {f"{ORIGINALS}/{name}": content for name, content in self._originals(model).items()}
         return self._as_used.contents(self._eos_token) | originals
 
-    def export(self, folder: Path, model_type: str | None = None, model: str | None = None) -> None:
+    def export(self, folder: Path, model: str | None = None) -> None:
         """Writes the files that it was read from, as far as they give its ids."""
         originals = self._originals(model) or self._as_used.contents(self._eos_token)
-        write_files(folder, tokenizer_export.export(self._as_used, originals, self._eos_token, model_type))
+        write_files(folder, tokenizer_export.export(self._as_used, originals, self._eos_token))
+
+    def suits_class(self, name: str) -> bool:
+        """Whether this tokenizer class of transformers would give the same ids."""
+        return tokenizer_export.class_keeps_ids(name, self._as_used)
 
     @property
     def _as_used(self) -> TokenizerFiles:

@@ -21,18 +21,18 @@ from jaxtrain.files.reading.json_file import read_json
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# No code goes with an export, and nothing that would let another program run some.
+_REMOTE_CODE_KEYS = ("auto_map", "trust_remote_code")
 
 
-def export(
-    files: TokenizerFiles, originals: Mapping[str, bytes], eos_token: str | None, model_type: str | None
-) -> dict[str, bytes]:
+def export(files: TokenizerFiles, originals: Mapping[str, bytes], eos_token: str | None) -> dict[str, bytes]:
     """`files` are as the run used them, and `originals` those beside `tokenizer.json` that it was read from."""
     kept = dict(originals) | {DEFINITION: files.definition.encode()}
     with tempfile.TemporaryDirectory() as scratch:
         write_files(Path(scratch), kept)
         source = read_tokenizer_files(scratch)
         before = read_json(Path(scratch, SETTINGS)) if SETTINGS in kept else {}
-    settings = {key: value for key, value in before.items() if key != "auto_map"}  # No code goes with the export.
+    settings = {key: value for key, value in before.items() if key not in _REMOTE_CODE_KEYS}
     if (source.chat_template, source.named_templates) != (files.chat_template, files.named_templates):
         kept = {name: it for name, it in kept.items() if "chat_template" not in name and name != TEKKEN}
         kept |= files.template_files
@@ -40,18 +40,14 @@ def export(
     is_unreadable = isinstance(written := settings.get("eos_token"), dict) and "__type" not in written
     if eos_token and (is_unreadable or source.special_tokens.get("eos_token") != eos_token):
         settings["eos_token"] = eos_token
-    if not _class_keeps_ids(str(settings.get("tokenizer_class")), files):
+    if not class_keeps_ids(str(settings.get("tokenizer_class")), files):
         settings["tokenizer_class"] = GENERIC_CLASS
         # In transformers 4, the generic class would also give token_type_ids, which the model refuses.
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
-    if model_type == "qwen2" and not _class_keeps_ids("Qwen2Tokenizer", files):
-        # transformers 5 gives every qwen2 model that class, which takes tokenizer.json as it is only with this
-        # argument. It runs no code: the export has none, and AutoTokenizer trusts by its caller's word alone.
-        settings = {"unk_token": None, "pad_token": None} | settings | {"trust_remote_code": True}
     return kept if settings == before else kept | {SETTINGS: json_bytes(settings)}
 
 
-def _class_keeps_ids(name: str, files: TokenizerFiles) -> bool:
+def class_keeps_ids(name: str, files: TokenizerFiles) -> bool:
     """In transformers 5, a model's own class takes only the vocabulary and merges, and builds all else itself."""
     if (name := name.removesuffix("Fast")) in ("PreTrainedTokenizer", "TokenizersBackend"):
         return True
