@@ -9,7 +9,7 @@ CUDA ?= cuda
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile test-gpu-compiler planner-accuracy estimate-accuracy
 .PHONY: test-clusters test-stores test-families
-.PHONY: test-llama-cpp test-browser test-doctor test-kills soak
+.PHONY: test-llama-cpp test-browser test-doctor test-kills test-released soak
 
 train: $(VENV)/.installed
 	$(BIN)/python -m jaxtrain.train $(ARGS)
@@ -92,6 +92,10 @@ test-families: $(VENV)/.installed-dev
 	JAXTRAIN_ALL_MESHES=1 $(BIN)/python -m pytest -n 2 --all-cases tests/families/test_published.py \
 	  tests/families/test_adapters.py tests/families/test_precision.py tests/families/test_replies.py \
 	  tests/families/test_degenerate.py tests/parallel/test_token_rows.py tests/test_untrained_tokens.py $(ARGS)
+
+# All that earlier releases stored, and the programs of their docs and examples, which it takes from git.
+test-released: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --all-cases tests/released/test_*.py tests/released/programs.py $(ARGS)
 
 # Converts exports with llama.cpp, which LLAMA_CPP=folder names: see docs/huggingface.md.
 test-llama-cpp: $(VENV)/.installed-dev

@@ -1,0 +1,122 @@
+version: 2
+mesh: dp=1
+model:
+  family: qwen2-moe
+  preset: tiny-qwen2-moe
+  init_from: null
+  layers: 5
+  hidden: 4
+  heads: 2
+  kv_heads: 1
+  head_dim: 2
+  mlp: 4
+  vocab: 257
+  tied: true
+  rope_base: 10000.0
+  rope_scaling: null
+  rope_fraction: 1.0
+  no_rope_layers: []
+  local_rope_base: null
+  norm_eps: 1.0e-05
+  qkv_bias: false
+  qk_norm: false
+  sliding_window: null
+  global_layers: []
+  init_std: 0.5
+  experts: 3
+  top_k: 2
+  shared_experts: 0
+  router: softmax
+  normalize_top_k: true
+  router_scale: 1.0
+  expert_groups: 1
+  top_groups: 1
+  balance_loss: 0.01
+  router_z_loss: 0.0
+  balance_bias_rate: 0.2
+  gated_mlp: 2
+  mlp_only_layers:
+  - 0
+  - 3
+  dense_mlp: 2
+data:
+  train: store
+  eval: null
+  holdout: 0.0
+  tokenizer: null
+  chat_template: null
+  seq_len: 16
+  packing: true
+  long_documents: null
+  bad_rows: error
+  shuffle: true
+  phases: []
+  skip_steps: []
+  text_field: text
+  text_documents: file
+train:
+  steps: 2
+  tokens: null
+  epochs: null
+  global_batch: 2
+  micro_batch: null
+  pad_batch: false
+  precision: fp32
+  fp8_scaling: tensor
+  recompute: none
+  recompute_layers: null
+  offload: none
+  attention: auto
+  deterministic: false
+  z_loss: 0.0
+  freeze:
+  - attention
+  - gated
+  objective: next_token
+  dpo_beta: 0.1
+  seed: 0
+  log_every: 1
+  eval_every: 0
+  profile_steps: null
+  max_skipped_steps: 20
+  spike_guard: null
+  peak_tflops: null
+  wandb_project: null
+lora:
+  rank: 0
+  alpha: null
+  targets: []
+  init_from: null
+optimizer:
+  name: adamw
+  lr: 0.03
+  schedule: constant
+  warmup_steps: 0
+  decay_steps: null
+  final_lr: null
+  weight_decay: 0.1
+  b1: 0.9
+  b2: 0.95
+  eps: 1.0e-08
+  clip_norm: 1.0
+parallel:
+  zero: 1
+  zero_group: null
+  schedule: 1f1b
+  chunks: null
+  context: ring
+  tp_overlap: false
+checkpoint:
+  every: 1000
+  every_minutes: 0.0
+  store: null
+  lease_s: 60.0
+  keep: 1
+  keep_every: 0
+  load: null
+  load_optimizer: true
+cluster:
+  startup_timeout_s: 300.0
+  heartbeat_timeout_s: 100
+  stall_timeout_s: 3600
+  profile: null

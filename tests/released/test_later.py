@@ -1,0 +1,83 @@
+"""What the release at 443e65a stored still opens, and its runs go on as they would have. make_later.py wrote it."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from jaxtrain import planner
+from jaxtrain.config import load_config
+from jaxtrain.data import open_training_data, prepare
+from jaxtrain.engine.loop import train
+from jaxtrain.experiments import sweep
+from jaxtrain.generate import generate
+from jaxtrain.monitoring.summary import default_folder, read_summary
+from tests.training import column
+
+HERE = Path(__file__).parent
+RUNS = json.loads((HERE / "later.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "later", tmp_path / "later"))
+
+
+def assert_resumes(name, *settings, mesh="dp=1"):
+    assert train(load_config(*settings, "train.steps=5", mesh=mesh), name, quiet=True).steps_run == 3
+    for key in ("loss", "grad_norm"):
+        assert column(name, key) == pytest.approx(RUNS[name][key], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_resumes_to_the_same_losses(name):
+    assert_resumes(name, *RUNS[name]["settings"].split())
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("name", RUNS)
+def test_its_own_config_resumes_to_the_same_losses_in_a_pipeline(name):
+    assert_resumes(name, f"{name}/config.yaml", mesh="pp=2")
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_generates_the_same_tokens(name):
+    assert generate(name, "3 times", temperature=0, max_tokens=6)["ids"] == RUNS[name]["greedy_ids"]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_finds_its_folder_and_summary(name):
+    config = load_config(*RUNS[name]["settings"].split(), "train.steps=2")
+    anywhere = config.replace(model={"init_from": config.model.init_from and "base"}, data={"train": "synthetic"})
+    assert default_folder(anywhere, "data").name == RUNS[name]["default_folder"]
+    assert read_summary(name).step == 2
+
+
+def test_a_store_gives_the_rows_of_a_new_one():
+    prepare(["text.jsonl"], "new")
+    old, new = (open_training_data(load_config(f"data.train={it}", "data.seq_len=16")) for it in ("store", "new"))
+    (count, read_old), (_, read_new) = old.all_rows(), new.all_rows()
+    assert count == 17  # Its 270 tokens.
+    assert read_old(0, count)["inputs"].tolist() == read_new(0, count)["inputs"].tolist()
+
+
+def test_a_profile_keeps_every_value():
+    planner.save_cluster(planner.load_cluster("profile.yaml"), "again.yaml")
+    before, after = (yaml.safe_load(Path(name).read_text()) for name in ("profile.yaml", "again.yaml"))
+    assert before.pop("version") == 2 and before["kernels"]["matmul_tflops"] == 600
+    for key, value in before.items():
+        assert value.items() <= after[key].items() if isinstance(value, dict) else value == after[key]
+
+
+def test_a_finished_sweep_runs_nothing_again_and_keeps_its_results():
+    (before,), said = csv.DictReader(Path("sweep/results.csv").read_text().splitlines()), []
+    sweep("sweep.yaml", "sweep", platform="cpu", dry_run=True, notify=said.append)
+    (after,) = csv.DictReader(Path("sweep/results.csv").read_text().splitlines())
+    assert before.items() <= after.items() and "1 done, 0 to run" in said[0]
