@@ -12,11 +12,10 @@ from jax import Array
 from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import AttentionKernel, Mask, Options
 from jaxtrain.kernels.cudnn_attention import CudnnAttention, call_of
+from jaxtrain.planner.hardware.rates import fused_pairs
 
 # XLA then compiles a call to a function that it does not know.
 COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}
-# A fused kernel works on whole blocks of this many keys, so a window costs a block more than its size.
-BLOCK = 128
 QUERY_OFFSETS = 6  # The place among cuDNN's operands.
 
 
@@ -80,13 +79,9 @@ class Labelled:
 
 def attended_pairs(queries: int, keys: int, causal: bool, windows: Sequence[int] = ()) -> float:
     """The mean over the layers that run the call. Under a causal mask, the queries are the last of the keys."""
-
-    def among_the_first(tokens: int, window: int) -> float:
-        return (tokens**2 - max(tokens - window - BLOCK, 0) ** 2) / 2
-
     if not causal:
         return queries * keys
-    return statistics.fmean(among_the_first(keys, w) - among_the_first(keys - queries, w) for w in windows or [keys])
+    return statistics.fmean(fused_pairs(keys, w) - fused_pairs(keys - queries, w) for w in windows or [keys])
 
 
 def _label(q: Array, k: Array, causal: bool, windows: Sequence[int]) -> Any:

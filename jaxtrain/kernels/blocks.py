@@ -5,10 +5,11 @@ In the names, r is rows, c a row's choices, s slots and g groups.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxtrain.tracing.saving import keep
@@ -87,13 +88,20 @@ def of_choice(values_rg: Array, group_rc: Array) -> Array:
     return jnp.take_along_axis(values_rg, group_rc, 1, mode="fill", fill_value=0)
 
 
+def blocks_for(most: Any, even: Any, groups: Any, size: Any) -> tuple[Any, Any]:
+    """How many blocks hold `most` rows however they are routed, and how many `even` rows fill. Takes arrays too."""
+    padding = groups * (size - 1)
+    count = (most + padding) // size
+    return count, np.minimum(count, (even + padding / 2) / size)
+
+
 def sort_into_blocks(group_rc: Array, groups: int, size: int, most: int, even: float) -> tuple[Shuffle, Blocks]:
     """Group `groups` means none. At `most` so many choices name a group, and `even` many are expected to."""
-    count = (most + groups * (size - 1)) // size
+    count, expected = blocks_for(most, even, groups, size)
     counts_rg = count_choices(group_rc, groups)
     through_rg = jnp.cumsum(counts_rg, 0)
     bounds = jnp.pad(jnp.cumsum(-(-through_rg[-1] // size)), (1, 0))
     slot_rc = of_choice(bounds[:-1] * size + through_rg - counts_rg, group_rc) + earlier_alike(group_rc)
     group = (jnp.arange(count)[:, None] >= bounds[1:]).sum(1)
-    blocks = Blocks(group, bounds, min(count, (even + groups * (size - 1) / 2) / size))
+    blocks = Blocks(group, bounds, float(expected))
     return Shuffle.to(jnp.where(group_rc < groups, slot_rc, count * size), count * size), keep(blocks, "costly")

@@ -7,9 +7,8 @@ In the names, t is tokens, d the hidden width and v this device's rows of the ta
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,9 +50,10 @@ class HeadSlice:
     replaced: Replaced | None = None
 
 
-def chunk_size(tokens: int, hidden: int) -> int:
+def chunk_size(tokens: Any, hidden: int) -> Any:
     """About `hidden` tokens: the logits then take no more room than the table's gradient, which each chunk updates."""
-    return math.ceil(tokens / math.ceil(tokens / max(hidden, 512)))
+    chunks = -(-tokens // max(hidden, 512))  # The planner passes an array of `tokens`.
+    return -(-tokens // chunks)
 
 
 def _chunks(x_td: Array, targets_t: Array) -> tuple[Array, Array]:

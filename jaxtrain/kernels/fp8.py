@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.kernels.matmul import dot
+from jaxtrain.kernels.matmul import Matmul, dot
+from jaxtrain.kernels.matmul import matmul as plain_matmul
 
 Scaling = Literal["tensor", "tile"]
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -24,6 +25,10 @@ _dot = functools.partial(dot, speed=2)
 # By default cuBLASLt keeps only 14 bits of a running sum, and cuts the rest off. That would shrink a weight's gradient
 # by 7% over 64k tokens. HIGHEST still multiplies in FP8, and moves the sum to fp32 as it goes.
 _gradient_dot = functools.partial(_dot, precision=lax.Precision.HIGHEST)
+
+
+def choose_matmul(precision: str, scaling: Scaling) -> Matmul:
+    return functools.partial(matmul, scaling=scaling) if precision == "fp8" else plain_matmul
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

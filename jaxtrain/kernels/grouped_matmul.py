@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrain.kernels.blocks import Blocks
@@ -45,10 +46,15 @@ class BlockLoop:
     name = "loop"
 
     def block_size(self, rows: int, groups: int) -> int:
-        return 1 << max(rows // (self.blocks_a_group * groups), 1).bit_length() - 1
+        return int(loop_block_size(rows, groups, self.blocks_a_group))
 
     def __call__(self, matmul: Matmul, x: Array, stacks: list[Array], blocks: Blocks, hidden_axis: int) -> list[Array]:
         return _block_loop(matmul, x, stacks, blocks)
+
+
+def loop_block_size(rows: Any, groups: Any, blocks_a_group: Any) -> Any:
+    """The largest power of two that gives each group that many blocks. Takes arrays too."""
+    return 2 ** np.floor(np.log2(np.maximum(rows / (blocks_a_group * groups), 1)))
 
 
 def _in_blocks(slots: Array, blocks: Blocks) -> Array:

@@ -1,6 +1,5 @@
 """The matmul of a layer's activations with one of its weights."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -50,11 +49,3 @@ def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
 
 
 matmul.defvjp(lambda x, weight: (matmul(x, weight), (x, weight)), _backward)
-
-
-def choose_matmul(precision: str, fp8_scaling: str) -> Matmul:
-    if precision != "fp8":
-        return matmul
-    from jaxtrain.kernels import fp8
-
-    return functools.partial(fp8.matmul, scaling=fp8_scaling)

@@ -12,8 +12,8 @@ from jaxtrain.config import Config
 from jaxtrain.kernels import ragged_dot
 from jaxtrain.kernels.attention import AttentionKernel
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
+from jaxtrain.kernels.fp8 import choose_matmul
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
-from jaxtrain.kernels.matmul import choose_matmul
 from jaxtrain.parallel.context.attention import attend
 from jaxtrain.parallel.expert.exchange import Exchange, in_blocks
 from jaxtrain.parallel.expert.operations import ExpertMethods

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
@@ -119,7 +120,7 @@ class Layout:
     def _split(self, weight: Weight) -> Split:
         spec = [self.live(RULES.get(axis, ())) for axis in weight.axes]
         used = {axis for axes in spec for axis in axes}
-        working = [self._working_size(*dimension) for dimension in zip(weight.axes, weight.shape, spec, strict=True)]
+        working = list(map(working_size, weight.axes, weight.shape, map(self.ranks, spec)))
         if weight.group:
             working[0] = self.stackings[weight.group].slots_per_stage
         shard = list(working)
@@ -131,10 +132,12 @@ class Layout:
         copies = tuple(axis for axis in self.live(MESH_AXES) if axis not in used and axis not in zero_axes)
         return Split(weight, padded, tuple(spec), tuple(shard), tuple(working), zero_axes, copies)
 
-    def _working_size(self, axis: str, size: int, mesh_axes: Axes) -> int:
-        # Tensor cores want a multiple of 16; a small vocabulary is not worth the padding.
-        multiple = 16 if axis == "vocab" and size >= 8192 else 1
-        return math.ceil(size / self.ranks(mesh_axes) / multiple) * multiple
+
+def working_size(axis: str, size: int, ranks: Any) -> Any:
+    """One rank's part of a weight's axis, with padding. `ranks` may be an array."""
+    # Tensor cores want a multiple of 16; a small vocabulary is not worth the padding.
+    multiple = 16 if axis == "vocab" and size >= 8192 else 1
+    return -(-size // (ranks * multiple)) * multiple
 
 
 def zigzag_pieces(cp: int) -> list[tuple[int, int]]:

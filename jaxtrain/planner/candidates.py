@@ -13,7 +13,7 @@ from jaxtrain import schedules
 from jaxtrain.config import Config, MeshShape, check_layout
 from jaxtrain.config.one_rule import BrokenRule, check_any_layout, fault_across_rows
 from jaxtrain.errors import InputError
-from jaxtrain.planner.costs.layouts import CONTEXT, OFFLOAD, RECOMPUTE, Choices
+from jaxtrain.parallel.costing.layouts import CONTEXT, OFFLOAD, RECOMPUTE, Choices
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.tracing.editions import running_own_code
 

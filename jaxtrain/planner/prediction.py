@@ -11,10 +11,10 @@ from jaxtrain.config import Config, load_config, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.parallel.traced.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.planner import display
-from jaxtrain.planner.costs.layouts import Layouts
-from jaxtrain.planner.costs.memory import STATE, host_bytes, memory_parts, pinned_bytes, saved_bytes
+from jaxtrain.planner.costs.memory import STATE, checkpoint_bytes, host_bytes, memory_parts, pinned_bytes
+from jaxtrain.planner.costs.steps import Steps
 from jaxtrain.planner.costs.timing import time_parts
-from jaxtrain.planner.costs.traffic import step_bytes
+from jaxtrain.planner.costs.traffic import step_traffic
 from jaxtrain.planner.costs.work import step_flops
 from jaxtrain.planner.hardware import rates
 from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
@@ -184,10 +184,10 @@ def predict(config: Config, cluster: str | Path | Cluster = "h100") -> Predictio
 
 def predict_all(configs: Sequence[Config], cluster: Cluster, run: tuple[str, ...] | None = None) -> list[Prediction]:
     """For resolved configs that differ only in their layout."""
-    layouts = Layouts.of(configs, cluster)
-    memory, time = memory_parts(layouts), time_parts(layouts, cluster)
-    flops, moved = step_flops(layouts), step_bytes(layouts)
-    on_host = host_bytes(layouts), pinned_bytes(layouts), saved_bytes(layouts)
+    steps = Steps.of(configs, cluster)
+    memory, time, flops = memory_parts(steps), time_parts(steps, cluster), step_flops(steps)
+    moved = sum((sent for _, sent in step_traffic(steps)), 0 * flops)
+    on_host = host_bytes(steps), pinned_bytes(steps), checkpoint_bytes(steps)
     return [
         Prediction(
             config,

@@ -14,11 +14,12 @@ from jaxtrain import garbage, schedules
 from jaxtrain.config import Config, MeshShape, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.parallel.costing.layouts import Choices
 from jaxtrain.planner import display
 from jaxtrain.planner.candidates import Space, held_fixed
 from jaxtrain.planner.costs.attention import portable_notice
-from jaxtrain.planner.costs.layouts import Choices, Layouts
-from jaxtrain.planner.costs.memory import memory_parts, pinned_bytes, saved_bytes
+from jaxtrain.planner.costs.memory import checkpoint_bytes, memory_parts, pinned_bytes
+from jaxtrain.planner.costs.steps import Steps
 from jaxtrain.planner.costs.timing import time_parts
 from jaxtrain.planner.hardware import rates
 from jaxtrain.planner.hardware.profiles import CLUSTERS, GIB, Cluster, load_cluster
@@ -201,7 +202,7 @@ def _rounder_batches(config: Config, gpus: int) -> list[int]:
 
 def _in_blocks(config: Config, choices: Choices, cluster: Cluster, measure: Any) -> np.ndarray:
     starts = range(0, len(choices.dp), BLOCK)
-    parts = (measure(Layouts(config, choices.take(slice(start, start + BLOCK)), cluster)) for start in starts)
+    parts = (measure(Steps(config, choices.take(slice(start, start + BLOCK)), cluster)) for start in starts)
     return np.concatenate([sum(part.values()) for part in parts] or [[]])
 
 
@@ -215,8 +216,8 @@ def _peaks(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[st
     return peaks
 
 
-def _on_host(layouts: Layouts) -> dict[str, Any]:
-    return {"pinned": pinned_bytes(layouts), "saved": saved_bytes(layouts)}
+def _on_host(steps: Steps) -> dict[str, Any]:
+    return {"pinned": pinned_bytes(steps), "checkpoint": checkpoint_bytes(steps)}
 
 
 def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> tuple[Choices, np.ndarray]:
@@ -224,7 +225,7 @@ def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[s
     peaks = _peaks(config, choices, cluster, fixed) * cluster.memory_scale
     fits = peaks <= cluster.usable_bytes
     fitting = choices.take(fits)
-    seconds = _in_blocks(config, fitting, cluster, lambda layouts: time_parts(layouts, cluster))
+    seconds = _in_blocks(config, fitting, cluster, lambda steps: time_parts(steps, cluster))
     order = np.lexsort((peaks[fits], np.log(seconds).round(9)))
     return fitting.take(order), seconds[order]
 

@@ -11,7 +11,8 @@ from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.explanation import explain
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.parallel.layout import Layout
-from jaxtrain.planner.costs import pipelines, tracing
+from jaxtrain.parallel.pipeline import costs as pipelines
+from jaxtrain.planner.costs import tracing
 from jaxtrain.step.program import StepProgram
 from tests.planner.random_layouts import random_layout
 

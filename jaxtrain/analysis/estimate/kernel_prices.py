@@ -9,7 +9,13 @@ from jaxtrain.analysis.estimate.memory_traffic import moved_bytes
 from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.hlo import Array, Instruction, Module, numbers
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
-from jaxtrain.planner.hardware.rates import attention_tflops, grouped_share, tile_fill
+from jaxtrain.planner.hardware.rates import (
+    attention_tflops,
+    grouped_share,
+    multiplied_width,
+    speed_over_bf16,
+    tile_fill,
+)
 
 # These only name a buffer, or order other instructions.
 FREE = frozenset(
@@ -131,7 +137,7 @@ class KernelPrices:
 
     def __init__(self, module: Module, rates: KernelRates, busiest: float) -> None:
         self._module, self._rates, self._busiest = module, rates, busiest
-        self._launch, self._bytes_per_s = rates.kernel_us * 1e-6, rates.memory_gbps * 1e9
+        self._launch = rates.kernel_us * 1e-6
 
     def of(self, op: Instruction) -> Price | None:
         """None where no kernel runs."""
@@ -145,7 +151,9 @@ class KernelPrices:
         moved = moved_bytes(self._module, op)
         largest = max(op.results, key=lambda array: array.bytes)
         what = f"{self._summary(work, largest)} → {largest}"
-        return Price(tally.OTHER_KERNELS, what, moved / self._bytes_per_s + self._launch, other_traffic_bytes=moved)
+        return Price(
+            tally.OTHER_KERNELS, what, self._rates.memory_seconds(moved) + self._launch, other_traffic_bytes=moved
+        )
 
     def _summary(self, work: list[Instruction], largest: Array) -> str:
         """A fusion's most telling steps. Those on scalars only work out indices."""
@@ -166,7 +174,7 @@ class KernelPrices:
                 return self._grouped_matmul(op)
             if SORTS.search(op.target):
                 moved = SORT_PASSES * op.bytes
-                seconds = moved / self._bytes_per_s + SORT_KERNELS * self._launch
+                seconds = self._rates.memory_seconds(moved) + SORT_KERNELS * self._launch
                 return Price(tally.OTHER_KERNELS, f"sort → {op.results[0]}", seconds, other_traffic_bytes=moved)
         raise CannotPrice(op, f"the {op.opcode} {name}".strip())
 
@@ -191,15 +199,14 @@ class KernelPrices:
             return self._rates.fp8_speed_up * (self._rates.fp8_gradient_share if _is_exact(op) else 1)
         if operand.dtype not in ("bf16", "f16", "f32"):
             raise CannotPrice(op, f"a matmul of {operand.dtype}")
-        return 0.5 if operand.dtype == "f32" else 1  # fp32 runs as TF32.
+        return float(speed_over_bf16(4 if operand.dtype == "f32" else 2))
 
     def _attention(self, op: Instruction, kind: str, kernel: str) -> Price:
         arrays = [array for array in self._module.operands(op) if len(array.shape) == 4]
         rows, length, heads, width = max((array.shape for array in arrays), key=math.prod)
         value_width = min(array.shape[3] for array in arrays)
         pairs = op.label("pairs") or length**2 / 2
-        # Forward multiplies once by the keys and once by the values; backward three times and twice.
-        widths = width + value_width if kind == "forward" else 3 * width + 2 * value_width
+        widths = multiplied_width(kind == "forward", width, value_width)
         flops = 2 * rows * heads * pairs * widths * ATTENTION_SHARES[kind]
         rate = attention_tflops(self._rates, kernel, kind == "forward", width, pairs / length)
         tflops = float(rate) * self._speed_up(op, arrays[0])
@@ -230,7 +237,7 @@ class KernelPrices:
         return Price(tally.GROUPED_MATMULS, what, seconds(rows), 2 * rows * k * n, skew_seconds=extra)
 
     def _seconds(self, flops: float, tflops: float, moved: float) -> float:
-        return max(flops / (tflops * 1e12), moved / self._bytes_per_s) + self._launch
+        return float(self._rates.matmul_seconds(flops, tflops, moved)) + self._launch
 
 
 def _is_exact(op: Instruction) -> bool:

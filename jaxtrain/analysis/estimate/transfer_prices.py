@@ -36,10 +36,10 @@ def price_transfer(schedule: Schedule, op: Instruction, cluster: Cluster, busies
     skewed = _collective_seconds(schedule, op, size * busiest, cluster) if schedule.rows_sent(op) else seconds
     axes = " × ".join(link.axes)
     what = f"{link.kind} of {size / 2**20:,.1f} MiB over {axes}"
-    rates = cluster.kernel_rates
-    hidden = {"all_to_all": rates.hidden_all_to_all_share, "ragged_all_to_all": rates.hidden_ragged_share}
     part = f"exposed communication over {axes}"
-    return Transfer(link, COLLECTIVES, part, what, skewed, skewed - seconds, hidden.get(link.kind, 1))
+    return Transfer(
+        link, COLLECTIVES, part, what, skewed, skewed - seconds, cluster.kernel_rates.most_hidden(link.kind)
+    )
 
 
 def _collective_seconds(schedule: Schedule, op: Instruction, size: float, cluster: Cluster) -> float:
@@ -61,5 +61,5 @@ def _host_copy(schedule: Schedule, op: Instruction, cluster: Cluster) -> Transfe
     if not to_host and not any(array.on_host for array in schedule.operands(op)):
         return None
     size, lane = written_bytes(schedule, op), "to the host" if to_host else "from the host"
-    seconds = size / (cluster.kernel_rates.host_gbps * 1e9)
+    seconds = cluster.kernel_rates.host_seconds(size)
     return Transfer(Link(f"copy {lane}", ()), lane, HOST_COPIES, f"copy of {size / 2**20:,.1f} MiB {lane}", seconds)

@@ -6,6 +6,7 @@ Here arrays are [2 · batch, piece, ...], with all the early pieces first.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,8 @@ CP = ("cp",)
 BEFORE_THE_ROW = -1
 
 
-def length_of(window: int, piece: int, cp: int) -> int:
-    return min(window - 1, (2 * cp - 1) * piece)
+def length_of(window: int, piece: Any, cp: Any) -> Any:
+    return np.minimum(window - 1, (2 * cp - 1) * piece)
 
 
 def forward(

@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtrain.kernels.blocks import Blocks, count_choices, earlier_alike, of_choice, sort_into_blocks
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.expert.exchange import EP, Exchange, Load, Route, send
-from jaxtrain.parallel.expert.sizes import LATER_SHARE, Buffers, first_round
+from jaxtrain.parallel.expert.sizes import LATER_SHARE, Buffers, first_round, parts_of
 from jaxtrain.parallel.layout import TENSOR
 from jaxtrain.tracing.loops import at, repeat
 from jaxtrain.tracing.saving import keep
@@ -61,8 +61,7 @@ def apply_experts(experts: Experts, inputs: Inputs, chosen_tc: Array) -> Array:
         return _on_this_rank(experts, inputs, chosen_tc, chosen_tc.size, chosen_tc.size)
     tokens, ranks = len(chosen_tc), collectives.ranks(EP)
     whole = _buffers(experts, tokens, chosen_tc.shape[1])
-    is_long = ranks * whole.even * inputs.x_td.nbytes / tokens >= experts.halves_from_bytes
-    parts = 2 if is_long and tokens % 2 == 0 else 1
+    parts = parts_of(tokens, ranks * whole.even * inputs.x_td.nbytes / tokens, experts.halves_from_bytes)
     first, window = _buffers(experts, tokens // parts, chosen_tc.shape[1]), math.ceil(LATER_SHARE * whole.rows)
     # A token belongs to the window that holds its last row, so its other rows may come on top.
     later = whole._replace(received=min(window, ranks * tokens), rows=window + chosen_tc.shape[1] - 1)

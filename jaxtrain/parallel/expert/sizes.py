@@ -62,6 +62,11 @@ def first_round(tokens: Any, choices: int, experts: int, ranks: Any) -> Buffers:
     return Buffers(even, block, sent, received=ranks * block, rows=_whole(headroom(here) * tokens * choices))
 
 
+def parts_of(tokens: Any, sent_bytes: Any, halves_from_bytes: float) -> Any:
+    """A large dispatch goes in two halves, so that one travels while the other is multiplied."""
+    return 1 + ((sent_bytes >= halves_from_bytes) & (tokens % 2 == 0))
+
+
 def _whole(rows: Any) -> Any:
     """Rounded up, but not for the last bit of a float."""
     return np.ceil(rows - 1e-6).astype(int)

@@ -37,7 +37,7 @@ def across(whole: Use, cp: int, variant: str) -> Iterator[Use]:
         yield dataclasses.replace(whole, windows=(NO_WINDOW,) * count, length=whole.length // cp)
     if sizes := tuple(size for size in whole.windows if size != NO_WINDOW):
         piece = whole.length // (2 * cp)
-        reach = halo.length_of(max(sizes), piece, cp)
+        reach = int(halo.length_of(max(sizes), piece, cp))
         yield dataclasses.replace(
             whole, many_documents=True, windows=sizes, halo=reach, rows=2 * whole.rows, length=piece
         )

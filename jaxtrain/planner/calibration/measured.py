@@ -12,8 +12,8 @@ from jaxtrain.errors import InputError, suggest
 from jaxtrain.planner.calibration import nanotron
 from jaxtrain.planner.calibration.runs import Run, Runs
 from jaxtrain.planner.calibration.spreadsheet import write_csv
-from jaxtrain.planner.costs.layouts import Layouts
 from jaxtrain.planner.costs.memory import memory_parts
+from jaxtrain.planner.costs.steps import Steps
 from jaxtrain.planner.costs.timing import time_parts
 from jaxtrain.planner.hardware.profiles import GIB, Cluster, Nanotron, load_cluster
 
@@ -98,11 +98,11 @@ def _nanotron_model(configs: Sequence[Config]) -> Callable[[Cluster], nanotron.O
 
 
 def _jaxtrain_model(base: Cluster, configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Outcome]:
-    layouts = Layouts.of(configs, base)
-    peak = sum(memory_parts(layouts).values()) / GIB
+    steps = Steps.of(configs, base)
+    peak = sum(memory_parts(steps).values()) / GIB
 
     def model(cluster: Cluster) -> nanotron.Outcome:
-        speed = layouts.tokens_per_gpu / sum(time_parts(layouts, cluster).values())
+        speed = steps.tokens_per_gpu / sum(time_parts(steps, cluster).values())
         return nanotron.Outcome(speed, peak * cluster.memory_scale, peak * cluster.memory_scale)
 
     return model

@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxtrain.config import Config, ModelConfig
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.parallel.costing.layouts import FP32, Values
 from jaxtrain.planner.hardware import rates
 from jaxtrain.planner.hardware.profiles import GIB, Cluster, Nanotron
-from jaxtrain.planner.hardware.rates import Values
 
-BF16, FP32 = 2, 4
+BF16 = 2
 # bf16 weights and gradients, and the fp32 gradient sum; then master weights and Adam's moments, which ZeRO-1 shards.
 REPLICATED_BYTES, OPTIMIZER_BYTES = 8, 12
 # Two gathers and two scatters in each direction, and backward gathers each block's input again.

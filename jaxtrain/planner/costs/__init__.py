@@ -1,1 +1,1 @@
-"""The memory, work and traffic of jaxtrain's step, for many layouts at once."""
+"""A step's peak memory and time, from a traced layer and from each strategy's `costs.py` in `jaxtrain.parallel`."""

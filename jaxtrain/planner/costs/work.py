@@ -1,100 +1,91 @@
-"""The arithmetic of jaxtrain's step on one device: matmul FLOPs and memory traffic."""
-
-from typing import NamedTuple
+"""One device's matmul FLOPs, and the memory traffic of its other kernels."""
 
 import numpy as np
 
 from jaxtrain.model.token_rows import ROWS
-from jaxtrain.planner.costs import experts
-from jaxtrain.planner.costs.attention import attended_pairs, share_without_window
-from jaxtrain.planner.costs.groups import Layers
-from jaxtrain.planner.costs.layouts import Layouts
-from jaxtrain.planner.costs.shards import FP32
-from jaxtrain.planner.hardware.rates import Values
+from jaxtrain.parallel.costing.layouts import FP32, Values
+from jaxtrain.parallel.data import costs as zero
+from jaxtrain.parallel.expert import costs as expert
+from jaxtrain.planner.costs.groups import GroupCosts
+from jaxtrain.planner.costs.steps import Steps
+from jaxtrain.planner.hardware.rates import multiplied_width
 
 NEWTON_SCHULZ_STEPS = 5
-# Reading and writing the master weight and both moments, and reading the gradient for its norm and the update.
+# The update reads and writes the master weight and both moments, and reads the gradient twice: once for its norm.
 OPTIMIZER_TRAFFIC = 8 * FP32
-# Two reductions read the logits, and a third kernel turns them into their gradient.
+# The softmax's two reductions read the logits. A third kernel reads them and writes their gradient.
 LOGIT_PASSES = 4
 
 
-class Work(NamedTuple):
-    flops: Values
-    """Of matmuls."""
-    traffic_bytes: Values
-    """Of the other kernels."""
-
-
-def layer_traffic(layouts: Layouts, group: Layers, copy_share: float) -> dict[str, Values]:
-    """The bytes that one layer's other kernels move, by pass. Of a plain copy, only `copy_share` counts."""
-    choices, size, costs = layouts.choices, layouts.itemsize, group.costs
-    merged: Values = 0
-    for heads in group.attention:
-        # Each hop's result is added to a running fp32 sum; Ulysses reorders what it exchanges.
-        hops = layouts.hops * share_without_window(layouts, heads.windows)
-        per_entry = 2 * (FP32 + size) * hops + 4 * size * layouts.uses("ulysses") + 4 * FP32 * (layouts.hops > 0)
-        merged = merged + layouts.tokens * (heads.outputs + heads.keys_and_values / 2) * per_entry
-    # Values are copied into the stacks that keep them for a later pass, and some of them out again. Those that
-    # element-wise work makes are only written a second time.
+def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[str, Values]:
+    """Bytes by pass, outside one layer's matmuls and attention. Matmuls hide all but `copy_share` of a plain copy."""
+    size, costs, rows = steps.itemsize, group.costs, group.rows
+    # Saving an activation copies it into its buffer: a read and a write. An element-wise kernel only adds a write.
     kept = group.total(costs.saved)
     cheap = np.maximum(kept - group.total(group.saved_under("selective")), 0)
-    exchanged = (1 - group.recomputed_share) * size * experts.saved_entries(layouts, group)
-    saved = copy_share * (2 * (kept + exchanged) - cheap)
-    deferred = layouts.schedule_has("splits_backward") * 2 * group.total(costs.deferred)
+    saved = copy_share * (2 * (kept + (1 - group.slots.recomputed) * group.dispatched_bytes) - cheap)
+    deferred = steps.splits_backward * 2 * group.total(costs.deferred)
     moved = {"forward": saved, "backward": saved / 2 + deferred / 2, "weight": deferred}
     for it in (it for it in group.shards if it.large):
         is_expert = it.like.role == "expert"
-        # A layer's weights are copied out of their stack, and their gradients' sums out and back in.
-        sliced = 2 * layouts.held_itemsize(it) * np.where(choices.zero == 3, it.shard, it.working)
-        summed = (4 + is_expert) * FP32 * np.where(choices.zero >= 2, it.shard, it.working)
-        halves = is_expert * (choices.ep > 1) * (FP32 + size * group.rows.parts) * it.working
+        # A layer's weights are copied out of the stacked weights. Its accumulated gradients are copied out and back.
+        sliced = 2 * it.itemsize * zero.held_entries(steps, it)
+        summed = (4 + is_expert) * FP32 * zero.summed_entries(steps, it)
+        halves = is_expert * (steps.choices.ep > 1) * (FP32 + size * rows.parts) * it.working
         moved["forward"] = moved["forward"] + sliced
         moved["backward"] = moved["backward"] + sliced + it.like.trains * (summed + halves)
+    merged, permuted = sum(call.merging_bytes for call in group.attention), expert.permuted_bytes(steps, rows)
     for kind, part in costs.passes.items():
-        # Element-wise work runs over all of the experts' slots, used or not.
-        own = part.traffic.per_token * layouts.tokens + part.traffic.per_row * group.rows.slots
-        own += merged * (part.attention_forward + 1.5 * part.attention_backward)
-        own += part.row_moves * size * experts.entries_per_move(layouts, group)
+        # Element-wise kernels run over all of the experts' slots, used or not.
+        own = part.traffic.per_token * steps.tokens + part.traffic.per_row * rows.slots
+        own += merged * (part.attention_forward + 1.5 * part.attention_backward) + part.row_moves * permuted
         moved[kind] = moved[kind] + own
     return moved
 
 
-def head_work(layouts: Layouts) -> Work:
-    """Of one micro-batch, with the embedding."""
-    table, head = layouts.vocab_rows * layouts.model.hidden, layouts.head
-    tokens, trains, zero = layouts.loss_chunks * layouts.loss_chunk_tokens, head.like.trains, layouts.choices.zero
-    # Where ZeRO keeps only a shard of a table's gradient, a whole one is filled with zeros, and later transposed.
-    tables = 2 * (head.zero_ranks > 1) * table * (3 * FP32 * trains * (zero >= 2))
-    logits = (LOGIT_PASSES + 2 * (layouts.runs_of("forward") - 1)) * layouts.itemsize * tokens * layouts.vocab_rows
-    # Every rank multiplies by all the trained rows of a frozen head.
-    rows = layouts.blueprint.weights.get(layouts.blueprint.head + ROWS)
-    entries = (layouts.runs_of("forward") + 1 + trains) * table
-    entries = entries + (layouts.runs_of("forward") + 2) * (rows.size if rows else 0)
-    return Work(2 * tokens * entries, logits + tables)
+def head_traffic(steps: Steps) -> Values:
+    """Bytes for one micro-batch, in the loss and in the gradients of the head and the embedding."""
+    # Each table's unsharded gradient is filled with zeros, and later transposed for its reduce-scatter.
+    tables = 2 * 3 * zero.unsharded_gradient_bytes(steps, steps.head)
+    passes, logits = LOGIT_PASSES + 2 * (steps.runs_of("forward") - 1), steps.logits
+    return passes * steps.itemsize * logits.chunks * logits.tokens * logits.vocab + tables
 
 
-def update_work(layouts: Layouts) -> Work:
-    entries = sum(it.shard * layers for it, layers in layouts.all_shards if it.like.trains)
+def update_traffic(steps: Steps) -> Values:
+    return OPTIMIZER_TRAFFIC * sum(it.shard * layers for it, layers in steps.all_shards if it.like.trains)
+
+
+def update_flops(steps: Steps) -> Values:
+    """Muon's Newton-Schulz iterations."""
     flops = 0.0
-    if layouts.config.optimizer.name == "muon":
-        for weight in layouts.blueprint.trained.values():
+    if steps.config.optimizer.name == "muon":
+        for weight in steps.blueprint.trained.values():
             if weight.role in ("matrix", "expert"):
                 short, long = sorted(weight.shape[-2:])
                 flops += NEWTON_SCHULZ_STEPS * weight.size * (4 * short + 2 * short**2 / long)
-    return Work(flops * layouts.head.copies / layouts.gpus, OPTIMIZER_TRAFFIC * entries)
+    return flops * steps.head.copies / steps.gpus
 
 
-def step_flops(layouts: Layouts) -> Values:
-    """What one device executes for the gradients, masked and padded work included, as `explain` counts it."""
-    total = layouts.choices.micro_batches * head_work(layouts).flops
-    for group in layouts.groups:
-        scores: Values = 0
-        outputs: Values = 0
-        for heads in group.attention:
-            pairs = 2 * layouts.choices.micro_batch * attended_pairs(layouts, heads.windows)
-            scores, outputs = scores + pairs * heads.queries, outputs + pairs * heads.outputs
+def step_flops(steps: Steps) -> Values:
+    """Forward and backward, with masked and padded work, as `explain` counts them."""
+    total = steps.choices.micro_batches * _head_flops(steps)
+    for group in steps.groups:
+        forward: Values = 0
+        backward: Values = 0
+        for call in group.attention:
+            pairs = 2 * steps.choices.micro_batch * call.heads * call.blockwise_pairs
+            forward = forward + pairs * multiplied_width(True, call.head_dim, call.value_dim)
+            backward = backward + pairs * multiplied_width(False, call.head_dim, call.value_dim)
         for kind, it in group.costs.passes.items():
-            attention = it.attention_forward * (scores + outputs) + it.attention_backward * (3 * scores + 2 * outputs)
-            total = total + group.passes(kind) * (group.total(it.flops) + attention)
+            attention = it.attention_forward * forward + it.attention_backward * backward
+            total = total + steps.passes(group, kind) * (group.total(it.flops) + attention)
     return total
+
+
+def _head_flops(steps: Steps) -> Values:
+    forwards, logits = steps.runs_of("forward"), steps.logits
+    entries = (forwards + 1 + steps.head.like.trains) * logits.vocab * steps.model.hidden
+    # Every rank multiplies by all the trained rows of a frozen head.
+    if rows := steps.blueprint.weights.get(steps.blueprint.head + ROWS):
+        entries = entries + (forwards + 2) * rows.size
+    return 2 * logits.chunks * logits.tokens * entries

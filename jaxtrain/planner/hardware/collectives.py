@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from jaxtrain.parallel.costing.layouts import Values
 from jaxtrain.planner.hardware.kernel_rates import H100_NODE_GBPS, KernelRates
 from jaxtrain.planner.hardware.profiles import Cluster
-from jaxtrain.planner.hardware.rates import Values
 
 # From XLA's table of collectives timed among the H100s of one node: the GB/s at which the larger side passes, when
 # it holds 1 MiB, 4 MiB and so on to 4 GiB. The rows are for 2, 4 and 8 GPUs.

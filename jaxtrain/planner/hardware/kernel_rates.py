@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from jaxtrain.settings.section import NonNegative, Positive, Section, Size
@@ -69,6 +70,21 @@ class KernelRates(Section):
     hidden_ragged_share: Fraction = 0.165
     overlap_slowdown: Fraction = 0.189
     """Compute lost, for each second of a collective that runs beside it."""
+
+    def memory_seconds(self, moved_bytes: Any) -> Any:
+        return moved_bytes / (self.memory_gbps * 1e9)
+
+    def host_seconds(self, copied_bytes: Any) -> Any:
+        return copied_bytes / (self.host_gbps * 1e9)
+
+    def matmul_seconds(self, flops: Any, tflops: Any, moved_bytes: Any) -> Any:
+        """The roofline: arithmetic or memory traffic, whichever takes longer."""
+        return np.maximum(flops / (tflops * 1e12), self.memory_seconds(moved_bytes))
+
+    def most_hidden(self, collective: str) -> float:
+        """The share of a collective's time that compute can hide at best."""
+        shares = {"all_to_all": self.hidden_all_to_all_share, "ragged_all_to_all": self.hidden_ragged_share}
+        return shares.get(collective, 1)
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)

@@ -1,14 +1,12 @@
 """The time that a cluster takes for a kernel, or for one of nanotron's collectives. Arguments may be arrays."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxtrain.errors import InputError
+from jaxtrain.parallel.costing.layouts import FP32, Values
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
 from jaxtrain.planner.hardware.profiles import Cluster
 
-Values = Any  # A number, or an array with one per layout.
 # A ring sends in slices, so its hops' latency partly passes while other slices travel.
 RING_SHARPNESS = 1.3
 # cuBLAS's tiles, and the share of the best speed that each reaches.
@@ -28,6 +26,8 @@ USUAL_FILL = 0.97
 ROW_LENGTHS = 128, 512, 1024, 2048, 4096, 8192, 16384, 32768
 FORWARD_SHARES = 0.13, 0.38, 0.57, 0.75, 0.92, 1, 1, 0.95
 BACKWARD_SHARES = 0.09, 0.3, 0.48, 0.68, 0.88, 1, 0.99, 0.98
+# A fused attention kernel computes whole blocks of this many keys, so a window costs a block more than its size.
+FUSED_BLOCK = 128
 # The sizes at which a grouped matmul runs at half of its rate, by tokamax's timings of its tuned kernels on an H100.
 HALF_RATE_DEPTH, HALF_RATE_ROWS, HALF_RATE_ROWS_TURNED = 170, 40, 330
 
@@ -68,6 +68,21 @@ def tile_fill(kernels: KernelRates, batches: Values, m: Values, n: Values) -> Va
         return batches * m * n / (waves * cores * rows * columns)
 
     return np.minimum(np.max([speed * with_tile(*tile) for tile, speed in TILES.items()], 0) / USUAL_FILL, 1)
+
+
+def speed_over_bf16(itemsize: Values) -> Values:
+    """An fp32 matmul runs as TF32, at half the speed."""
+    return np.where(itemsize == FP32, 0.5, 1)
+
+
+def fused_pairs(tokens: int, window: int) -> float:
+    """The query-key pairs that a fused kernel computes for one causal row and head."""
+    return (tokens**2 - max(tokens - window - FUSED_BLOCK, 0) ** 2) / 2
+
+
+def multiplied_width(forward: bool, head_dim: int, value_dim: int) -> int:
+    """Attention's multiply-adds for one query-key pair. Forward has two matmuls, and backward five."""
+    return head_dim + value_dim if forward else 3 * head_dim + 2 * value_dim
 
 
 def attention_tflops(kernels: KernelRates, kernel: str, forward: bool, head_dim: int, keys_a_query: Values) -> Values:

@@ -1,0 +1,143 @@
+"""Many layouts of one model, with an array for each setting, so that one formula gives a cost for all of them."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from jaxtrain import schedules
+from jaxtrain.families.registry import blueprint_of
+from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.schedules.generators import SCHEDULES
+from jaxtrain.settings.model import ModelConfig
+from jaxtrain.settings.run import Config
+from jaxtrain.settings.training import ParallelConfig, TrainConfig
+from jaxtrain.tracing.saving import SAVED
+
+Values = Any  # A number, or an array with one for each layout.
+FP32 = 4
+RECOMPUTE = tuple(SAVED)
+CONTEXT = get_args(ParallelConfig.model_fields["context"].annotation)
+OFFLOAD = get_args(TrainConfig.model_fields["offload"].annotation)
+
+
+class Choices(NamedTuple):
+    """The settings in which layouts differ. `recompute`, `schedule`, `context` and `offload` index their names."""
+
+    dp: Values
+    tp: Values
+    cp: Values
+    pp: Values
+    ep: Values
+    zero: Values
+    zero_group: Values
+    micro_batch: Values
+    micro_batches: Values
+    recompute: Values
+    schedule: Values
+    chunks: Values
+    context: Values
+    tp_overlap: Values
+    recompute_layers: Values
+    """0 for all."""
+    offload: Values
+
+    @classmethod
+    def of(cls, config: Config) -> "Choices":
+        parallel = config.parallel
+        return cls(
+            **config.mesh.sizes,
+            zero=parallel.zero,
+            zero_group=parallel.zero_group or config.mesh.dp,
+            micro_batch=config.micro_batch,
+            micro_batches=config.micro_batches,
+            recompute=RECOMPUTE.index(config.train.recompute),
+            schedule=schedules.NAMES.index(parallel.schedule),
+            chunks=config.chunks,
+            context=CONTEXT.index(parallel.context),
+            tp_overlap=parallel.tp_overlap,
+            recompute_layers=config.train.recompute_layers or 0,
+            offload=OFFLOAD.index(config.train.offload),
+        )
+
+    def take(self, rows: Values) -> "Choices":
+        return Choices(*(column[rows] for column in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layouts:
+    config: Config
+    """What all the layouts share: the model, the sequence length, the precision and the optimizer."""
+    choices: Choices
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.config.model
+
+    @functools.cached_property
+    def blueprint(self) -> Blueprint:
+        return blueprint_of(self.model, self.config.tuning)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one entry of an activation."""
+        return FP32 if self.config.train.precision == "fp32" else 2
+
+    def runs_of(self, kind: str) -> int:
+        """How often a step runs this pass on each micro-batch. DPO runs a first forward to score its pairs."""
+        return 1 + (kind == "forward" and self.config.train.objective == "dpo")
+
+    @functools.cached_property
+    def gpus(self) -> Values:
+        return math.prod(self.choices[:5])
+
+    @functools.cached_property
+    def axis_sizes(self) -> dict[str, Values]:
+        """The mesh axes that split weights, apart from ZeRO's."""
+        choices, kv_ranks = self.choices, np.minimum(self.choices.tp, self.model.kv_heads)
+        return {"pp": choices.pp, "ep": choices.ep, "tp": kv_ranks, "kv_copy": choices.tp / kv_ranks}
+
+    @functools.cached_property
+    def length(self) -> Values:
+        """The tokens of one sequence that a `cp` rank holds."""
+        return self.config.data.seq_len / self.choices.cp
+
+    @functools.cached_property
+    def tokens(self) -> Values:
+        """The tokens of one micro-batch that a `tp` group holds."""
+        return self.choices.micro_batch * self.length
+
+    @functools.cached_property
+    def activation_bytes(self) -> Values:
+        """One micro-batch's activations between two layers, summed over a `tp` group."""
+        return self.tokens * self.model.hidden * self.itemsize
+
+    @functools.cached_property
+    def single_pass(self) -> Values:
+        """Whether a step is one forward and one backward, with no gradient accumulation and no pipeline."""
+        return self.choices.pp * self.choices.micro_batches == 1
+
+    @functools.cached_property
+    def aligned(self) -> Values:
+        """As `Config.aligned`."""
+        return (self.choices.pp > 1) & (self.uses("ring") | (self.choices.tp > 1) & (self.choices.tp_overlap > 0))
+
+    def uses(self, context: str) -> Values:
+        return (self.choices.cp > 1) & (self.choices.context == CONTEXT.index(context))
+
+    def recomputes(self, recompute: str) -> Values:
+        return self.choices.recompute == RECOMPUTE.index(recompute)
+
+    def offloads(self, what: str) -> Values:
+        return (self.choices.offload == OFFLOAD.index(what)) | (self.choices.offload == OFFLOAD.index("both"))
+
+    @functools.cached_property
+    def splits_backward(self) -> Values:
+        """Whether the weight gradients are a pass of their own, as in zero-bubble schedules."""
+        return self.schedule_has("splits_backward")
+
+    def schedule_has(self, trait: str) -> Values:
+        traits = np.array([getattr(schedule, trait) for schedule in SCHEDULES.values()])
+        return traits[self.choices.schedule.astype(int)] & (self.choices.pp > 1)

@@ -1,0 +1,142 @@
+"""What a pipeline holds and sends on one stage, and how long its schedule is."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtrain import schedules
+from jaxtrain.model.blueprint import Group
+from jaxtrain.parallel.costing.distinct import looked_up
+from jaxtrain.parallel.costing.layouts import Layouts, Values
+from jaxtrain.parallel.costing.transfer import Transfer
+from jaxtrain.parallel.pipeline.stacking import deal_layers, stack_group
+from jaxtrain.schedules.generators import SCHEDULES, breadth_first, depth_first, down_and_up
+
+# The simulator takes about ten milliseconds for a table of this many passes.
+MOST_SIMULATED_PASSES = 1024
+TYPICAL_COSTS = schedules.Costs(forward=1.0, backward=1.3, weight=0.7)
+
+
+class Outline(NamedTuple):
+    """A schedule's table in a few numbers. A turn is one pass of one micro-batch over one chunk."""
+
+    forward_turns: Values
+    """On the critical path. In an aligned table, every stage runs all of them."""
+    backward_turns: Values
+    weight_turns: Values
+    ticks: Values
+    activation_slots: Values
+    """The most turns whose activations a stage holds at once."""
+    deferred_slots: Values
+    """The same for what backward leaves to the weight pass."""
+
+
+class GroupSlots(NamedTuple):
+    """The room that each stage has for one group's layers."""
+
+    depth: Values
+    """The layer slots of one chunk."""
+    per_stage: Values
+    prefetches: Values
+    """How many layers ZeRO-3 all-gathers in one micro-batch's forward."""
+    recomputed: Values
+    """The share of the slots that is recomputed in full."""
+
+
+def chunk_layers(layouts: Layouts) -> Values:
+    """The layers of the fullest chunk."""
+    return np.ceil(layouts.model.layers / (layouts.choices.pp * layouts.choices.chunks))
+
+
+def group_slots(layouts: Layouts, group: Group) -> GroupSlots:
+    def find(schedule: int, stages: int, chunks: int) -> tuple[float, ...]:
+        stacking = stack_group(
+            group.layers, deal_layers(layouts.model.layers, schedules.NAMES[schedule], stages, chunks)
+        )
+        entered = sum(layer is not None for layer in stacking.slot_layers[:: stacking.depth]) / stages
+        fetches = stacking.slots_per_stage if stacking.in_every_chunk else entered * (stacking.depth + 1)
+        return stacking.depth, stacking.slots_per_stage, fetches
+
+    choices = layouts.choices
+    if len(layouts.blueprint.groups) == 1:  # This closed form keeps a search fast.
+        depth = chunk_layers(layouts)
+        per_stage = prefetches = depth * choices.chunks
+    else:
+        depth, per_stage, prefetches = looked_up(find, choices.schedule, choices.pp, choices.chunks)
+    some = np.minimum(np.ceil(choices.recompute_layers / choices.chunks) / depth, 1)
+    recomputed = np.where(choices.recompute_layers > 0, some, layouts.recomputes("full"))
+    return GroupSlots(depth, per_stage, prefetches, recomputed)
+
+
+def waiting_bytes(layouts: Layouts, outline: Outline, saved: Values, deferred: Values = 0) -> Values:
+    """The buffers for the micro-batches in flight, given what one turn leaves for backward and for the weight pass."""
+    spare = layouts.aligned  # Masked work writes into a slot of its own.
+    return (outline.activation_slots + spare) * saved + (outline.deferred_slots + spare) * deferred
+
+
+def inbox_bytes(layouts: Layouts, outline: Outline) -> Values:
+    """Where all forwards run first, every micro-batch's gradient waits. With several chunks, so does its input."""
+    choices = layouts.choices
+    all_at_once = (choices.pp > 1) & (outline.activation_slots >= choices.micro_batches * choices.chunks)
+    return all_at_once * choices.micro_batches * np.minimum(choices.chunks, 2) * layouts.activation_bytes / choices.tp
+
+
+def transfers(layouts: Layouts) -> list[Transfer]:
+    """Each tick sends activations one way and gradients the other. A V-shaped schedule sends each of them both ways."""
+    choices = layouts.choices
+    wires = 1 + (layouts.schedule_has("v_shaped") & (choices.pp > 2))
+    # A GPU runs one collective at a time, so a send overlaps only with layers that have no collectives.
+    hides = (choices.tp * choices.cp * choices.ep == 1) & ((choices.zero < 2) | (choices.dp == 1))
+    piece, count = layouts.activation_bytes / choices.tp, wires * (layouts.runs_of("forward") + 1)
+    return [Transfer("pp", "tick", "send", piece, count, choices.pp, layouts.gpus / choices.pp, overlaps=hides)]
+
+
+def outlines(layouts: Layouts) -> Outline:
+    """In closed form, for a search."""
+    choices = layouts.choices
+    columns = np.zeros((len(Outline._fields), len(choices.pp)))
+    schedule = np.where(choices.pp > 1, choices.schedule, schedules.NAMES.index("1f1b"))
+    sizes = np.array([choices.pp, choices.micro_batches, choices.chunks], int)
+    for index, name in enumerate(schedules.NAMES):
+        if (rows := schedule == index).any():
+            stages, count, chunks = sizes[:, rows]
+            columns[:, rows] = extrapolated(name, stages, count, chunks, layouts.aligned[rows])
+    return Outline(*columns)
+
+
+@functools.lru_cache(maxsize=4096)
+def simulated(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool) -> Outline:
+    run = schedules.simulate(schedules.build(name, stages, micro_batches, chunks, aligned), TYPICAL_COSTS)
+    return Outline(*run.critical, len(run.table.ticks), run.slots.activations.depth, run.slots.deferred.depth)
+
+
+def outline(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool) -> Outline:
+    if stages * micro_batches * chunks <= MOST_SIMULATED_PASSES:
+        return simulated(name, stages, micro_batches, chunks, aligned)
+    return extrapolated(name if stages > 1 else "1f1b", stages, micro_batches, chunks, aligned)
+
+
+def extrapolated(name: str, stages: Values, count: Values, chunks: Values, aligned: Values) -> Outline:
+    """The simulator's results in closed form. They are exact with enough micro-batches to fill the pipeline."""
+    schedule, passes = SCHEDULES[name], count * chunks
+    turns = (chunks - 1) * np.maximum(count, stages) + count + stages - 1
+    # `filled` weight passes run in the bubble. `deferred` is the most that wait: in an aligned table, and in others.
+    filled, deferred = np.clip(count - stages, 0, stages - 1), (stages, 2 * stages - 1)
+    if schedule.generate is breadth_first:
+        ticks, held = 2 * turns, passes
+    elif schedule.generate is depth_first:
+        lap = np.maximum(np.ceil(count / np.maximum(count // stages, 1)), stages)
+        round_trip = (chunks - 1) * lap + stages
+        ticks, held = turns + round_trip, np.minimum(round_trip + stages - 1, passes)
+    elif schedule.generate is down_and_up:
+        turns, ticks, held = passes + 2 * stages - 2, passes + 4 * stages - 2, np.minimum(2 * stages, passes)
+        filled, deferred = 2 * filled, ((stages + 1) // 2, 3 * stages - 3)
+    else:
+        return Outline(*np.vectorize(functools.partial(simulated, name))(stages, count, chunks, aligned))
+    if not schedule.splits_backward:
+        return Outline(turns, turns, turns, ticks, held, 0 * held)
+    filled = np.where(aligned, 0, filled)
+    return Outline(
+        turns, turns, passes - filled, ticks + filled, held, np.minimum(np.where(aligned, *deferred), passes)
+    )

@@ -1,0 +1,48 @@
+"""What tensor parallelism sends in a layer, and what the split vocabulary holds and sends."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtrain.kernels.cross_entropy import chunk_size
+from jaxtrain.parallel.costing.layouts import FP32, Layouts, Values
+from jaxtrain.parallel.costing.transfer import Transfer
+from jaxtrain.parallel.layout import working_size
+
+
+class Logits(NamedTuple):
+    """One device's logits of a micro-batch, which the loss computes a chunk of tokens at a time."""
+
+    chunks: Values
+    tokens: Values
+    """In one chunk."""
+    vocab: Values
+    """This device's slice of the vocabulary, with its padding."""
+
+    @classmethod
+    def of(cls, layouts: Layouts) -> "Logits":
+        tokens, ranks = chunk_size(layouts.tokens, layouts.model.hidden), layouts.choices.tp * layouts.choices.pp
+        return cls(np.ceil(layouts.tokens / tokens), tokens, working_size("vocab", layouts.model.vocab, ranks))
+
+
+def layer_transfers(layouts: Layouts, when: str, total_bytes: Values, calls: Values) -> Iterator[Transfer]:
+    """Sequence parallelism in one pass of a layer. A family places those collectives, so its trace counts them."""
+    tp, rings, size = layouts.choices.tp, layouts.choices.tp_overlap > 0, total_bytes / np.maximum(calls, 1)
+    # In each of the two blocks, the input gradient's reduce-scatter overlaps with the weight gradients' matmuls.
+    beside = (when == "backward") * ~layouts.splits_backward * 2 / np.maximum(calls, 2)
+    for kind in "all_gather", "reduce_scatter":
+        yield Transfer("tp", when, kind, size, calls * ~rings / 2, tp, 1, overlaps=beside)
+    yield Transfer("tp", when, "send", size / tp, calls * rings * (tp - 1), tp, 1, overlaps=True)
+
+
+def vocabulary_transfers(layouts: Layouts, logits: Logits) -> Iterator[Transfer]:
+    """For the embedding's output, the head's input, the gradients of both, and the softmax's statistics."""
+    tp, pp, forwards = layouts.choices.tp, layouts.choices.pp, layouts.runs_of("forward")
+    stages = pp, layouts.gpus / pp
+    count = 2 * forwards + 1 + bool(layouts.blueprint.trained_part(layouts.blueprint.embedding))
+    yield Transfer("pp", "micro_batch", "all_reduce", layouts.activation_bytes / tp, count, *stages)
+    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, count, tp, 1)
+    statistics = 2 * FP32 * logits.tokens * tp * pp
+    yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * logits.chunks * (pp == 1), tp, 1)
+    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * logits.chunks, *stages)
