@@ -1,13 +1,79 @@
 """Export a checkpoint, with its tokenizer and chat template, for transformers."""
 
+import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from jaxtrain.checkpoints.export_folder import check_is_free
+from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, find_checkpoint, to_stderr
 from jaxtrain.cli import command, command_parser
-from jaxtrain.engine.conversion import DTYPES, convert
+from jaxtrain.errors import InputError
+from jaxtrain.files.paths import local_folder
+from jaxtrain.huggingface.architectures import model_type_of
 from jaxtrain.job import user_code
+from jaxtrain.text import Notify
 
-__all__ = ["convert", "main"]
+DTYPES = ("fp32", "bf16", "fp16")
+
+
+def convert(
+    run: str | Path,
+    out: str | Path,
+    step: int | None = None,
+    *,
+    dtype: str = "fp32",
+    shard_gb: float = 4.0,
+    tokenizer: str | None = None,
+    notify: Notify = to_stderr,
+    adapter: bool = False,
+    allow_rounding: bool = False,
+) -> int:
+    """Writes the run's latest whole checkpoint, or that of `step`, to the new folder `out`. Returns the step."""
+    out = local_folder(out, "--out")
+    if dtype not in DTYPES:
+        raise InputError(f"--dtype {dtype} is not one of {', '.join(DTYPES)}.")
+    if not 0 < shard_gb < math.inf:
+        raise InputError(f"--shard-gb {shard_gb} must be a number above 0, such as 4.")
+    check_is_free(out)
+    # Reading every file can take minutes, so a model that cannot be exported is refused first.
+    likely = find_checkpoint(run, step, notify=lambda message: None, verify=False)
+    model_type_of(likely.config.model, (likely.manifest["origin"] or {}).get("config"))
+    # JAX is imported late, so that `--help` and a refusal stay quick.
+    from jaxtrain.checkpoints.adapter_sums import with_whole_adapters
+    from jaxtrain.checkpoints.export import export, export_adapters
+    from jaxtrain.data import load_tokenizer
+
+    unneeded = [FROZEN] * adapter + [TOKENIZER] * bool(tokenizer)
+    checkpoint = None
+    if adapter:
+        checkpoint = with_whole_adapters(find_checkpoint(run, step, notify=notify, unchecked=[ARRAYS, *unneeded]))
+    checkpoint = checkpoint or find_checkpoint(run, step, notify=notify, unchecked=unneeded)
+    trained_with = load_tokenizer(checkpoint.choose_tokenizer(tokenizer, notify))
+    if adapter:
+        export_adapters(checkpoint, trained_with, out, dtype, notify)
+        return checkpoint.step
+    if dtype != "fp32":
+        _check_rounding(checkpoint, dtype, allow_rounding, notify)
+    export(checkpoint, trained_with, out, dtype, int(shard_gb * 1e9), notify)
+    return checkpoint.step
+
+
+def _check_rounding(checkpoint: Checkpoint, dtype: str, is_allowed: bool, notify: Notify) -> None:
+    from jaxtrain.checkpoints import export, rounding
+
+    config = checkpoint.config
+    if not (checkpoint.manifest["origin"] or checkpoint.manifest.get("start") or config.checkpoint.load):
+        return  # From scratch, the weights are the update.
+    share = rounding.surviving_share(checkpoint, export.DTYPES[dtype])
+    if share is None:
+        problem = f"this run's first weights are unknown, so --dtype {dtype} may lose much of what it changed"
+    else:
+        problem = f"--dtype {dtype} keeps {share:.0%} of what this run changed in the weights"
+    if not is_allowed and (share is None or share < rounding.LEAST_SHARE):
+        adapters = " So does --adapter." * bool(config.lora.rank)
+        raise InputError(f"{problem}. --dtype fp32 keeps it all.{adapters} --allow-rounding exports it anyway.")
+    notify(f"{problem[0].upper()}{problem[1:]}.")
 
 
 @command

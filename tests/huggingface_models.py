@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.step.incremental import empty_cache, extend
 
 # The other implementations leave out soft caps, or refuse odd sizes.

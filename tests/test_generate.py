@@ -8,7 +8,7 @@ import torch
 from jaxtrain import generate
 from jaxtrain.engine import sampling
 from jaxtrain.engine.sampling import Sampler
-from jaxtrain.hub.generation import Decoding
+from jaxtrain.huggingface.configs.generation import Decoding
 from tests.engine.saved_runs import Bench
 from tests.huggingface_models import save_model
 

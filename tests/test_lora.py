@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
 from jaxtrain.convert import convert
 from jaxtrain.engine.loop import train
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
-from jaxtrain.huggingface.importing import import_weights
 from jaxtrain.parallel.traced.flops import model_flops_per_token
 from jaxtrain.step.program import StepProgram
 from tests.layouts import assert_matches, awkward_batch, compiled, placed, small_config

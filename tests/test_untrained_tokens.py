@@ -17,7 +17,7 @@ from jaxtrain.engine.sampling import load_weights
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.adapters import read_adapters
+from jaxtrain.huggingface.weights.adapters import read_adapters
 from jaxtrain.monitoring.summary import elastic_folder
 from jaxtrain.settings.number_ranges import members
 from tests.data.helpers import chat, write_byte_tokenizer, write_ids, write_rows

@@ -16,10 +16,10 @@ from jaxtrain.engine.sampling import Sampler
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate
-from jaxtrain.hub.generation import read_decoding
-from jaxtrain.huggingface.adapters import read_adapters
-from jaxtrain.huggingface.origin import describe_origin
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.configs.generation import read_decoding
+from jaxtrain.huggingface.weights.adapters import read_adapters
+from jaxtrain.huggingface.weights.origin import describe_origin
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from tests.data import templates
 from tests.data.helpers import chat, write_byte_tokenizer, write_rows
 from tests.engine.saved_runs import Bench, write_documents

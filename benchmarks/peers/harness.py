@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.config import load_config, resolve
-from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.huggingface.architectures import model_type_of
+from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.parallel.traced.flops import model_flops_per_token
 
 WARM_UP_STEPS = 2

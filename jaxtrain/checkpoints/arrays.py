@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, Checkpoint
+from jaxtrain.checkpoints.importing import first_weights
 from jaxtrain.checkpoints.snapshot import is_random_key, key_of
 from jaxtrain.errors import InputError, Unreachable
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.place import Place, cause_of, is_outage
-from jaxtrain.huggingface.importing import first_weights
 from jaxtrain.model.adapted import A, B
 from jaxtrain.model.token_rows import ROWS, put_rows, read_rows
 from jaxtrain.settings.number_ranges import members

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxtrain.checkpoints import folders, lineage
 from jaxtrain.checkpoints.folders import Checkpoint, OnlyOlder
-from jaxtrain.checkpoints.manifest import THREADS, Damaged, encode_manifest, verify_files
+from jaxtrain.checkpoints.manifest import THREADS, DamagedCheckpoint, encode_manifest, verify_files
 from jaxtrain.checkpoints.store import Store, find_store
 from jaxtrain.errors import InputError
 from jaxtrain.files.place import Place, cause_of
@@ -40,7 +40,7 @@ class Branch:
         """It changes nothing."""
         parent, step = self.settings.load_from()
         if (first := self.team.on_first(self._step_of_first_start)) is not None:
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(DamagedCheckpoint):
                 kept = folders.open_checkpoint(find_store(parent), self.store.checkpoints / KEPT, self.team)
                 if kept.step == first:
                     return kept
@@ -114,7 +114,7 @@ class Branch:
     def _changing(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except (OSError, Damaged) as error:
+        except (OSError, DamagedCheckpoint) as error:
             raise InputError(
                 f"the checkpoint that this branch starts from cannot be kept in {self.store.checkpoints}: "
                 f"{cause_of(error)}. Mend that, or {self.store.elsewhere}."

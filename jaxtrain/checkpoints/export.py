@@ -15,15 +15,17 @@ from jaxtrain.checkpoints.arrays import open_array, open_weight
 from jaxtrain.checkpoints.export_folder import filling
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
-from jaxtrain.config import ModelConfig, huggingface
+from jaxtrain.config import ModelConfig
 from jaxtrain.data import Tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.hub import model_files, peft_config
-from jaxtrain.hub.generation import GENERATION_FILE, generation_settings
-from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
-from jaxtrain.huggingface.adapters import write_adapters
-from jaxtrain.huggingface.origin import is_on_origin
-from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.huggingface import architectures
+from jaxtrain.huggingface.configs.generation import GENERATION_FILE, generation_settings
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.peft import adapter_config
+from jaxtrain.huggingface.weights.adapters import write_adapters
+from jaxtrain.huggingface.weights.origin import is_on_origin
+from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.settings.data import BYTES, SYNTHETIC
 from jaxtrain.text import Notify
 
@@ -38,8 +40,8 @@ def export(
     """Fills `out`, which must be empty or absent. A failure leaves nothing that could pass for a model."""
     origin = checkpoint.manifest["origin"] or {}
     model = _at_every_length(checkpoint.config.model)
-    config = huggingface.config_json(model, checkpoint.config.data.seq_len, origin.get("config"))
-    model_type = huggingface.model_type_of(checkpoint.config.model, origin.get("config"))
+    config = architectures.config_json(model, checkpoint.config.data.seq_len, origin.get("config"))
+    model_type = architectures.model_type_of(checkpoint.config.model, origin.get("config"))
     names = TensorNames.published(checkpoint.config.model, model_type)
     config["dtype"] = config["torch_dtype"] = np.dtype(DTYPES[dtype]).name
     generation, tokenizer = origin.get("generation_config"), as_trained(checkpoint, tokenizer)
@@ -75,7 +77,7 @@ def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dty
         raise InputError(f"{checkpoint.folder} was trained without lora.rank, so it has no adapters. Drop --adapter.")
     tokenizer = as_trained(checkpoint, tokenizer)
     generation = _with_new_stops(checkpoint, tokenizer, origin) if origin else None
-    with filling(out, peft_config.CONFIG_FILE) as staging:
+    with filling(out, adapter_config.CONFIG_FILE) as staging:
         write_adapters(
             config, origin, lambda name: open_array(checkpoint, f"weights.{name}")(()), staging, DTYPES[dtype]
         )
@@ -107,7 +109,7 @@ def _is_placeholder(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
 
 def _further_zeros(config: dict[str, Any], names: TensorNames, dtype: str) -> list[tuple[str, np.ndarray]]:
     """The tensors that this `config.json` calls for beyond `names`."""
-    wider = TensorNames.published(huggingface.model_of(config), huggingface.find_model_type(config)[1])
+    wider = TensorNames.published(architectures.model_of(config), architectures.find_model_type(config)[1])
     return [
         (name, np.zeros(wider.shape(name), DTYPES[dtype])) for name in wider.by_tensor if name not in names.by_tensor
     ]

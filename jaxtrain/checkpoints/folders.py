@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.manifest import Checksums, Damaged, read_manifest, verify_files
+from jaxtrain.checkpoints.manifest import Checksums, DamagedCheckpoint, read_manifest, verify_files
 from jaxtrain.checkpoints.store import STEP, Store, find_store
 from jaxtrain.config import Config, read_saved_config
 from jaxtrain.errors import InputError
@@ -66,7 +66,7 @@ class Checkpoint:
             files = {file: it for file, it in self.manifest["files"].items() if _part_of(file) == name}
             try:
                 verify_files(self.folder, files)
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 raise InputError(f"the checkpoint {self.folder} is damaged: {damage}. Use another step.") from None
             self.unchecked.discard(name)
         return self.folder / name
@@ -133,16 +133,16 @@ def free_name(store: Store, step: int) -> str:
 
 
 def open_checkpoint(store: Store, folder: Place, team: Team = ALONE, unchecked: Collection[str] = ()) -> Checkpoint:
-    """Checks every file but those in the parts called `unchecked`. Raises `Damaged` on all processes, or on none."""
+    """Checks all files outside the `unchecked` parts. Raises `DamagedCheckpoint` on all processes, or on none."""
     problem = None
     try:
         checkpoint = Checkpoint(store, folder, read_manifest(folder), set(unchecked))
         files = {name: it for name, it in checkpoint.manifest["files"].items() if _part_of(name) not in unchecked}
         verify_files(folder, share_of(files, team))
-    except Damaged as damage:
+    except DamagedCheckpoint as damage:
         problem = str(damage)
     if problem := next(filter(None, team.gather(problem)), None):
-        raise Damaged(problem)
+        raise DamagedCheckpoint(problem)
     return checkpoint
 
 
@@ -171,7 +171,7 @@ def find_checkpoint(
     for folder in (store.checkpoints / name for name in names):
         try:
             checkpoint = open_checkpoint(store, folder, team, unchecked if verify else PARTS)
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             problems[folder] = f"the checkpoint {folder} is damaged: {damage}."
             continue
         for passed, line in problems.items():
@@ -252,7 +252,7 @@ def note_damage(whole: Checkpoint) -> None:
 
 def sound_manifest(folder: Place) -> dict[str, Any] | None:
     """None unless the checkpoint counts towards `keep`. One that is a link was put there by the user."""
-    with contextlib.suppress(Damaged, InputError):
+    with contextlib.suppress(DamagedCheckpoint, InputError):
         manifest = read_manifest(folder)
         if not (folder / DAMAGE_NOTE).exists() and not (isinstance(folder, Path) and folder.is_symlink()):
             return manifest

@@ -25,7 +25,7 @@ Checksums = dict[str, list[int]]
 """For each file, its size and its CRC-32."""
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint is not as it was written."""
 
 
@@ -39,23 +39,23 @@ def read_manifest(folder: Place) -> dict[str, Any]:
     try:
         content = read(folder / MANIFEST, MAX_BYTES)
     except FileNotFoundError:
-        raise Damaged(f"{MANIFEST}, which marks it complete, is missing") from None
+        raise DamagedCheckpoint(f"{MANIFEST}, which marks it complete, is missing") from None
     except OSError as error:
-        raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
+        raise DamagedCheckpoint(f"{MANIFEST} cannot be read ({error.strerror})") from None
     first, comma, rest = content.partition(b",")
     if not rest or first + comma != b'{"crc32": %d,' % zlib.crc32(rest):
-        raise Damaged(f"{MANIFEST} does not match its checksum")
+        raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
     try:
         manifest = json.loads(content)
     except (ValueError, RecursionError):
-        raise Damaged(f"{MANIFEST} is not JSON") from None
+        raise DamagedCheckpoint(f"{MANIFEST} is not JSON") from None
     if isinstance(number := manifest.get("format"), int) and number > FORMAT:
         raise InputError(
             f"{folder} has checkpoint format {number}, and this jaxtrain reads up to {FORMAT}. "
             f"Use jaxtrain {manifest.get('written_by')}, which wrote it."
         )
     if part := _invalid_part(manifest):
-        raise Damaged(f"{MANIFEST} has no valid {part}")
+        raise DamagedCheckpoint(f"{MANIFEST} has no valid {part}")
     return manifest
 
 
@@ -76,7 +76,7 @@ def _invalid_part(manifest: dict[str, Any]) -> str | None:
 
 
 def checksums(folder: Place, names: Iterable[str]) -> Checksums:
-    """Raises `Damaged` for a file that cannot be read."""
+    """Raises `DamagedCheckpoint` for a file that cannot be read."""
 
     def of_file(name: str) -> tuple[str, list[int]]:
         size = crc = 0
@@ -84,9 +84,9 @@ def checksums(folder: Place, names: Iterable[str]) -> Checksums:
             for block in (folder / name).blocks():
                 size, crc = size + len(block), zlib.crc32(block, crc)
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise DamagedCheckpoint(f"{name} is missing") from None
         except OSError as error:
-            raise Damaged(f"{name} cannot be read ({error.strerror})") from None
+            raise DamagedCheckpoint(f"{name} cannot be read ({error.strerror})") from None
         return name, [size, crc]
 
     with ThreadPoolExecutor(THREADS) as pool:
@@ -96,6 +96,6 @@ def checksums(folder: Place, names: Iterable[str]) -> Checksums:
 def verify_files(folder: Place, expected: Checksums) -> None:
     for name, found in checksums(folder, expected).items():
         if found[0] != expected[name][0]:
-            raise Damaged(f"{name} has {found[0]:,} bytes instead of {expected[name][0]:,}")
+            raise DamagedCheckpoint(f"{name} has {found[0]:,} bytes instead of {expected[name][0]:,}")
         if found != expected[name]:
-            raise Damaged(f"{name} does not match its checksum")
+            raise DamagedCheckpoint(f"{name} does not match its checksum")

@@ -15,8 +15,8 @@ from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub.model_files import is_at_hand
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.hub.model_files import is_at_hand
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.model.adapted import A
 from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.placement import DTYPES

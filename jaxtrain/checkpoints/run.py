@@ -12,19 +12,19 @@ from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weigh
 from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.destination import Destination
 from jaxtrain.checkpoints.folders import Checkpoint, to_stderr
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.checkpoints.saver import Saver
 from jaxtrain.checkpoints.store import Store, read_record, write_record
 from jaxtrain.checkpoints.writer import CheckpointWriter
-from jaxtrain.config.huggingface import model_type_of
 from jaxtrain.data import DataPosition, TrainingData, describe_difference
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import local_folder
 from jaxtrain.files.place import Holder
 from jaxtrain.files.storage import place_of
 from jaxtrain.files.writing.run_files import CONFIG, METRICS, RECORD
-from jaxtrain.huggingface.importing import import_weights
-from jaxtrain.huggingface.origin import describe_origin, is_on_origin
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.architectures import model_type_of
+from jaxtrain.huggingface.weights.origin import describe_origin, is_on_origin
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
 from jaxtrain.step.program import State, StepProgram
@@ -44,7 +44,9 @@ class Bookmark:
 
 
 @contextlib.contextmanager
-def open_run(out: str | Path, program: StepProgram, data: TrainingData, notify: Notify = to_stderr) -> Iterator["Run"]:
+def open_run(
+    out: str | Path, program: StepProgram, data: TrainingData, notify: Notify = to_stderr
+) -> Iterator["RunCheckpoints"]:
     """Locks the folder and decides where the run starts from. A run that is refused changes nothing in it.
 
     On leaving, waits for the last save, and raises OSError if that failed. Every process must make the same calls.
@@ -55,7 +57,7 @@ def open_run(out: str | Path, program: StepProgram, data: TrainingData, notify: 
     if settings.saves:
         team.agree(lambda: check_folder_name(store.home))
     with Destination.held(Holder(folder, settings.lease_s, notify), folder, store, team) as destination:
-        run = Run(destination, program, data, team, notify)
+        run = RunCheckpoints(destination, program, data, team, notify)
         try:
             yield run
             run._saver.finish()
@@ -64,7 +66,7 @@ def open_run(out: str | Path, program: StepProgram, data: TrainingData, notify: 
             run._writer.join()
 
 
-class Run:
+class RunCheckpoints:
     """See `open_run`."""
 
     def __init__(

@@ -46,7 +46,7 @@ class Store:
         return "give --out a new folder" + ("" if self.is_run_folder else " and checkpoint.store a new place")
 
 
-class Record(NamedTuple):
+class SaveRecord(NamedTuple):
     step: int
     store: Place | None
     """The run's `checkpoint.store`, in a run folder whose checkpoints are there."""
@@ -70,7 +70,7 @@ def write_record(folder: Path, store: Store, step: int) -> None:
     run_files.write(store.home, RECORD, json.dumps(record).encode() + b"\n")
 
 
-def read_record(home: Place) -> Record | None:
+def read_record(home: Place) -> SaveRecord | None:
     """None if it is missing or damaged. The record is only a witness, so a run can do without it."""
     try:
         content = read(home / RECORD, MAX_RECORD_BYTES)
@@ -80,5 +80,5 @@ def read_record(home: Place) -> Record | None:
         found = json.loads(content)
         step, store = found["last_checkpoint"], found["store"] if found["format"] == 2 else None
         if type(step) is int and step > 0:
-            return Record(step, place_of(os.fspath(store)) if store else None)
+            return SaveRecord(step, place_of(os.fspath(store)) if store else None)
     return None

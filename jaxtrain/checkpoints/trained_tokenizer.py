@@ -5,7 +5,7 @@ from typing import Any
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.data import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.stops import inside_replies
-from jaxtrain.hub.generation import generation_settings
+from jaxtrain.huggingface.configs.generation import generation_settings
 
 
 def as_trained(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Tokenizer:

@@ -29,7 +29,7 @@ from jaxtrain.checkpoints.manifest import (
     FORMAT,
     MAX_BYTES,
     Checksums,
-    Damaged,
+    DamagedCheckpoint,
     checksums,
     encode_manifest,
     read_manifest,
@@ -224,7 +224,7 @@ class CheckpointWriter:
         damage = None
         try:
             verify_files(folder, folders.share_of(files, self.team))
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             damage = str(error)
         if damage := next(filter(None, self.team.gather(damage)), None):
             if self._linkable:

@@ -1,18 +1,16 @@
 """The keys whose defaults follow from a saved adapter, or from the tokens that `model.vocab` adds."""
 
 import contextlib
-from typing import Any
 
-from jaxtrain.config import huggingface
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub.peft_config import adapter_in
-from jaxtrain.hub.peft_files import SavedLora
+from jaxtrain.huggingface import architectures
+from jaxtrain.huggingface.peft.adapter_config import adapter_in
+from jaxtrain.huggingface.peft.saved_lora import SavedLora
 from jaxtrain.settings.lora import Tuning
 from jaxtrain.settings.number_ranges import joined
 from jaxtrain.settings.run import Config
-
-Settings = dict[str, Any]
+from jaxtrain.settings.section import Settings
 
 
 def with_adapter_defaults(settings: Settings) -> Settings:
@@ -44,7 +42,7 @@ def with_token_defaults(config: Config, settings: Settings) -> Config:
         config = config.with_value("data.tokenizer", str(saved.path))  # It says which tokens its rows are for.
     if not config.lora.rank or "tokens" in lora or tables_are_frozen(config):
         return config
-    old, new = huggingface.architecture_of(model.init_from)["vocab"], config.model.vocab
+    old, new = architectures.architecture_of(model.init_from)["vocab"], config.model.vocab
     tokens = joined([*(saved.tokens if saved else ()), *[(old, new - 1)] * (new > old)])
     return config.with_value("lora.tokens", tokens or None)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
-from jaxtrain.config import huggingface
 from jaxtrain.config.adapter_defaults import with_adapter_defaults, with_token_defaults
 from jaxtrain.config.stretching import inherited, with_longrope_factors, with_stretch_defaults
 from jaxtrain.config.unread import check_nothing_is_ignored
@@ -17,14 +16,14 @@ from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
+from jaxtrain.huggingface import architectures
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, ModelConfig
 from jaxtrain.settings.run import Config
-from jaxtrain.settings.section import Size
+from jaxtrain.settings.section import Settings, Size
 from jaxtrain.settings.training import LENGTH_KEYS
 
-Settings = dict[str, Any]
 SECTIONS = tuple(name for name in Config.model_fields if name not in ("version", "mesh"))
 
 
@@ -145,7 +144,7 @@ def _with_model_defaults(settings: Settings) -> Settings:
         source = str(given["init_from"])
         if exists(source) and (folder := expand_home(source)).is_dir():
             source = str(folder.absolute())
-        imported = _validate({"model": _with_head_dim(huggingface.architecture_of(source))}).model
+        imported = _validate({"model": _with_head_dim(architectures.architecture_of(source))}).model
         if given.get("family", imported.family) != imported.family:
             raise InputError(
                 f"{source} is of model.family={imported.family}, not {given['family']}. Leave that key out."

@@ -1,15 +1,14 @@
 """The keys of `model.rope_scaling` whose defaults follow from the rest of the run."""
 
 from collections.abc import Callable
-from typing import Any
 
-from jaxtrain.config import huggingface
 from jaxtrain.errors import InputError
+from jaxtrain.huggingface import architectures
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.settings.rope import KEYS_BY_TYPE
 from jaxtrain.settings.run import Config
+from jaxtrain.settings.section import Settings
 
-Settings = dict[str, Any]
 ORIGINAL = "original_max_positions"
 
 
@@ -72,8 +71,8 @@ def _imported_length(model: ModelConfig) -> int:
     if not model.init_from:
         return 0
     length, stretch = (
-        huggingface.context_of(model.init_from),
-        huggingface.architecture_of(model.init_from)["rope_scaling"],
+        architectures.context_of(model.init_from),
+        architectures.architecture_of(model.init_from)["rope_scaling"],
     )
     if stretch is None:
         return length

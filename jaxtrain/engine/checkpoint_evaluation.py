@@ -72,7 +72,7 @@ def _evaluate_published(
     base, config = published_config(run, step, usual), published_config(run, step, usual, *settings, mesh=mesh)
     config = devices.start(_checked(base, config), platform, notify, process)
 
-    from jaxtrain.huggingface.importing import import_weights
+    from jaxtrain.checkpoints.importing import import_weights
 
     return _measure(config, "data.seq_len" in config.unset, 0, lambda program: import_weights(program, notify), notify)
 

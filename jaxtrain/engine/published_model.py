@@ -8,7 +8,7 @@ from jaxtrain.checkpoints.store import CHECKPOINTS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
-from jaxtrain.hub.peft_config import CONFIG_FILE
+from jaxtrain.huggingface.peft.adapter_config import CONFIG_FILE
 
 
 def is_published(run: str | Path) -> bool:

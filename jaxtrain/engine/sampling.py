@@ -12,8 +12,8 @@ from jaxtrain.checkpoints.arrays import open_weight
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.config import ModelConfig
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub.generation import Decoding
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.configs.generation import Decoding
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.step.incremental import empty_cache, extend
 
 # The prompt goes in by pieces of one size: attention's memory stays linear, and two programs serve every prompt.

@@ -187,9 +187,9 @@ def verify(
 
     A model that does not fit one device, or `memory_gib`, is shrunk first.
     """
+    from jaxtrain.checkpoints.importing import import_weights
     from jaxtrain.data import open_training_data
     from jaxtrain.engine.verifying.shrinking import differences
-    from jaxtrain.huggingface.importing import import_weights
 
     # Only these kernels have an fp32 form.
     named = {"attention": config.train.attention, "grouped_matmul": config.train.grouped_matmul}

@@ -21,9 +21,8 @@ from jaxtrain.files.reading.yaml_file import read_yaml, yaml_events
 from jaxtrain.settings import versions
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.settings.messages import describe, fields_of
-from jaxtrain.settings.section import Positive, Section, Size
+from jaxtrain.settings.section import Positive, Section, Settings, Size
 
-Settings = dict[str, Any]
 MOST_TRIALS = 20_000
 KEYS = frozenset({"name", "gpus", *(f"mesh.{axis}" for axis in AXES), *(key for key, _ in fields_of(Config))})
 

@@ -15,8 +15,8 @@ from pydantic import model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
-from jaxtrain.hub.balancing import OF_DEEPSEEK
-from jaxtrain.hub.config_values import Settings, at_least, positive
+from jaxtrain.huggingface.configs.balancing import OF_DEEPSEEK
+from jaxtrain.huggingface.configs.values import at_least, positive
 from jaxtrain.model import (
     MLP,
     Attention,
@@ -33,7 +33,7 @@ from jaxtrain.model import (
     weight,
 )
 from jaxtrain.model.rotary import rotate, yarn_sharpening
-from jaxtrain.settings.section import Count, Length
+from jaxtrain.settings.section import Count, Length, Settings
 
 LATENT_NORM_EPS = 1e-6  # In the published code too, whatever the other norms use.
 

@@ -9,10 +9,10 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
-from jaxtrain.hub.config_values import Settings, positive
-from jaxtrain.hub.model_types import read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.model_types import read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.values import positive
 from jaxtrain.model import MLP, Attention, Decoder, Embedding, Head, Layers, Operations, RMSNorm, Sizes, keep
-from jaxtrain.settings.section import Positive, Size
+from jaxtrain.settings.section import Positive, Settings, Size
 
 # Gemma stores how far a norm's scale is from 1.
 norm = functools.partial(RMSNorm, offset=1.0)
@@ -29,7 +29,7 @@ class Gemma(ModelConfig):
     """Bounds the logits, with a tanh."""
 
 
-class Block(nnx.Module):
+class SandwichBlock(nnx.Module):
     def __init__(self, sizes: Sizes) -> None:
         model = sizes.model
         self.attention_norm = norm(sizes)
@@ -47,7 +47,7 @@ class Block(nnx.Module):
 def build(sizes: Sizes) -> Decoder:
     return Decoder(
         embed=Embedding(sizes, scale=math.sqrt(sizes["hidden"])),
-        layers=Layers(Block(sizes), sizes.model.layers),
+        layers=Layers(SandwichBlock(sizes), sizes.model.layers),
         final_norm=norm(sizes),
         head=Head(sizes, soft_cap=sizes.model.logit_cap),
     )

@@ -12,8 +12,8 @@ from pydantic import model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
-from jaxtrain.hub.balancing import OF_TRANSFORMERS
-from jaxtrain.hub.model_types import InputFirst, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.balancing import OF_TRANSFORMERS
+from jaxtrain.huggingface.configs.model_types import InputFirst, read_layer_types, write_layer_types
 from jaxtrain.model import Attention, Decoder, Embedding, Head, Layers, MixtureOfExperts, RMSNorm, Sizes, keep, weight
 from jaxtrain.model.operations import Projections
 from jaxtrain.settings.section import Positive
@@ -34,7 +34,7 @@ class GptOss(ModelConfig):
         return self
 
 
-class Experts(nnx.Module):
+class ClampedExperts(nnx.Module):
     """Gate and up alternate along one matrix's columns, as published, so `tp` keeps each pair together."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -56,7 +56,7 @@ class Experts(nnx.Module):
 
 class BiasedRouting(MixtureOfExperts):
     def __init__(self, sizes: Sizes) -> None:
-        super().__init__(sizes, Experts(sizes))
+        super().__init__(sizes, ClampedExperts(sizes))
         self.router_bias = weight(sizes, "score")
 
     def logits(self, x_bsd: Array) -> Array:

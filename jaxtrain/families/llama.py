@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, preset, register
-from jaxtrain.hub.config_values import Settings, at_least, integers, positive
-from jaxtrain.hub.model_types import layer_numbers, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.model_types import layer_numbers, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.values import at_least, integers, positive
 from jaxtrain.model import (
     MLP,
     Attention,
@@ -23,6 +23,7 @@ from jaxtrain.model import (
     Sizes,
     keep,
 )
+from jaxtrain.settings.section import Settings
 
 
 class Block(nnx.Module):

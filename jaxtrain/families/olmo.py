@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxtrain.families import Family, ModelType, llama, preset, register
-from jaxtrain.hub.model_types import read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.model_types import read_layer_types, write_layer_types
 from jaxtrain.model import MLP, Attention, Decoder, Embedding, Head, Layers, Operations, RMSNorm, Sizes, keep, weight
 from jaxtrain.model.operations import SplitAxis
 
@@ -37,7 +37,7 @@ class NormedAttention(Attention):
         return [self.queries_norm(q_bshk, ops), self.keys_norm(k_bshk, ops), v_bshk]
 
 
-class Block(nnx.Module):
+class PostNormBlock(nnx.Module):
     def __init__(self, sizes: Sizes) -> None:
         self.attention = NormedAttention(sizes)
         self.attention_out_norm = RMSNorm(sizes)
@@ -52,7 +52,7 @@ class Block(nnx.Module):
 def build(sizes: Sizes) -> Decoder:
     return Decoder(
         embed=Embedding(sizes),
-        layers=Layers(Block(sizes), sizes.model.layers),
+        layers=Layers(PostNormBlock(sizes), sizes.model.layers),
         final_norm=RMSNorm(sizes),
         head=Head(sizes),
     )

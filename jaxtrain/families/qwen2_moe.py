@@ -11,8 +11,8 @@ from pydantic import model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
-from jaxtrain.hub.config_values import Settings, at_least, integers, positive
-from jaxtrain.hub.model_types import layer_numbers, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.model_types import layer_numbers, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.values import at_least, integers, positive
 from jaxtrain.model import (
     MLP,
     Attention,
@@ -26,7 +26,7 @@ from jaxtrain.model import (
     Sizes,
     weight,
 )
-from jaxtrain.settings.section import Count, Length
+from jaxtrain.settings.section import Count, Length, Settings
 
 
 class Qwen2MoE(ModelConfig):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.hub.model_types import ModelType
+from jaxtrain.huggingface.configs.model_types import ModelType
 from jaxtrain.settings.lora import Tuning
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.tracing.editions import was_edited

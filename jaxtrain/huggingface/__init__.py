@@ -1,1 +1,4 @@
-"""Hugging Face weights: where each of ours is among a model's tensors, and reading them onto a mesh."""
+"""Hugging Face models. `hub`, `configs` and `peft` know no family, so the families are written with them.
+
+`architectures` finds the family of a `config.json`, and `weights` reads that family's weights from the tensors.
+"""

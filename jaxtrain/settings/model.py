@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from jaxtrain.errors import InputError
-from jaxtrain.settings.rope import RopeScaling as RopeScaling
+from jaxtrain.settings.rope import RopeScaling
 from jaxtrain.settings.section import Count, Length, NonNegative, Positive, Section, Size
 
 MOST_LAYERS = 10_000

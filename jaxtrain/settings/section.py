@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 LARGEST_INTEGER = 2**63 - 1
 LONGEST_AXIS = 1 << 24
+Settings = dict[str, Any]
+"""Keys and values that no `Section` has checked, as a YAML or JSON file gives them."""
 
 
 class Section(BaseModel):

@@ -11,9 +11,9 @@ from huggingface_hub import constants
 
 from jaxtrain.data import load_tokenizer
 from jaxtrain.errors import InputError
-from jaxtrain.hub import model_files
-from jaxtrain.hub.model_files import INDEX_FILE
-from jaxtrain.huggingface.stored_model import _weight_files
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.hub.model_files import INDEX_FILE
+from jaxtrain.huggingface.weights.stored_model import _weight_files
 from tests.data.helpers import write_tokenizer
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40

@@ -4,10 +4,10 @@ import huggingface_hub
 import pytest
 
 from jaxtrain.config import load_config
-from jaxtrain.config.huggingface import architecture_of, config_json, model_type_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub import model_files
+from jaxtrain.huggingface.architectures import architecture_of, config_json, model_type_of
+from jaxtrain.huggingface.hub import model_files
 
 LLAMA = {
     "model_type": "llama",

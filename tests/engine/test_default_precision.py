@@ -6,10 +6,10 @@ import pytest
 
 from jaxtrain import explain, plan
 from jaxtrain.config import load_config, resolve
-from jaxtrain.config.huggingface import config_json
 from jaxtrain.engine import devices, explanation
 from jaxtrain.engine.loop import train
 from jaxtrain.engine.running.settling import settle
+from jaxtrain.huggingface.architectures import config_json
 from jaxtrain.monitoring.summary import elastic_folder
 from jaxtrain.planner.candidates import held_fixed
 from tests.engine.saved_runs import RELEASED, Bench

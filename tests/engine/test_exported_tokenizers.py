@@ -17,7 +17,7 @@ from jaxtrain.convert import convert
 from jaxtrain.data import load_tokenizer
 from jaxtrain.engine.sampling import load_weights
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from tests.data import templates
 from tests.data.helpers import chat, write_byte_tokenizer, write_rows, write_tokenizer
 from tests.data.sentencepiece_model import write_sentencepiece

@@ -11,14 +11,14 @@ import transformers
 
 from jaxtrain import convert
 from jaxtrain.checkpoints.folders import find_checkpoint, list_checkpoints
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.sampling import load_weights
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.generate import generate
-from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
-from jaxtrain.huggingface.importing import import_weights
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench, contents, flip_byte, largest_file, run_train
 from tests.huggingface_models import FAMILIES, load_model, our_logits, save_model, to_ours

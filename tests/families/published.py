@@ -6,7 +6,7 @@ import torch
 
 from jaxtrain.engine.verification import Answer, answer, compare
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench

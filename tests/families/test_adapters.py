@@ -12,9 +12,9 @@ import transformers
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.verification import answer
 from jaxtrain.errors import InputError
-from jaxtrain.hub.peft_config import CONFIG_FILE, WEIGHTS_FILE
-from jaxtrain.huggingface.adapters import read_adapters, write_adapters
-from jaxtrain.huggingface.origin import describe_origin
+from jaxtrain.huggingface.peft.adapter_config import CONFIG_FILE, WEIGHTS_FILE
+from jaxtrain.huggingface.weights.adapters import read_adapters, write_adapters
+from jaxtrain.huggingface.weights.origin import describe_origin
 from jaxtrain.model.rotary import Rotary, frequencies
 from jaxtrain.step.program import StepProgram
 from tests.families.published import assert_logits_match, stored_weights, their_loss

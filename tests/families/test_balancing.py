@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from jaxtrain.config import load_config, resolve
-from jaxtrain.config.huggingface import config_json
 from jaxtrain.errors import InputError
+from jaxtrain.huggingface.architectures import config_json
 from jaxtrain.monitoring.console import layout_entries
 from tests.families.published import stored_weights
 from tests.huggingface_models import save_model

@@ -11,11 +11,11 @@ import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from jaxtrain import convert
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
 from jaxtrain.errors import InputError
-from jaxtrain.hub.model_files import SINGLE_FILE
-from jaxtrain.huggingface.importing import import_weights
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.hub.model_files import SINGLE_FILE
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench
 from tests.families.published import assert_logits_match, save_changed_weights, stored_weights

@@ -10,12 +10,12 @@ import transformers
 
 from jaxtrain import convert
 from jaxtrain.checkpoints.folders import find_checkpoint
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.sampling import Sampler, continue_ids, load_weights
 from jaxtrain.generate import generate
-from jaxtrain.hub.generation import Decoding
-from jaxtrain.huggingface.importing import import_weights
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.configs.generation import Decoding
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from tests.engine.saved_runs import run_train
 from tests.families.published import assert_gradients_match, assert_logits_match, save_changed_weights
 from tests.huggingface_models import EAGER, NEWER, save_model

@@ -8,9 +8,9 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from jaxtrain.config import load_config, to_yaml
-from jaxtrain.config.huggingface import architecture_of, config_json, model_type_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_families, blueprint_of
+from jaxtrain.huggingface.architectures import architecture_of, config_json, model_type_of
 from jaxtrain.model import Rotary
 from tests.huggingface_models import NEWER
 

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
+from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
 from jaxtrain.data import open_training_data
 from jaxtrain.engine.verification import Answer, answer, compare
-from jaxtrain.huggingface.importing import import_weights
 from jaxtrain.step.program import StepProgram
 from tests.huggingface_models import gradients_of, save_model, to_ours
 from tests.reference_model import reference_answer

@@ -54,7 +54,7 @@ def test_any_change_to_a_manifest_is_found(tmp_path):
     with capped(20):
         for content in (*first_line, *damaged(WHOLE)):
             (tmp_path / MANIFEST).write_bytes(content)
-            with pytest.raises(manifest.Damaged, match=MANIFEST):
+            with pytest.raises(manifest.DamagedCheckpoint, match=MANIFEST):
                 manifest.read_manifest(Folder(tmp_path))
 
 
@@ -103,6 +103,6 @@ def test_a_file_over_its_limit_is_not_read_to_the_end(tmp_path):
     for name in (MANIFEST, store.RECORD):
         with (tmp_path / name).open("wb") as file:
             file.truncate(1 << 40)
-    with capped(100), pytest.raises(manifest.Damaged, match=f"larger than {manifest.MAX_BYTES:,} bytes"):
+    with capped(100), pytest.raises(manifest.DamagedCheckpoint, match=f"larger than {manifest.MAX_BYTES:,} bytes"):
         assert store.read_record(Folder(tmp_path)) is None
         manifest.read_manifest(Folder(tmp_path))

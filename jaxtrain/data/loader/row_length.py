@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.config import Config, huggingface
+from jaxtrain.config import Config
 from jaxtrain.data.loader.rows import too_long
 from jaxtrain.data.loader.sources import OpenSource
 from jaxtrain.data.raw.records import NO_LOSS
 from jaxtrain.data.store.shards import Shard
 from jaxtrain.errors import InputError
+from jaxtrain.huggingface import architectures
 
 # A model from scratch has no context of its own. Longer rows than these need a layout that was chosen for them.
 CONTEXT_FROM_SCRATCH = 8192
@@ -41,7 +42,7 @@ def fitting_length(config: Config, sources: Sequence[OpenSource], may_grow: bool
 
 
 def _context(config: Config) -> int:
-    return (config.model.init_from and huggingface.context_of(config.model.init_from)) or CONTEXT_FROM_SCRATCH
+    return (config.model.init_from and architectures.context_of(config.model.init_from)) or CONTEXT_FROM_SCRATCH
 
 
 def _examples_over(shard: Shard, limit: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -27,8 +27,8 @@ from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import is_url
 from jaxtrain.files.reading.opening import UTF8
-from jaxtrain.hub import model_files
-from jaxtrain.hub.peft_config import adapter_in, base_of
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.

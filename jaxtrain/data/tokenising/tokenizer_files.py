@@ -15,7 +15,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.files.reading.opening import read_text
-from jaxtrain.hub import cache
+from jaxtrain.huggingface.hub import cache
 from jaxtrain.settings.data import PLAIN_TEMPLATE
 
 MAX_BYTES = 256 << 20

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.run import Run, open_run
+from jaxtrain.checkpoints.run import RunCheckpoints, open_run
 from jaxtrain.checkpoints.store import Store
 from jaxtrain.config import Config
 from jaxtrain.engine.running.callbacks import Callback, Callbacks
@@ -97,7 +97,7 @@ class Session:
     def _loop(
         self,
         steering: FixedLayout | TriedLayouts,
-        run: Run,
+        run: RunCheckpoints,
         stops: StopRequests,
         watchdog: Watchdog,
         listeners: Callbacks,
@@ -126,7 +126,7 @@ class Session:
             steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, listeners
         )
 
-    def _restore_while_compiling(self, run: Run, program: StepProgram) -> State:
+    def _restore_while_compiling(self, run: RunCheckpoints, program: StepProgram) -> State:
         """With several processes the two stay apart: each may call on the others, and the order must be the same."""
         step = run.bookmark.step
         if step >= self._data.total_steps():

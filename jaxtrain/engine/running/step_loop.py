@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxtrain.checkpoints.run import Bookmark, Run
+from jaxtrain.checkpoints.run import Bookmark, RunCheckpoints
 from jaxtrain.data import DataPosition, EvalData, TrainingData
 from jaxtrain.engine.running import layout_trials, reference_scores
 from jaxtrain.engine.running.callbacks import Callbacks
@@ -59,7 +59,7 @@ class StepLoop:
     steering: FixedLayout | TriedLayouts
     data: TrainingData
     held_out: dict[str, EvalData]
-    run: Run
+    run: RunCheckpoints
     state: State
     state_for: StateFor | None
     """Makes `state` again for any layout, until a step has changed it."""

@@ -12,15 +12,15 @@ from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.checkpoints.trained_tokenizer import as_trained, stop_ids
 from jaxtrain.config import Config
 from jaxtrain.config.adapter_defaults import tables_are_frozen
-from jaxtrain.config.huggingface import architecture_of
 from jaxtrain.data import Sources, Tokenizer, load_tokenizer
 from jaxtrain.data.loader.sources import tokenizer_of_model
 from jaxtrain.data.loader.token_census import Census, census
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub.peft_files import SavedLora
-from jaxtrain.huggingface.origin import describe_origin
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.architectures import architecture_of
+from jaxtrain.huggingface.peft.saved_lora import SavedLora
+from jaxtrain.huggingface.weights.origin import describe_origin
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.model.token_rows import read_rows
 from jaxtrain.settings.number_ranges import Ranges, members, ranges_of, spelled
 

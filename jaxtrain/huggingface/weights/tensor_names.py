@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of, find_family
-from jaxtrain.hub.model_types import InputFirst, ModelType
+from jaxtrain.huggingface.configs.model_types import InputFirst, ModelType
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.settings.model import ModelConfig
 

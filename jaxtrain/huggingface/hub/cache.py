@@ -10,7 +10,7 @@ class HubError(Exception):
     """The Hub did not give a file. The message is the cause, in one line."""
 
 
-class Unreachable(HubError):
+class HubUnreachable(HubError):
     """The file is not cached, and the Hub cannot be asked whether there is one."""
 
 
@@ -33,7 +33,7 @@ def fetch(repository: str, name: str) -> Path | None:
     except Exception as error:  # The client raises the errors of whichever HTTP library its version uses.
         cause = str(error).strip().partition("\n")[0][:300]
         if isinstance(error, LocalEntryNotFoundError):
-            raise Unreachable(cause) from None
+            raise HubUnreachable(cause) from None
         if isinstance(error, EntryNotFoundError):
             return None
         raise HubError(cause) from None
@@ -43,7 +43,7 @@ def fetch_optional(repository: str, name: str) -> Path | None:
     """Older clients leave no record of the files that a repository lacks. Offline, their cache is believed."""
     try:
         return fetch(repository, name)
-    except Unreachable:
+    except HubUnreachable:
         if _listing(repository) is not None:
             raise  # The file exists, and going on without it would change the result.
         return None

@@ -1,7 +1,8 @@
 """The quantised forms that a `config.json` may announce."""
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.config_values import Settings, shown
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.settings.section import Settings
 
 QUANTIZATION = "quantization_config"
 

@@ -11,21 +11,21 @@ import numpy as np
 import safetensors
 
 from jaxtrain.config import ModelConfig
-from jaxtrain.config.huggingface import architecture_of, find_model_type, read_config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.json_file import read_json
-from jaxtrain.hub import model_files
-from jaxtrain.hub.config_values import shown
-from jaxtrain.hub.model_files import INDEX_FILE, SINGLE_FILE
-from jaxtrain.hub.peft_config import adapter_in, base_of
-from jaxtrain.hub.peft_files import SavedLora
-from jaxtrain.hub.quantization import read_quantization
-from jaxtrain.huggingface.added_tokens import GrownTable
-from jaxtrain.huggingface.merging import MergedAdapter
-from jaxtrain.huggingface.quantized import FLOATS, Fp8File, widen
-from jaxtrain.huggingface.tensor_names import HEAD, PREFIX, TensorNames, spans_of
+from jaxtrain.huggingface.architectures import architecture_of, find_model_type, read_config
+from jaxtrain.huggingface.configs.quantization import read_quantization
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
+from jaxtrain.huggingface.peft.saved_lora import SavedLora
+from jaxtrain.huggingface.weights.added_tokens import GrownTable
+from jaxtrain.huggingface.weights.merging import MergedAdapter
+from jaxtrain.huggingface.weights.quantized import FLOATS, Fp8File, widen
+from jaxtrain.huggingface.weights.tensor_names import HEAD, PREFIX, TensorNames, spans_of
 
 # How a multimodal folder starts the names of its text model's tensors, in transformers 4 and 5.
 _TEXT_MODEL = {"language_model.model.": PREFIX, "model.language_model.": PREFIX, f"language_model.{HEAD}": HEAD}

@@ -7,8 +7,9 @@ from typing import Any
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
 from jaxtrain.files.reading.json_file import read_json
-from jaxtrain.hub import model_files
-from jaxtrain.hub.config_values import Settings, shown
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.settings.section import Settings
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE = "base_model_name_or_path"

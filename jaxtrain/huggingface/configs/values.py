@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.errors import InputError
-
-Settings = dict[str, Any]
+from jaxtrain.settings.section import Settings
 
 
 def shown(value: Any) -> str:

@@ -1,12 +1,11 @@
-"""Finds and reads the files of a Hugging Face model, in a folder or under a name on the Hub."""
+"""Finds the files of a Hugging Face model, in a folder or under a name on the Hub."""
 
 import re
 from pathlib import Path
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
-from jaxtrain.files.reading.json_file import read_json as read_json
-from jaxtrain.hub import cache
+from jaxtrain.huggingface.hub import cache
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

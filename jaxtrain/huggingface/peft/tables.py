@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.config_values import Settings, shown
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.settings.section import Settings
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 TOKEN_INDICES, ROWS_TENSOR = "trainable_token_indices", "token_adapter.trainable_tokens_delta"

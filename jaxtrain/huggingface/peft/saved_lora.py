@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.json_file import read_json
-from jaxtrain.hub.config_values import shown
-from jaxtrain.hub.peft_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
-from jaxtrain.hub.peft_tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.huggingface.peft.adapter_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
+from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
 from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
 
 if TYPE_CHECKING:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.config_values import Settings, positive, refuse_unimplemented, shown
+from jaxtrain.huggingface.configs.values import positive, refuse_unimplemented, shown
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.settings.rope import KEYS_BY_TYPE, RopeScaling
+from jaxtrain.settings.section import Settings
 
 ORIGINAL, FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
 FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")

@@ -7,11 +7,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.balancing import OF_TRANSFORMERS, Balancing
-from jaxtrain.hub.config_values import Settings, positive, refuse_unimplemented, shown
-from jaxtrain.hub.quantization import QUANTIZATION, read_quantization
-from jaxtrain.hub.rope import FULL, LAYER_TYPES, ORIGINAL, read_rope, write_rope
+from jaxtrain.huggingface.configs.balancing import OF_TRANSFORMERS, Balancing
+from jaxtrain.huggingface.configs.quantization import QUANTIZATION, read_quantization
+from jaxtrain.huggingface.configs.rope import FULL, LAYER_TYPES, ORIGINAL, read_rope, write_rope
+from jaxtrain.huggingface.configs.values import positive, refuse_unimplemented, shown
 from jaxtrain.settings.model import EXPERT_KEYS, MOST_LAYERS, ModelConfig
+from jaxtrain.settings.section import Settings
 
 _KEYS = {
     "layers": "num_hidden_layers",

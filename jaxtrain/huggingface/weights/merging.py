@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.model_types import ModelType
-from jaxtrain.hub.peft_files import MERGE_ADVICE, SavedLora
-from jaxtrain.hub.peft_tables import EMBEDDING, HEAD
-from jaxtrain.huggingface.tensor_names import TensorNames
+from jaxtrain.huggingface.configs.model_types import ModelType
+from jaxtrain.huggingface.peft.saved_lora import MERGE_ADVICE, SavedLora
+from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD
+from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.token_rows import put_rows
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.config_values import Settings, shown
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.settings.section import Settings
 
 # Under this key, an export keeps the settings that transformers has no key for.
 OWN = "jaxtrain"

@@ -5,11 +5,12 @@ from typing import Any
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import IMPORT_ADVICE, Family, all_families, find_family
 from jaxtrain.files.reading.json_file import read_json
-from jaxtrain.hub import model_files
-from jaxtrain.hub.config_values import Settings, shown
-from jaxtrain.hub.model_types import ModelType, context_length, read_model, write_model
-from jaxtrain.hub.peft_config import base_of
+from jaxtrain.huggingface.configs.model_types import ModelType, context_length, read_model, write_model
+from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.peft.adapter_config import base_of
 from jaxtrain.settings.model import EXPERT_KEYS, ModelConfig
+from jaxtrain.settings.section import Settings
 
 # These steer training, and leave no trace in what the trained model computes.
 _TRAINING_KEYS = {"preset", "init_from", "family", "init_std", "balance_loss", "router_z_loss"}

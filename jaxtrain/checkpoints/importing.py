@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.adapters import read_adapters
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.weights.adapters import read_adapters
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.model.token_rows import ROWS, read_rows
 
 if TYPE_CHECKING:

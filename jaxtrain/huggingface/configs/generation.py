@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.errors import InputError
-from jaxtrain.hub.config_values import Settings, at_least, integers, shown
+from jaxtrain.huggingface.configs.values import at_least, integers, shown
+from jaxtrain.settings.section import Settings
 
 GENERATION_FILE = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -6,15 +6,15 @@ from pathlib import PurePath
 from typing import Any
 
 from jaxtrain.config import Config, ModelConfig, load_config
-from jaxtrain.config.huggingface import read_config
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
 from jaxtrain.files.reading.json_file import read_json
-from jaxtrain.hub import model_files
-from jaxtrain.hub.generation import GENERATION_FILE
-from jaxtrain.hub.peft_config import BASE, CONFIG_FILE
-from jaxtrain.hub.peft_files import SavedLora
-from jaxtrain.huggingface.stored_model import StoredModel
+from jaxtrain.huggingface.architectures import read_config
+from jaxtrain.huggingface.configs.generation import GENERATION_FILE
+from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.peft.adapter_config import BASE, CONFIG_FILE
+from jaxtrain.huggingface.peft.saved_lora import SavedLora
+from jaxtrain.huggingface.weights.stored_model import StoredModel
 
 
 def describe_origin(

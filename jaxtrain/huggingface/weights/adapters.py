@@ -14,14 +14,15 @@ import numpy as np
 import safetensors.numpy
 
 from jaxtrain.config import Config
-from jaxtrain.config.huggingface import find_model_type, model_type_of, read_config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.hub import peft_config, peft_files, peft_tables
-from jaxtrain.huggingface.merging import SavedTables
-from jaxtrain.huggingface.origin import is_on_origin
-from jaxtrain.huggingface.stored_model import StoredModel
-from jaxtrain.huggingface.tensor_names import PREFIX, Piece, TensorNames
+from jaxtrain.huggingface.architectures import find_model_type, model_type_of, read_config
+from jaxtrain.huggingface.peft import adapter_config, saved_lora
+from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD, ROWS_TENSOR, TOKEN_INDICES
+from jaxtrain.huggingface.weights.merging import SavedTables
+from jaxtrain.huggingface.weights.origin import is_on_origin
+from jaxtrain.huggingface.weights.stored_model import StoredModel
+from jaxtrain.huggingface.weights.tensor_names import PREFIX, Piece, TensorNames
 from jaxtrain.model.adapted import A, B
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.settings.number_ranges import joined, ranges_of, spelled
@@ -60,7 +61,7 @@ def _modules(config: Config, spelling: Mapping[str, str]) -> dict[str, _Module]:
 
 def read_adapters(config: Config, stored: StoredModel | None = None) -> dict[str, np.ndarray]:
     """Those of `lora.init_from`, in their one-device form."""
-    lora, saved = config.lora, peft_files.SavedLora(str(config.lora.init_from))
+    lora, saved = config.lora, saved_lora.SavedLora(str(config.lora.init_from))
     rank, alpha = saved.settings["rank"], saved.settings["alpha"]
     if rank != lora.rank or not math.isclose(alpha / rank, lora.scale):
         raise InputError(f"lora.init_from={saved.path} has lora.rank={rank} and lora.alpha={alpha:g}. Leave both out.")
@@ -83,7 +84,7 @@ def read_adapters(config: Config, stored: StoredModel | None = None) -> dict[str
     return adapters
 
 
-def _saved_rows(config: Config, saved: peft_files.SavedLora, stored: StoredModel) -> dict[str, np.ndarray]:
+def _saved_rows(config: Config, saved: saved_lora.SavedLora, stored: StoredModel) -> dict[str, np.ndarray]:
     """The trained rows as the adapter has them. It must leave all others as they are."""
     blueprint, vocab = blueprint_of(config.model, config.tuning), config.model.vocab
     if saved.vocab > vocab:
@@ -109,7 +110,7 @@ def _saved_rows(config: Config, saved: peft_files.SavedLora, stored: StoredModel
     return found
 
 
-def _saved_modules(config: Config, saved: peft_files.SavedLora) -> dict[str, _Module]:
+def _saved_modules(config: Config, saved: saved_lora.SavedLora) -> dict[str, _Module]:
     """In the spelling of the saved adapters, which need not be that of the model's files."""
     spellings = find_model_type(read_config(str(config.model.init_from)))[1].spellings
     candidates = (_modules(config, spelling) for spelling in spellings)
@@ -124,7 +125,7 @@ def _saved_modules(config: Config, saved: peft_files.SavedLora) -> dict[str, _Mo
 def _advice(config: Config) -> str:
     return (
         f"If it is for {config.model.init_from}, leave out lora.targets and train.freeze. Adapters of routers, or of "
-        f"only some layers, cannot go on training. {peft_files.MERGE_ADVICE}"
+        f"only some layers, cannot go on training. {saved_lora.MERGE_ADVICE}"
     )
 
 
@@ -141,22 +142,22 @@ def write_adapters(
     tensors, fused = {}, {}
     for name, module in modules.items():
         a, b = _side_by_side(module, adapters, rank)
-        tensors[peft_files.tensor_name(name, "A", modules)] = a.reshape(-1, a.shape[2]).astype(dtype)
-        tensors[peft_files.tensor_name(name, "B", modules)] = b.reshape(len(b), -1).astype(dtype)
+        tensors[saved_lora.tensor_name(name, "A", modules)] = a.reshape(-1, a.shape[2]).astype(dtype)
+        tensors[saved_lora.tensor_name(name, "B", modules)] = b.reshape(len(b), -1).astype(dtype)
         if a.shape[1] > rank:
             fused[name] = a.shape[1] // rank
     # Unlike A and B, a row is mostly its old value, so rounding could take its whole update.
-    tables = {prefix + peft_tables.EMBEDDING: blueprint.embedding + ROWS}
-    tables |= {} if blueprint.head == blueprint.embedding else {peft_tables.HEAD: blueprint.head + ROWS}
+    tables = {prefix + EMBEDDING: blueprint.embedding + ROWS}
+    tables |= {} if blueprint.head == blueprint.embedding else {HEAD: blueprint.head + ROWS}
     tables = {module: name for module, name in tables.items() if name in adapters}
-    tensors |= {f"{peft_files.PREFIX}{it}.{peft_tables.ROWS_TENSOR}": adapters[name] for it, name in tables.items()}
+    tensors |= {f"{saved_lora.PREFIX}{it}.{ROWS_TENSOR}": adapters[name] for it, name in tables.items()}
     base = origin.get("base", config.model.init_from) if is_on_origin(config, origin) else None
-    mark = {peft_files.BASE_MARK: f"{base} {origin['fingerprint']}"} if base else {}
-    safetensors.numpy.save_file(tensors, out / peft_config.WEIGHTS_FILE, metadata={"format": "pt"} | mark)
+    mark = {saved_lora.BASE_MARK: f"{base} {origin['fingerprint']}"} if base else {}
+    safetensors.numpy.save_file(tensors, out / adapter_config.WEIGHTS_FILE, metadata={"format": "pt"} | mark)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        peft_config.BASE: base,
+        adapter_config.BASE: base,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": [name for name, module in modules.items() if module.is_linear],
@@ -166,8 +167,8 @@ def write_adapters(
     if of_experts := [name for name, module in modules.items() if not module.is_linear]:
         settings["target_parameters"] = of_experts
     if tables:
-        settings[peft_tables.TOKEN_INDICES] = dict.fromkeys(tables, blueprint.trained_tokens)
-    (out / peft_config.CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+        settings[TOKEN_INDICES] = dict.fromkeys(tables, blueprint.trained_tokens)
+    (out / adapter_config.CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _side_by_side(module: _Module, adapters: Mapping[str, np.ndarray], rank: int) -> tuple[np.ndarray, np.ndarray]:
