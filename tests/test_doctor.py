@@ -6,7 +6,7 @@ import pytest
 from jaxtrain.diagnostics import diagnosis, measurements
 from jaxtrain.diagnostics.diagnosis import ACROSS, WITHIN
 from jaxtrain.diagnostics.kernel_timings import KernelTimings
-from jaxtrain.diagnostics.measurements import Transfer
+from jaxtrain.diagnostics.measurements import TimedCollective
 from jaxtrain.doctor import main
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.grouped_matmul import BlockLoop
@@ -58,11 +58,11 @@ def test_a_users_own_profile_is_not_overwritten(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(("kind", "gbps"), [("all_reduce", 1.75), ("all_gather", 0.875), ("ppermute", 1)])
 def test_bus_bandwidth_is_counted_as_nccl_does(kind, gbps):
-    assert Transfer(WITHIN, kind, 8, 10**9, [0.5, 1.0], True).bus_gbps == gbps
+    assert TimedCollective(WITHIN, kind, 8, 10**9, [0.5, 1.0], True).bus_gbps == gbps
 
 
 def test_stragglers_are_named():
-    links = [Transfer(WITHIN, "all_reduce", 2, 2**30, [0.02, 0.01], True)]
+    links = [TimedCollective(WITHIN, "all_reduce", 2, 2**30, [0.02, 0.01], True)]
     assert diagnosis.find_stragglers(h100s(700, 690, 705, 350), links, ["node0", "node1"]) == [
         "device 1 of rank 1 on node1 multiplies at 50% of the median speed.",
         "the links inside node0 carry 50% of the median bandwidth.",
@@ -72,7 +72,8 @@ def test_stragglers_are_named():
 
 def test_a_known_gpu_keeps_its_peak_and_gets_the_measured_shares():
     gathers = [
-        Transfer(ACROSS, "all_gather", 4, size, [seconds], True) for size, seconds in ((4096, 6e-5), (10**9, 0.025))
+        TimedCollective(ACROSS, "all_gather", 4, size, [seconds], True)
+        for size, seconds in ((4096, 6e-5), (10**9, 0.025))
     ]
     profile = diagnosis.make_profile(h100s(700, 593.4), gathers, per_node=2, nodes=4)
     assert (profile.gpu.tflops["bf16"], profile.efficiency.matmul, profile.efficiency.memory) == (989, 0.6, 0.8)
@@ -81,7 +82,7 @@ def test_a_known_gpu_keeps_its_peak_and_gets_the_measured_shares():
 
 def test_measured_rates_replace_the_assumed_ones_and_the_slowest_process_counts():
     inside = [
-        Transfer(WITHIN, kind, 2, size, [seconds], True)
+        TimedCollective(WITHIN, kind, 2, size, [seconds], True)
         for kind, size, seconds in (
             ("all_gather", 4096, 2e-5),
             ("all_gather", 10**9, 0.002),

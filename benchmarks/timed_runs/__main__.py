@@ -18,7 +18,7 @@ from benchmarks.timed_runs.runs import RUNS, TimedRun
 from jaxtrain import planner
 from jaxtrain.analysis.estimate.playback import Playback
 from jaxtrain.analysis.estimate.routing import Routing
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import load_config
 from jaxtrain.engine import devices
@@ -34,7 +34,7 @@ def maxtext_seconds(run: TimedRun, folder: Path) -> float:
     if not (file := folder / f"{run.name}.hlo").exists():
         command = [sys.executable, "-m", "benchmarks.timed_runs.maxtext_compile", run.name, file]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    schedule = Schedule(file.read_text(encoding="utf-8"), {"replica": run.gpus // run.shards, "dp": run.shards})
+    schedule = GpuProgram(file.read_text(encoding="utf-8"), {"replica": run.gpus // run.shards, "dp": run.shards})
     return float(Playback(schedule, planner.load_cluster("h100"), Routing(), None).play(ENTRY).seconds)
 
 

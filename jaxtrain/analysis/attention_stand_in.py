@@ -1,4 +1,4 @@
-"""Attention as it is compiled for a GPU that is not there."""
+"""Stands in for cuDNN's attention when a step is compiled with no GPU, and labels attention's calls for pricing."""
 
 import dataclasses
 import statistics
@@ -21,7 +21,7 @@ QUERY_OFFSETS = 6  # The place among cuDNN's operands.
 
 @dataclasses.dataclass(frozen=True)
 class CudnnStandIn(CudnnAttention):
-    """cuDNN compiles only with a driver. An opaque call takes its operands and its workspace; all around it is real."""
+    """cuDNN compiles only with a driver. This is an opaque call with the same operands and the same workspace."""
 
     deterministic: bool = False
 
@@ -41,7 +41,7 @@ class CudnnStandIn(CudnnAttention):
 
 
 def _slots(operands: Sequence[Array]) -> int:
-    """For each row, or 0 if the rows are not packed."""
+    """How many documents a row has slots for, or 0 if the rows are not packed."""
     offsets = operands[QUERY_OFFSETS]
     return offsets.shape[1] - 1 if offsets.ndim == 2 else 0
 
@@ -58,7 +58,7 @@ def _call(
 
 @dataclasses.dataclass(frozen=True)
 class Labelled:
-    """Labels each call with the pairs of a query and a key that a row of one document attends. Shapes do not tell."""
+    """Labels each call with the number of query-key pairs in a row of one document, which its shapes do not show."""
 
     kernel: AttentionKernel
 

@@ -64,7 +64,7 @@ def equations(jaxpr: Any, trips: float = 1.0, on_device: bool = False) -> Iterat
 
 
 def _live(jaxpr: Any) -> list[JaxprEqn]:
-    """The compiler also drops what a loop makes for nobody, such as the gradient of frozen experts."""
+    """Drops dead code as the compiler does, including a loop's unused results, such as frozen experts' gradients."""
     wanted, live = set(variables(jaxpr.outvars)), []
     for eqn in reversed(jaxpr.eqns):
         if wanted.intersection(eqn.outvars):
@@ -75,7 +75,7 @@ def _live(jaxpr: Any) -> list[JaxprEqn]:
 
 
 def _without_dead_state(loop: JaxprEqn, wanted: set[Any]) -> JaxprEqn:
-    """For counting only: the result could not run."""
+    """The loop without the carried values that nothing reads. The result can be counted, but not run."""
     condition, body = loop.params["cond_jaxpr"].jaxpr, loop.params["body_jaxpr"].jaxpr
     places, tested = range(-len(loop.outvars), 0), set(inputs_of(condition.eqns, condition.outvars))
     kept, more = set(), {at for at in places if loop.outvars[at] in wanted or condition.invars[at] in tested}
@@ -89,7 +89,7 @@ def _without_dead_state(loop: JaxprEqn, wanted: set[Any]) -> JaxprEqn:
 
 
 def _without_dead_stacks(scan: JaxprEqn, wanted: set[Any]) -> JaxprEqn:
-    """Likewise. A result that is stacked has one dimension more outside, and one that is carried does not."""
+    """The same for a scan's stacked results, which have one more dimension outside the body than inside."""
     body = scan.params["jaxpr"].jaxpr
     pairs: Iterator[tuple[Any, Any]] = zip(body.outvars, scan.outvars, strict=True)
     results = [inner for inner, outer in pairs if outer in wanted or inner.aval.ndim == outer.aval.ndim]

@@ -1,4 +1,4 @@
-"""GPUs that are not there. With the `cuda` extra, XLA compiles for them from a description, with no driver."""
+"""Descriptions of GPUs. With the `cuda` extra, XLA compiles for one of these with no GPU and no driver."""
 
 import importlib.util
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ GPUS_PER_HOST = 8
 
 
 class Described(NamedTuple):
-    """What XLA's description of a GPU does not share with the others'."""
+    """The figures in which XLA's descriptions of GPUs differ."""
 
     name: str
     capability: int
@@ -74,7 +74,7 @@ def described_devices(target: str, count: int) -> list[Any]:
     from jax.experimental import topologies
 
     hosts = -(-count // GPUS_PER_HOST)
-    # NVLink domains × hosts in each × GPUs in each. XLA schedules by the links that it takes a collective to cross.
+    # NVLink domains × hosts in each × GPUs in each. XLA's scheduler uses this to guess each collective's time.
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=description(GPUS[target]), topology=f"{hosts}x1x{min(count, GPUS_PER_HOST)}"
     )

@@ -24,17 +24,17 @@ _MATMUL_OR_ATTENTION = re.compile(r"__cublas|__cudnn|triton|mosaic_gpu|stand_in"
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """One kind of collective over one set of axes, per device and step. Bytes are those of its larger side."""
+    """One kind of collective over one set of axes, per device and step. Bytes are those of the whole buffer."""
 
     kind: str
     axes: tuple[str, ...]
     count: float
     bytes: float
     overlapped_bytes: float
-    """Those with a matmul or attention between the collective's start and its end, however short that is."""
+    """The bytes of the calls that overlap with a matmul or attention, however briefly."""
 
 
-class Schedule(Module):
+class GpuProgram(Module):
     """`axis_sizes` is the mesh, outermost axis first."""
 
     def __init__(self, text: str, axis_sizes: Mapping[str, int]) -> None:
@@ -64,7 +64,7 @@ class Schedule(Module):
                 yield from ((found, count, hidden or own) for found, count, own in self.collectives(callee, times))
 
     def message_bytes(self, op: Instruction) -> float:
-        """A collective's larger side. A ragged exchange sends only the rows that its label counts, if it has one."""
+        """A collective's whole buffer. For a ragged all-to-all with a label, only the rows that it sends."""
         operands = self.operands(op)
         if kind_of(op) == "ragged_all_to_all":
             rows = operands[0].shape[0]
@@ -73,7 +73,7 @@ class Schedule(Module):
         return copies * sum(array.bytes for array in operands)
 
     def rows_sent(self, op: Instruction) -> float | None:
-        """A ragged exchange's label. Where XLA has rebuilt the exchange, only the buffer that it fills still has it."""
+        """From a ragged all-to-all's label. If XLA has rewritten the collective, the label is on its output buffer."""
         if kind_of(op) != "ragged_all_to_all":
             return None
         return op.label("rows") or self.instructions[op.operands[1]].label("rows")
@@ -95,7 +95,7 @@ class Schedule(Module):
 
 
 def kind_of(op: Instruction) -> str:
-    """Empty unless it is a collective, or the start of one."""
+    """The kind of collective that `op` is or starts, or an empty string."""
     return KINDS.get(op.opcode.removesuffix("-start"), "")
 
 

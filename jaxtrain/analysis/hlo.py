@@ -28,7 +28,7 @@ class Array(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     function: str
     line: int
@@ -63,7 +63,7 @@ class Instruction:
 
     @property
     def expected_trips(self) -> float | None:
-        """Of a loop whose length is known only at run time, if it has the label of `tracing.loops`."""
+        """The expected length of a loop whose length is known only at run time, from the label of `tracing.loops`."""
         label = re.search(r"(trips_[\d.]+)\)*/while$", self.scope)
         return expected_trips(label[1]) if label else None
 
@@ -80,7 +80,7 @@ class Instruction:
         return re.findall(r"%([^\s,}]+)", self.find(rf"\b(?:{keys})=(%[^\s,]+|\{{.*?\}})") or "")
 
     def first_group(self, devices: int) -> list[int]:
-        """A collective's. XLA prints groups as lists, as a transposed range, or as axes of a mesh of such a range."""
+        """The devices of a collective's first group. XLA prints groups as lists, as a range, or as a mesh's axes."""
         if listed := self.find(r"(?:replica_groups|source_target_pairs)=\{\{(.*?)\}"):
             return numbers(listed)
         order = np.arange(devices)
@@ -130,23 +130,23 @@ class Module:
         return [inner for name in op.called(keys) for inner in self.computations[name]]
 
     def within(self, op: Instruction) -> Iterator[Instruction]:
-        """It, and all that it holds at any depth."""
+        """`op`, and all the instructions nested in it."""
         yield op
         for inner in self.body(op):
             yield from self.within(inner)
 
-    def frames(self, op: Instruction) -> list[Frame]:
+    def frames(self, op: Instruction) -> list[StackFrame]:
         """The Python calls that made it, innermost first."""
         return self._frames_from(int(op.find(r"stack_frame_id=(\d+)") or 0))
 
-    def _read_frames(self, number: int) -> list[Frame]:
+    def _read_frames(self, number: int) -> list[StackFrame]:
         files, functions, locations, stack = self._tables.values()
         if number not in stack:
             return []
         location, parent = numbers(stack[number])
         file, function, line = numbers(locations[location])[:3]
         # The first frame has no parent. Some versions of XLA print that as 1, and every parent too high by 1.
-        return [Frame(files[file], functions[function], line), *self._frames_from(parent - numbers(stack[1])[1])]
+        return [StackFrame(files[file], functions[function], line), *self._frames_from(parent - numbers(stack[1])[1])]
 
 
 def numbers(text: str) -> list[int]:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.diagnostics import measurements
 from jaxtrain.diagnostics.kernel_timings import KernelTimings, Rates
-from jaxtrain.diagnostics.measurements import Transfer
+from jaxtrain.diagnostics.measurements import TimedCollective
 from jaxtrain.diagnostics.storage_check import check_storage
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
@@ -43,7 +43,7 @@ class Diagnosis:
     storage: list[dict[str, Any]]
     devices: list[dict[str, Any]]
     stragglers: list[str]
-    transfers: list[Transfer]
+    transfers: list[TimedCollective]
     profile: Cluster
     problems: list[str]
 
@@ -143,7 +143,7 @@ def _measure_device(device: Any) -> dict[str, Any]:
     }
 
 
-def _measure_collectives(mesh: Mesh, largest: int, begin: Notify) -> list[Transfer]:
+def _measure_collectives(mesh: Mesh, largest: int, begin: Notify) -> list[TimedCollective]:
     sizes = [SMALLEST_MESSAGE]
     while sizes[-1] < largest:
         sizes.append(min(32 * sizes[-1], largest))
@@ -161,7 +161,7 @@ def _measure_collectives(mesh: Mesh, largest: int, begin: Notify) -> list[Transf
     return transfers
 
 
-def find_stragglers(speeds: list[dict[str, Any]], transfers: list[Transfer], hosts: list[str]) -> list[str]:
+def find_stragglers(speeds: list[dict[str, Any]], transfers: list[TimedCollective], hosts: list[str]) -> list[str]:
     usual = statistics.median_high(speed["tflops"] for speed in speeds)
     lines = [
         f"device {speed['device']} of rank {speed['rank']} on {speed['host']} multiplies at "
@@ -182,7 +182,7 @@ def find_stragglers(speeds: list[dict[str, Any]], transfers: list[Transfer], hos
 
 def make_profile(
     speeds: list[dict[str, Any]],
-    transfers: list[Transfer],
+    transfers: list[TimedCollective],
     per_node: int,
     nodes: int,
     kernels: Sequence[tuple[Rates, list[str]]] = (),
@@ -230,7 +230,7 @@ def _slowest(measured: list[Rates]) -> Rates:
     return {name: pick(rates[name] for rates in measured if name in rates) for name, pick in worst.items()}
 
 
-def _by_size(transfers: list[Transfer], scope: str, kind: str) -> list[Transfer]:
+def _by_size(transfers: list[TimedCollective], scope: str, kind: str) -> list[TimedCollective]:
     return sorted((t for t in transfers if (t.scope, t.kind) == (scope, kind)), key=lambda transfer: transfer.bytes)
 
 

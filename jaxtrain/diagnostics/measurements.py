@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxtrain.job import coordination
+from jaxtrain.parallel.layout import Axes
 
-Axes = tuple[str, ...]
 SECONDS_PER_SAMPLE = 0.03
 SAMPLES = 3
 _MOST_REPEATS = 200
@@ -53,7 +53,7 @@ COLLECTIVES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Transfer:
+class TimedCollective:
     """One collective at one message size."""
 
     scope: str
@@ -84,7 +84,7 @@ def memory_gbps(device: Any, size_bytes: int) -> float:
     return 2 * size_bytes / best_seconds(lambda: jnp.negative(values)) / 1e9
 
 
-def time_collective(mesh: Mesh, scope: str, axes: Axes, kind: str, size_bytes: int) -> Transfer:
+def time_collective(mesh: Mesh, scope: str, axes: Axes, kind: str, size_bytes: int) -> TimedCollective:
     """Every group of devices along `axes` runs it at once, as in training. All processes must call this."""
     collective, ranks = COLLECTIVES[kind], math.prod(mesh.shape[axis] for axis in axes)
     share = max(1, size_bytes // 4 // ranks)
@@ -112,7 +112,7 @@ def time_collective(mesh: Mesh, scope: str, axes: Axes, kind: str, size_bytes: i
     correct = all(shard.data.item() for shard in program(np.int32(2)).addressable_shards)
     times = min(math.ceil(SECONDS_PER_SAMPLE / max(coordination.gather(seconds_each(1)))), _MOST_REPEATS)
     results = coordination.gather([statistics.median(seconds_each(times) for _ in range(SAMPLES)), correct])
-    return Transfer(
+    return TimedCollective(
         scope, kind, ranks, 4 * share * ranks, [seconds for seconds, _ in results], all(ok for _, ok in results)
     )
 

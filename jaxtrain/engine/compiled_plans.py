@@ -41,10 +41,10 @@ class CompiledPlan(display.Displayed):
             for it in self.rows
         ]
 
-    def blocks(self) -> list[display.Block]:
+    def blocks(self) -> list[display.Paragraph]:
         best, header = self.rows[0], ("#", "layout", "GiB", "planned", "fits", "tokens/s/GPU", "planned tokens/s")
         notices = dict.fromkeys(notice for it in self.rows for notice in it.report.notices)
-        verdict: list[display.Block] = ["None of these fits. A larger --compile tries more."]
+        verdict: list[display.Paragraph] = ["None of these fits. A larger --compile tries more."]
         if best.fits:
             verdict = [f"The best of these is #{best.planned}:", display.Code(best.row.command)]
         return [
@@ -52,7 +52,7 @@ class CompiledPlan(display.Displayed):
             f"schedule, at the rates of the {best.row.cluster.name} profile.",
             *notices,
             "",
-            display.Grid(header, [_cells(it) for it in self.rows], left=("layout", "fits")),
+            display.TextTable(header, [_cells(it) for it in self.rows], left=("layout", "fits")),
             "",
             *verdict,
         ]

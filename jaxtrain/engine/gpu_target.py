@@ -14,7 +14,7 @@ from jaxtrain.analysis.attention_stand_in import CudnnStandIn, Labelled
 from jaxtrain.analysis.estimate.result import COSTLIEST, Estimate, estimate_step
 from jaxtrain.analysis.estimate.sources import source_line
 from jaxtrain.analysis.estimate.tally import CannotPrice
-from jaxtrain.analysis.gpu_schedule import Schedule, Traffic
+from jaxtrain.analysis.gpu_schedule import GpuProgram, Traffic
 from jaxtrain.config import Config
 from jaxtrain.job.xla import GPU_MEMORY_FRACTION, gpu_flags
 from jaxtrain.methods import rule
@@ -120,7 +120,7 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
     compiled = compile_unrun(program, options)
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
-    schedule, estimate = Schedule(text, program.mesh.shape), None
+    schedule, estimate = GpuProgram(text, program.mesh.shape), None
     try:
         estimate = estimate_step(schedule, config, cluster)
     except CannotPrice as refusal:

@@ -1,8 +1,8 @@
-"""The seam between attention kernels and their users.
+"""The interface that every attention kernel has.
 
 Arrays are [batch, sequence, heads, width]. Keys and values may have fewer heads than queries, and values a width of
-their own. A kernel has an explicit backward that takes the output and log-sum-exp of the *whole* softmax, so a ring
-can call it once per hop, and sinks need nothing from it.
+their own. A kernel has an explicit backward that takes the output and log-sum-exp of the *whole* softmax, so ring
+attention can call it once per hop, and attention sinks can be added outside it.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ class Window:
     """A query sees only the keys that stand fewer than `size` places before it."""
 
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    """Of every layer that runs this code, for a kernel that must know them when it is compiled."""
+    """The window of every layer in the loop, for a kernel that needs them at compile time."""
     size: Array | int
 
 
@@ -63,7 +63,7 @@ class Use:
     value_dim: int
     many_documents: bool = False
     windows: tuple[int, ...] = (NO_WINDOW,)
-    """Of each layer that makes this call."""
+    """The window of each layer that makes this call."""
     options: Options = Options()  # noqa: RUF009
     halo: int = 0
     """How many more keys there are than queries."""
@@ -73,7 +73,7 @@ class Use:
     kv_heads: int = 2
 
     def window(self, size: Array | int) -> Window | None:
-        """As a layer with this `size` passes it."""
+        """The `Window` that a layer with this `size` passes to the kernel."""
         return None if set(self.windows) == {NO_WINDOW} else Window(self.windows, size)
 
 
@@ -90,4 +90,4 @@ class AttentionKernel(Protocol):
     def backward(
         self, q: Array, k: Array, v: Array, mask: Mask, options: Options, out: Array, lse: Array, d_out: Array
     ) -> tuple[Array, Array, Array]:
-        """These keys' share of the gradients of q, k and v."""
+        """The gradients of q, k and v. If these are only some of the keys, q's is a partial sum."""

@@ -1,5 +1,6 @@
-"""Copies each row into a slot for each group that it chooses, so that a block of slots belongs to one group.
+"""Sorts tokens by expert for a grouped matmul. Here a row is a token, and a group is an expert or a rank.
 
+A row is copied into one slot for each group that it chooses, and each block of slots belongs to one group.
 In the names, r is rows, c a row's choices, s slots and g groups.
 """
 
@@ -14,9 +15,14 @@ from jax import Array
 
 from jaxtrain.tracing.saving import keep
 
+# The rows of one block, for every grouped matmul kernel but the portable loop.
+BLOCK = 128
+# The Mosaic kernel needs widths that this divides.
+WIDTH_MULTIPLE = 64
+
 
 class Shuffle(NamedTuple):
-    """An index past the end means nowhere. What nothing points to is never read, so it may hold NaN."""
+    """Moves rows to slots and back. An index past the end means none. Unused slots are never read, and may hold NaN."""
 
     slot_rc: Array
     choice_s: Array
@@ -47,7 +53,7 @@ class Shuffle(NamedTuple):
 
 @jax.custom_vjp
 def _move(x: Array, sources: Array, inverse: Array) -> Array:
-    """A sum of gathers whose gradient is one too, where autodiff would make a scatter with atomic additions."""
+    """A sum of gathers. Its gradient is also one, where autodiff would make a scatter with atomic additions."""
     terms = [x.at[source].get(mode="fill", fill_value=0, wrap_negative_indices=False) for source in sources.T]
     if len(terms) == 1:
         return terms[0]
@@ -66,7 +72,7 @@ class Blocks:
     """The blocks in use come first, in the order of their groups."""
 
     group: Array
-    """Of each block; the number of groups if it is not in use."""
+    """Each block's group. An unused block has the number of groups."""
     bounds: Array
     """Each group's first block, and then the number in use."""
     expected: float = dataclasses.field(metadata={"static": True})
@@ -96,7 +102,7 @@ def blocks_for(most: Any, even: Any, groups: Any, size: Any) -> tuple[Any, Any]:
 
 
 def sort_into_blocks(group_rc: Array, groups: int, size: int, most: int, even: float) -> tuple[Shuffle, Blocks]:
-    """Group `groups` means none. At `most` so many choices name a group, and `even` many are expected to."""
+    """Blocks have `size` slots. Room is made for `most` choices, and `even` are expected. Group `groups` is none."""
     count, expected = blocks_for(most, even, groups, size)
     counts_rg = count_choices(group_rc, groups)
     through_rg = jnp.cumsum(counts_rg, 0)

@@ -25,13 +25,13 @@ def attention_blocks(length: Any) -> Any:
 
 
 def blocks_met(count: Any, size: Any, window: Any) -> Any:
-    """The pairs of blocks that a causal row of `count` blocks of `size` computes under a window. Arrays will do."""
+    """The pairs of blocks that a causal row of `count` blocks of `size` computes under a window. Takes arrays too."""
     reach = np.minimum(np.ceil((window - 1) / size) + 1, count)
     return reach * count - reach * (reach - 1) / 2
 
 
 def blocks_met_after_halo(queries: Any, keys: Any, window: Any) -> Any:
-    """For each block of queries, about how many blocks of keys it computes. Arrays will do."""
+    """For each block of queries, about how many blocks of keys it computes. Takes arrays too."""
     q_size, k_size = (np.ceil(length / attention_blocks(length)) for length in (queries, keys))
     halo = keys - queries
     in_step = (halo + q_size - 1) // k_size - (halo - window + 1) // k_size

@@ -19,11 +19,11 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import MASKED, NO_WINDOW, Documents, Mask, Options, Window
-from jaxtrain.kernels.packed_segments import Runs, Segments
+from jaxtrain.kernels.packed_segments import Segments, TokenRanges
 from jaxtrain.tracing.loops import repeat, unwritten, when
 
 # (a round's queries, its keys) → results, and for each whether the round wrote an entry
-Round = Callable[[Runs, Runs], tuple[Sequence[Array], Sequence[Array]]]
+Round = Callable[[TokenRanges, TokenRanges], tuple[Sequence[Array], Sequence[Array]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class CudnnAttention:
             return self.launch_forward(*_operands(q, k, v, None), **settings)
         segments = Segments.of(mask.documents, cudnn_sizes.slots_per_row(q.shape[1], mask.causal))
 
-        def one_round(queries: Runs, keys: Runs) -> tuple[Sequence[Array], Sequence[Array]]:
+        def one_round(queries: TokenRanges, keys: TokenRanges) -> tuple[Sequence[Array], Sequence[Array]]:
             out, statistics = self.launch_forward(*_operands(q, k, v, (queries, keys)), **settings)
             written = queries.covered(*q.shape[:2])
             return (out, segments.by_query(statistics, queries)), (written[..., None, None], written[:, None])
@@ -75,7 +75,7 @@ class CudnnAttention:
             return self.launch_backward(*_operands(q, k, v, None), lse, *outputs, **settings)
         segments = Segments.of(mask.documents, call_of(q, v).backward_slots(mask.causal))
 
-        def one_round(queries: Runs, keys: Runs) -> tuple[Sequence[Array], Sequence[Array]]:
+        def one_round(queries: TokenRanges, keys: TokenRanges) -> tuple[Sequence[Array], Sequence[Array]]:
             operands = *_operands(q, k, v, (queries, keys)), segments.by_slot(lse, queries), *outputs
             written = [runs.covered(*x.shape[:2])[..., None, None] for runs, x in ((queries, q), (keys, k), (keys, v))]
             return self.launch_backward(*operands, **settings), written
@@ -123,7 +123,7 @@ def _pad(x: Array, axis: int, before: int = 0, after: int = 0) -> Array:
 
 
 def _by_window(window: Window | None, under: Callable[[int], Sequence[Array]]) -> Sequence[Array]:
-    """cuDNN compiles the window in. Layers that share a loop get a call for each of their sizes, and run one."""
+    """cuDNN compiles the window in. A loop over layers holds one call for each window, and runs the right one."""
     if window is None or len(set(window.sizes)) == 1:
         return under(window.sizes[0] if window else NO_WINDOW)
     sizes = sorted(set(window.sizes))
@@ -138,7 +138,7 @@ def _by_window(window: Window | None, under: Callable[[int], Sequence[Array]]) -
 def _in_rounds(segments: Segments, one_round: Round, blanks: Sequence[Any] | None) -> list[Array]:
     """cuDNN leaves garbage outside its segments, so each round's results are selected, never added.
 
-    `blanks` stand where no round writes. With None, every token is in some segment, and one round needs no selecting.
+    `blanks` fill what no round writes. With None, every token is in some segment, and one round needs no selecting.
     """
 
     def overwrite(index: Array | int, so_far: Sequence[Any]) -> list[Array]:
@@ -149,7 +149,7 @@ def _in_rounds(segments: Segments, one_round: Round, blanks: Sequence[Any] | Non
     return repeat(1, segments.rounds, overwrite, first, expected=0)
 
 
-def _operands(q: Array, k: Array, v: Array, runs: tuple[Runs, Runs] | None) -> tuple[Array, ...]:
+def _operands(q: Array, k: Array, v: Array, runs: tuple[TokenRanges, TokenRanges] | None) -> tuple[Array, ...]:
     """Queries, keys, values, a bias, two lengths, two offsets and two page tables. An empty array stands for none."""
     nothing = jnp.zeros(0, q.dtype)
     if runs is None:

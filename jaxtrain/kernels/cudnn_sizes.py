@@ -17,7 +17,7 @@ FEWEST_SLOTS = 2
 
 
 def padded_widths(head_dim: int, value_dim: int, packed: bool, capability: float) -> tuple[int, int]:
-    """Of the keys and of the values, as cuDNN gets them."""
+    """The head widths of the keys and of the values, after padding for cuDNN."""
     widths = head_dim, value_dim
     if packed:
         # Keys and values share their offsets, which count elements. Other multiples get a workspace for each slot.
@@ -27,7 +27,7 @@ def padded_widths(head_dim: int, value_dim: int, packed: bool, capability: float
 
 
 def slots_per_row(length: Any, causal: bool) -> Any:
-    """For the documents of a packed row. Each slot has a whole row's statistics, so long rows get fewer."""
+    """How many documents of a packed row one call takes. Each costs a row of log-sum-exp, so long rows get fewer."""
     # Two pieces of a row share at most one document.
     return np.maximum(4, np.minimum(length // 512, 2**17 // length)) if causal else FEWEST_SLOTS
 
@@ -43,14 +43,14 @@ class Call(NamedTuple):
     value_dim: int
 
     def backward_slots(self, causal: bool) -> Any:
-        """For each row. Where slots cost workspace, backward takes fewer, and more rounds."""
+        """Backward's `slots_per_row`. If each slot costs workspace, it takes fewer slots and runs more rounds."""
         usual = slots_per_row(self.length, causal)
         if not WORKSPACE_FOR_EACH_SLOT:
             return usual
         return np.clip(WORKSPACE_BUDGET // self.workspace_bytes(0), FEWEST_SLOTS, usual)
 
     def workspace_bytes(self, slots: Any, stores_scores: bool = False) -> Any:
-        """Of backward, with 0 `slots` for rows that are not packed. See `stores_scores`."""
+        """Backward's workspace. `slots` is 0 for rows that are not packed. See `stores_scores`."""
         copies, shares_keys = np.maximum(slots, 1), self.heads > self.kv_heads
         # The queries' gradient is summed in fp32, and each query head has its own share of the keys' and the values'.
         queries = 0 if stores_scores else 4 * self.head_dim
@@ -60,5 +60,5 @@ class Call(NamedTuple):
 
 
 def stores_scores(deterministic: bool, capability: float) -> bool:
-    """Before Blackwell, a backward that repeats bit for bit writes out the gradient of every score of every slot."""
+    """Before Blackwell, a deterministic backward writes out the gradient of every score of every slot."""
     return deterministic and capability < BLACKWELL

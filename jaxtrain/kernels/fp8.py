@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.kernels.matmul import Matmul, dot
+from jaxtrain.kernels.matmul import Matmul, as_rows, dot
 from jaxtrain.kernels.matmul import matmul as plain_matmul
 
-Scaling = Literal["tensor", "tile"]
+ScaleKind = Literal["tensor", "tile"]
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 # DeepSeek-V3's tiles: activations and gradients along the summed dimension, weights in squares.
 ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 128), (128, 1), (128, 128)
@@ -27,23 +27,23 @@ _dot = functools.partial(dot, speed=2)
 _gradient_dot = functools.partial(_dot, precision=lax.Precision.HIGHEST)
 
 
-def choose_matmul(precision: str, scaling: Scaling) -> Matmul:
+def choose_matmul(precision: str, scaling: ScaleKind) -> Matmul:
     return functools.partial(matmul, scaling=scaling) if precision == "fp8" else plain_matmul
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def matmul(x: Array, w: Array, scaling: Scaling) -> Array:
+def matmul(x: Array, w: Array, scaling: ScaleKind) -> Array:
     """x[..., k] @ w[k, n] for bf16 arrays, with one scale for each operand (`tensor`) or each of its tiles (`tile`)."""
     return _forward(x, w, scaling)[0]
 
 
-def _forward(x: Array, w: Array, scaling: Scaling) -> tuple[Array, tuple[Array, Array]]:
+def _forward(x: Array, w: Array, scaling: ScaleKind) -> tuple[Array, tuple[Array, Array]]:
     rounded = _rounder(scaling)
     out = _dot(rounded(x, E4M3, ALONG_ROWS), rounded(w, E4M3, SQUARE), summed=(1, 0))
     return out.reshape(*x.shape[:-1], w.shape[1]), (x, w)
 
 
-def _backward(scaling: Scaling, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+def _backward(scaling: ScaleKind, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (x, w), rounded = saved, _rounder(scaling)
     d_x = _gradient_dot(rounded(d_out, E5M2, ALONG_ROWS), rounded(w, E4M3, SQUARE), summed=(1, 1))
     d_w = _gradient_dot(rounded(x, E4M3, ALONG_COLUMNS), rounded(d_out, E5M2, ALONG_COLUMNS), summed=(0, 0))
@@ -56,20 +56,16 @@ matmul.defvjp(_forward, _backward)
 @jax.custom_vjp
 def matmul_of_rounded(x: Array, w: Array) -> Array:
     """As `matmul` with `tensor` scaling, for operands that have been rounded already."""
-    return _dot(_rows(x), w, summed=(1, 0)).reshape(*x.shape[:-1], w.shape[1])
+    return _dot(as_rows(x), w, summed=(1, 0)).reshape(*x.shape[:-1], w.shape[1])
 
 
 def _backward_of_rounded(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    (x, w), d_rows = saved, round_tensor(_rows(d_out), E5M2)
-    d_w = _gradient_dot(_rows(x), d_rows, summed=(0, 0), dtype=jnp.float32)
+    (x, w), d_rows = saved, round_tensor(as_rows(d_out), E5M2)
+    d_w = _gradient_dot(as_rows(x), d_rows, summed=(0, 0), dtype=jnp.float32)
     return _gradient_dot(d_rows, w, summed=(1, 1)).reshape(x.shape), d_w.astype(w.dtype)
 
 
 matmul_of_rounded.defvjp(lambda x, w: (matmul_of_rounded(x, w), (x, w)), _backward_of_rounded)
-
-
-def _rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
 
 
 def widen(values: Array, scale: Array) -> Array:
@@ -78,7 +74,7 @@ def widen(values: Array, scale: Array) -> Array:
 
 
 def largest_of(x: Array) -> Array:
-    """By rows first: a norm's kernel can then find each row's, and need not write `x` out for another to read."""
+    """The largest magnitude. Reducing each row first lets XLA fuse that into the norm that computes `x`."""
     return lax.optimization_barrier(jnp.abs(x).max(-1)).max()
 
 
@@ -100,9 +96,9 @@ def round_tiles(x: Array, dtype: Any, tile: tuple[int, int]) -> Array:
     return (values.astype(x.dtype) * scales).reshape(padded.shape)[: x.shape[0], : x.shape[1]]
 
 
-def _rounder(scaling: Scaling) -> Any:
+def _rounder(scaling: ScaleKind) -> Any:
     def rounded(x: Array, dtype: Any, tile: tuple[int, int]) -> Array:
-        matrix = _rows(x)
+        matrix = as_rows(x)
         return round_tiles(matrix, dtype, tile) if scaling == "tile" else round_tensor(matrix, dtype)
 
     return rounded

@@ -6,7 +6,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,13 @@ from jaxtrain.tracing import loops
 from jaxtrain.tracing.loops import at, put_at, repeat
 from jaxtrain.tracing.rounding import unrounded
 
-State = TypeVar("State")
-
 
 class GroupedMatmul(Protocol):
     @property
     def name(self) -> str: ...
 
     def block_size(self, rows: int, groups: int) -> int:
-        """For about so many rows."""
+        """The rows of one block, if about `rows` are spread over `groups`."""
 
     def __call__(self, matmul: Matmul, x: Array, stacks: list[Array], blocks: Blocks, hidden_axis: int) -> list[Array]:
         """[slots, k] with each [groups, k, n] → [slots, n]. Blocks that are not in use are neither read nor written.
@@ -42,7 +40,7 @@ class BlockLoop:
     """The portable kernel: one plain matmul for each block in use."""
 
     blocks_a_group: int = 4
-    """The fewest, under even routing. Padding adds under one block to a group, and half of that on average."""
+    """The fewest blocks that a group fills under even routing. Padding adds half a block to a group, on average."""
     name = "loop"
 
     def block_size(self, rows: int, groups: int) -> int:
@@ -61,7 +59,9 @@ def _in_blocks(slots: Array, blocks: Blocks) -> Array:
     return slots.reshape(len(blocks.group), -1, slots.shape[1])
 
 
-def _blocks_of(blocks: Blocks, group: Array, one_block: Callable[[Array, State], State], state: State) -> State:
+def _blocks_of(
+    blocks: Blocks, group: Array, one_block: Callable[[Array, loops.Carry], loops.Carry], state: loops.Carry
+) -> loops.Carry:
     first, stop = at(blocks.bounds, group), at(blocks.bounds, group + 1)
     return repeat(first, stop, one_block, state, expected=blocks.expected / (len(blocks.bounds) - 1))
 

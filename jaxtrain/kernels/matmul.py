@@ -9,7 +9,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
 
 Matmul = Callable[[Array, Array], Array]
-# An H100's peak in bf16. No matmul reaches it, so XLA errs towards more work under each transfer.
+# An H100's peak in bf16. No matmul reaches it, so XLA errs towards overlapping more compute with each collective.
 FLOPS_PER_NS = 1e6
 
 
@@ -21,9 +21,9 @@ def dot(
     speed: float = 1,
     precision: lax.Precision | None = None,
 ) -> Array:
-    """Of two matrices, along one dimension of each, labelled with its duration for XLA's GPU scheduler.
+    """A matmul over the `summed` dimension of each matrix, labelled with its duration for XLA's GPU scheduler.
 
-    XLA's own guess for an fp32 result is some 60 times too long, so it would hide a long transfer under a short matmul.
+    XLA's own guess for an fp32 result is 60 times too long, so it would overlap a long collective with a short matmul.
     """
     flops = 2 * left.size * right.shape[1 - summed[1]]
     with set_xla_metadata(latency_metadata=str(round(flops / FLOPS_PER_NS / speed))):
@@ -33,18 +33,18 @@ def dot(
 @jax.custom_vjp
 def matmul(x: Array, weight: Array) -> Array:
     """[..., k] × [k, n]."""
-    return dot(_rows(x), weight, summed=(1, 0)).reshape(*x.shape[:-1], -1)
+    return dot(as_rows(x), weight, summed=(1, 0)).reshape(*x.shape[:-1], -1)
 
 
-def _rows(x: Array) -> Array:
+def as_rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, weight = saved
-    d_x = dot(_rows(d_out), weight, summed=(1, 1))
-    # The gradient is summed in fp32. `parallel.passes` skips this cast, so that cuBLAS can add to the sum in place.
-    d_weight = dot(_rows(x), _rows(d_out), summed=(0, 0), dtype=jnp.float32)
+    d_x = dot(as_rows(d_out), weight, summed=(1, 1))
+    # The gradient is summed in fp32. `tracing.rounding` skips this cast, so that cuBLAS accumulates in place.
+    d_weight = dot(as_rows(x), as_rows(d_out), summed=(0, 0), dtype=jnp.float32)
     return d_x.reshape(x.shape), d_weight.astype(weight.dtype)
 
 

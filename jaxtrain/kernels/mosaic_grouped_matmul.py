@@ -18,12 +18,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxtrain.kernels.blocks import Blocks
+from jaxtrain.kernels.blocks import BLOCK, WIDTH_MULTIPLE, Blocks
 from jaxtrain.kernels.matmul import Matmul
 
-BLOCK = 128
-# 64 two-byte entries are one swizzled row of shared memory. Widths must be multiples of this.
-DEPTH = 64
+# The entries that one step of a sum takes. At two bytes each, they are one swizzled row of shared memory.
+DEPTH = WIDTH_MULTIPLE
 # With three steps in flight, two tiles share a multiprocessor, and one multiplies while the other stores.
 STAGES = 3
 # Tiles run down this many blocks before they move along, so that those in flight share operands in the L2 cache.
@@ -35,7 +34,7 @@ class MosaicGroupedMatmul:
     """For bf16 or fp16. It sums in fp32, and does not use `matmul`."""
 
     fp32_gradients: bool = True
-    """Whether it writes the weights' gradients in fp32, so that they can join the step's sum without rounding."""
+    """Whether it writes the weights' gradients in fp32, so that they are accumulated without rounding."""
     interpret: Any = None
     """Pallas's parameters for running the kernels on a CPU."""
     name = "mosaic"
@@ -69,7 +68,7 @@ _grouped.defvjp(lambda kernel, axis, *arguments: (_grouped(kernel, axis, *argume
 def _products(
     kernel: MosaicGroupedMatmul, name: str, xs: list[Array], stacks: list[Array], blocks: Blocks, to_hidden: bool
 ) -> Array:
-    """The sum of each input's product with its stack, whose result is `hidden` wide or whose input is."""
+    """The sum of each input times its experts' matrices. The result is `hidden` wide if `to_hidden`, else the input."""
     groups, count, n = stacks[0].shape[1], len(blocks.group), stacks[0].shape[0 if to_hidden else 2]
     width = _tile_width(n)
 
@@ -114,7 +113,7 @@ def _weight_gradient(kernel: MosaicGroupedMatmul, blocks: Blocks, hiddens: Array
 
 
 def _labelled(blocks: Blocks, entries: list[int]) -> Any:
-    """For stacks of so many entries. The estimate of a step's time prices a call by the rows and the largest stack."""
+    """Labels a call with its rows and groups, for the estimate of a step's time. `entries` are the stacks' sizes."""
     rows = round(blocks.expected * BLOCK * sum(entries) / max(entries))
     return jax.named_scope(f"rows_{rows}/groups_{len(blocks.bounds) - 1}")
 

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtrain.kernels.attention import Documents
 
 
-class Runs(NamedTuple):
+class TokenRanges(NamedTuple):
     """The queries or the keys of each slot. Empty slots come last."""
 
     starts_m: Array
@@ -57,7 +57,7 @@ class Segments:
     def rounds(self) -> Array:
         return self.number_bt.max() // self.slots + 1
 
-    def runs(self, round_index: Array | int) -> tuple[Runs, Runs]:
+    def runs(self, round_index: Array | int) -> tuple[TokenRanges, TokenRanges]:
         """The queries and the keys of one round's slots."""
         ids_bt, key_ids_bs = self.documents
         (rows, length), key_length = ids_bt.shape, key_ids_bs.shape[1]
@@ -67,18 +67,18 @@ class Segments:
         keys_ms = (key_ids_bs[row_m] == ids_bt.ravel()[first_m][:, None]) & used_m[:, None]
         key_start_m = row_m * key_length + keys_ms.argmax(1)
         return (
-            Runs(jnp.where(used_m, first_m, rows * length), members.sum(1, dtype=jnp.int32)),
-            Runs(jnp.where(used_m, key_start_m, rows * key_length), keys_ms.sum(1, dtype=jnp.int32)),
+            TokenRanges(jnp.where(used_m, first_m, rows * length), members.sum(1, dtype=jnp.int32)),
+            TokenRanges(jnp.where(used_m, key_start_m, rows * key_length), keys_ms.sum(1, dtype=jnp.int32)),
         )
 
-    def by_query(self, statistics_mht: Array, queries: Runs) -> Array:
+    def by_query(self, statistics_mht: Array, queries: TokenRanges) -> Array:
         """cuDNN's log-sum-exp, which has a row for each slot, as [b, h, t]. Right only for the queries of `queries`."""
         rows, length = self.number_bt.shape
         slot_bt = self.number_bt % self.slots
         offset_bt = jnp.arange(rows * length).reshape(rows, length) - queries.starts_m[slot_bt]
         return statistics_mht.at[slot_bt, :, offset_bt].get(mode="clip").mT
 
-    def by_slot(self, lse_bht: Array, queries: Runs) -> Array:
+    def by_slot(self, lse_bht: Array, queries: TokenRanges) -> Array:
         """The inverse of `by_query`, with zeros after each segment's end."""
         offset_t = jnp.arange(lse_bht.shape[2])
         by_token = lse_bht.mT.reshape(-1, lse_bht.shape[1])

@@ -2,7 +2,7 @@
 
 Each program owns one block of one head's queries (or keys) and walks the blocks of the other side that it can see.
 Blocks above the causal diagonal, beyond the window or in other documents are never loaded. Backward is one kernel for
-the queries and one for the keys and values, so it needs no atomic adds and repeats bit for bit.
+the queries and one for the keys and values, so it needs no atomic adds and is deterministic.
 """
 
 import dataclasses
@@ -142,9 +142,9 @@ def visible_spans(
 
 
 def _causal_spans(spans: Array, tiling: _Tiling, window: Array | int, owns_queries: bool) -> Array:
-    """Narrows `spans`, and adds the span inside each that needs no mask by place, and the window."""
+    """Narrows `spans` to the causal mask, and appends the inner span that needs no such mask, and the window."""
     start = jnp.arange(spans.shape[1], dtype=jnp.int32) * tiling.own
-    # An own block's first token meets the other side's from `low` to `high`. Both move on with each later token.
+    # The block's first token sees the other side's tokens `low` to `high`. Both rise by one for each later token.
     low = start + tiling.halo - (window - 1) if owns_queries else start - tiling.halo
     high = low + window - 1
     first = jnp.maximum(spans[..., 0], low // tiling.other)
@@ -156,7 +156,7 @@ def _causal_spans(spans: Array, tiling: _Tiling, window: Array | int, owns_queri
 
 
 def _scores(tiling: _Tiling, left: Array, right: Array) -> tuple[Array, Array | None]:
-    """In base 2; and under a soft cap, its slope."""
+    """The scores, scaled for a base-2 softmax; and the soft cap's derivative, if there is a cap."""
     if tiling.soft_cap is None:
         return _dot(left, right.T) * (tiling.scale * LOG2_E), None
     squashed = jnp.tanh(_dot(left, right.T) * (tiling.scale / tiling.soft_cap))
@@ -222,7 +222,7 @@ def _key_gradients(tiling: _Tiling, span: Any, own: Any, other: Any, d_k_ref: An
 def _walk(
     visit: Callable[..., Any], carry: Any, tiling: _Tiling, span: Any, own_ids: Any, other_ids: Any, owns_queries: bool
 ) -> Any:
-    """Fold `visit(rows, mask, carry)` over the visible blocks. Only those at the edges pay for a mask by place."""
+    """Fold `visit(rows, mask, carry)` over the visible blocks. Only those at the edges apply the causal mask."""
     own_start = pl.program_id(0) * tiling.own
     own_column = None if own_ids is None else own_ids[...][:, None]
 

@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.kernels.blocks import Blocks
+from jaxtrain.kernels.blocks import BLOCK, Blocks
 from jaxtrain.kernels.matmul import Matmul
 
-# A library needs no padding between groups, but biases and adapters are looked up once for each block.
-BLOCK = 128
 _PRODUCT = lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
 _INPUT_GRADIENT = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 _WEIGHT_GRADIENT = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
@@ -28,6 +26,7 @@ class RaggedDot:
     multiply: Callable[..., Array] = lax.ragged_dot_general
 
     def block_size(self, rows: int, groups: int) -> int:
+        # A library needs no padding between groups, but biases and adapters are looked up once for each block.
         return BLOCK
 
     def __call__(self, matmul: Matmul, x: Array, stacks: list[Array], blocks: Blocks, hidden_axis: int) -> list[Array]:
@@ -44,7 +43,7 @@ def _backward(
 ) -> tuple[Array, list[Array], None]:
     x, stacks, sizes = saved
     terms = (kernel.multiply(d_out, it, sizes, _INPUT_GRADIENT) for d_out, it in zip(d_outs, stacks, strict=True))
-    # Made in fp32, as `matmul` makes its own, so that they can join the step's sum without rounding.
+    # In fp32, like `matmul`'s weight gradient, so that they are accumulated without rounding.
     gradients = (kernel.multiply(x, it, sizes, _WEIGHT_GRADIENT, preferred_element_type=jnp.float32) for it in d_outs)
     return functools.reduce(jnp.add, terms), [gradient.astype(x.dtype) for gradient in gradients], None
 

@@ -1,4 +1,4 @@
-"""tokamax's Mosaic attention, behind jaxtrain's seam. It comes with the `tokamax` extra.
+"""tokamax's Mosaic attention, as an `AttentionKernel`. It comes with the `tokamax` extra.
 
 Its public function returns no log-sum-exp and has no backward that takes one, so this calls the operation beneath it.
 """

@@ -7,13 +7,14 @@ import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
+from jaxtrain.kernels.blocks import WIDTH_MULTIPLE
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.ragged_dot import RaggedDot
 from jaxtrain.methods import expert_check, libraries
 from jaxtrain.methods.lineup import Contest, Lineup, Method
 from jaxtrain.parallel.expert import exchange
-from jaxtrain.parallel.expert.sizes import PLAIN_BLOCKS, PLAIN_MATMULS_FROM_ROWS, WIDTH_MULTIPLE
+from jaxtrain.parallel.expert.sizes import PLAIN_BLOCKS, PLAIN_MATMULS_FROM_ROWS
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.placement import DTYPES
 

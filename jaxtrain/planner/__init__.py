@@ -3,7 +3,7 @@
 from jaxtrain.planner.budget import Hyperparameters, Scaling, scaling, suggest_hyperparameters
 from jaxtrain.planner.calibration.fitting import Accuracy, accuracy, calibrate, cross_validate
 from jaxtrain.planner.calibration.measured import Forecast, predict_runs, predicted_csv
-from jaxtrain.planner.calibration.runs import Run, Runs, read_runs, read_table
+from jaxtrain.planner.calibration.runs import MeasuredRun, MeasuredRuns, read_runs, read_table
 from jaxtrain.planner.calibration.spreadsheet import Sheet, write_csv
 from jaxtrain.planner.hardware.profiles import CLUSTERS, Cluster, cluster_for_device, load_cluster, save_cluster
 from jaxtrain.planner.prediction import Prediction, predict
@@ -15,10 +15,10 @@ __all__ = [
     "Cluster",
     "Forecast",
     "Hyperparameters",
+    "MeasuredRun",
+    "MeasuredRuns",
     "Plan",
     "Prediction",
-    "Run",
-    "Runs",
     "Scaling",
     "Sheet",
     "accuracy",

@@ -38,7 +38,7 @@ class Hyperparameters(display.Displayed):
     validity: str
     source: str = LAW
 
-    def blocks(self) -> list[display.Block]:
+    def blocks(self) -> list[display.Paragraph]:
         return [
             f"For {self.tokens:.3g} tokens ({self.flops:.2g} FLOPs), the scaling law of {LAW} gives "
             f"{self.batch_tokens:.2g} tokens a step:",
@@ -70,13 +70,13 @@ class Scaling(display.Displayed):
         rows = [vars(row) | {"best": row.best and row.best.to_json()} for row in self.rows]
         return {"version": VERSION, "cluster": self.cluster.name, "tokens": self.tokens, "scaling": rows}
 
-    def blocks(self) -> list[display.Block]:
+    def blocks(self) -> list[display.Paragraph]:
         header = ("GPUs", "tokens/s/GPU", "MFU", "efficiency", "days", "GPU-hours", "best layout")
         return [
             f"{describe(self.config)} on {self.cluster.name}",
             f"Budget: {self.tokens:.3g} tokens ({self.budget_source}), with no time lost to failures or saving.",
             "",
-            display.Grid(header, [_cells(row) for row in self.rows], left=("best layout",)),
+            display.TextTable(header, [_cells(row) for row in self.rows], left=("best layout",)),
             *basis(self.config, self.cluster),
             "A plan for one of these counts gives its command, or says what would fit.",
         ]

@@ -50,7 +50,7 @@ class Space:
 
     @functools.cached_property
     def meshes(self) -> list[MeshShape]:
-        """Those that pass `train`'s checks with some schedule."""
+        """The meshes that pass `train`'s checks under some schedule."""
         return [mesh for mesh in self._objections if not self._objections[mesh] and self._schedules(mesh.pp)]
 
     def objection(self, mesh: MeshShape) -> InputError | None:
@@ -61,7 +61,7 @@ class Space:
         return None
 
     def ruled_out(self) -> list[str]:
-        """What the model's own code keeps out of the search: the least size of each axis, and why."""
+        """For each axis, the smallest size that the model's own code cannot run, and why."""
         broken = [it for it in self._objections.values() if isinstance(it, BrokenRule)]
         faults = {setting: fault for error in broken for setting, fault in error.faults.items()}
         if "train.micro_batch" not in self.fixed and (across_rows := fault_across_rows(self.config)):
@@ -72,7 +72,7 @@ class Space:
     @functools.cached_property
     def _objections(self) -> dict[MeshShape, InputError | None]:
         check_any_layout(self.config)
-        with running_own_code():  # That call has looked for edits to the model's code, so thousands more need not.
+        with running_own_code():  # Skips the check for edits to the model's code, which that call has just made.
             return {mesh: self.objection(mesh) for mesh in self._factorings()}
 
     def everything(self) -> Choices:
@@ -94,7 +94,7 @@ class Space:
         return Choices._make(columns)
 
     def refined(self, shortlist: Choices) -> Choices:
-        """Those layouts with each way of crossing `cp`, each size of ZeRO's groups, and fewer layers recomputed."""
+        """Those layouts with each `parallel.context`, each `parallel.zero_group`, and fewer layers recomputed."""
         rows = []
         for row in map(Choices._make, np.transpose(shortlist).astype(int).tolist()):
             contexts = self._options("parallel.context", CONTEXT) if row.cp > 1 else [CONTEXT[row.context]]
@@ -106,7 +106,7 @@ class Space:
         return self._partly_recomputed(Choices(*np.array(rows, float).T))
 
     def _partly_recomputed(self, choices: Choices) -> Choices:
-        """Adds variants of the layouts that recompute in full, in which only some eighths of a stage's layers do."""
+        """For each layout with full recomputation, adds variants that recompute 1/8 to 7/8 of a stage's layers."""
         if self.fixed.keys() & {"train.recompute", "train.recompute_layers"}:
             return choices
         full = choices.take(choices.recompute == RECOMPUTE.index("full"))
@@ -162,17 +162,17 @@ class Space:
                 yield MeshShape(dp, tp, cp, pp, ep)
 
     def _zeros(self, mesh: MeshShape) -> list[int]:
-        """With nothing to shard over, all stages are the same."""
+        """With a single data-parallel rank, all ZeRO stages are the same."""
         stages = range("parallel.zero_group" in self.fixed, 4) if mesh.batch_ranks * mesh.cp > 1 else [1]
         return self._options("parallel.zero", stages)
 
     def _offloads(self, mesh: MeshShape) -> list[str]:
-        """Pipelines are most of a search, so they offload only where the user has asked for one."""
+        """Most layouts are pipelines. To keep the search fast, those offload only if the user asked for a pipeline."""
         is_asked_for = {"pp", "parallel.schedule"} & self.fixed.keys()
         return self._options("train.offload", OFFLOAD if mesh.pp == 1 or is_asked_for else ["none"])
 
     def _micro_batches(self, mesh: MeshShape) -> list[int]:
-        """Sizes that suit every step of a batch ramp."""
+        """Micro-batch sizes that divide the global batch at every step of its ramp."""
         if self._mixes_rows:
             return [1]
         config = self.config
@@ -185,7 +185,7 @@ class Space:
         return self._options("train.micro_batch", (sizes[index] for index in spread))
 
     def _schedules(self, stages: int) -> list[tuple[int, int]]:
-        """(index, chunks) pairs. Unless the user asks for them, no chunk is left without a layer."""
+        """(schedule's index, chunks) pairs. A chunk is left without layers only if the user asks for it."""
         names = self._options("parallel.schedule", schedules.NAMES if stages > 1 else ["1f1b"])
         chosen = {"parallel.schedule", "parallel.chunks", "pp"} & self.fixed.keys()
         pairs = []
@@ -199,7 +199,7 @@ class Space:
 
 @functools.lru_cache(maxsize=512)
 def _grid(zeros: tuple, sizes: tuple, recomputes: tuple, offloads: tuple, plans: tuple) -> np.ndarray:
-    """Many meshes have the same options."""
+    """Every combination of the options. It is cached because many meshes have the same ones."""
     rows = itertools.product(zeros, sizes, recomputes, offloads, plans)
     return np.array([(*row, *plan) for *row, plan in rows], float).T
 

@@ -1,4 +1,4 @@
-"""One description of a result serves the terminal and a notebook."""
+"""Shows a result as text in a terminal and as HTML in a notebook, from one list of paragraphs."""
 
 import html
 from collections.abc import Sequence
@@ -13,18 +13,18 @@ class Code(NamedTuple):
     text: str
 
 
-class Grid(NamedTuple):
+class TextTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: Sequence[str] = ()
-    """The columns of words; the others hold numbers."""
+    """The columns to align left. The others hold numbers."""
 
 
-Block = str | Code | Grid
+Paragraph = str | Code | TextTable
 
 
 class Displayed:
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[Paragraph]:
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -37,16 +37,16 @@ class Displayed:
         printer.text(str(self))
 
 
-def _as_text(block: Block) -> str:
-    if not isinstance(block, Grid):
+def _as_text(block: Paragraph) -> str:
+    if not isinstance(block, TextTable):
         return f"  {block.text}" if isinstance(block, Code) else block
     return table(block.header, block.rows, "".join("<" if name in block.left else ">" for name in block.header))
 
 
-def _as_html(block: Block) -> str:
+def _as_html(block: Paragraph) -> str:
     if isinstance(block, Code):
         return f'<pre style="white-space: pre-wrap">{html.escape(block.text)}</pre>'
-    if not isinstance(block, Grid):
+    if not isinstance(block, TextTable):
         return f"<div>{html.escape(block) or '&nbsp;'}</div>"
 
     def line(tag: str, cells: Sequence[str]) -> str:

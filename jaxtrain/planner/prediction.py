@@ -46,16 +46,16 @@ class Prediction(display.Displayed):
     time: dict[str, float]
     """Seconds by part: `compute`, each axis's exposed communication, copies to the `host`, and `idle` time."""
     flops: float
-    """Of the matmuls that run, recomputed and masked ones included."""
+    """The matmuls' FLOPs, including recomputed and masked work."""
     collective_bytes: float
     run: tuple[str, ...] | None = None
     """The arguments that gave the config before the planner chose a layout, if it came from a command line."""
     host_bytes: int = 0
     """What `train.offload` keeps in the host's memory."""
     pinned_bytes: int = 0
-    """The pool that it takes for that."""
+    """The pool of pinned host memory that offloading needs."""
     saved_bytes: int = 0
-    """What a save takes there besides."""
+    """The host memory that saving a checkpoint needs on top of that."""
 
     @property
     def state_bytes(self) -> int:
@@ -134,7 +134,7 @@ class Prediction(display.Displayed):
             },
         }
 
-    def blocks(self) -> list[display.Block]:
+    def blocks(self) -> list[display.Paragraph]:
         verdict = "fits in" if self.fits else "does not fit in"
         return [
             f"{self.summary()} on {self.cluster.name}: {self.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, "
@@ -153,7 +153,7 @@ class Prediction(display.Displayed):
 
     @property
     def shown_settings(self) -> dict[str, str]:
-        """Every setting that a search chooses, in short. One that this mesh has no use for is empty."""
+        """A short text for each searched setting. It is empty if the setting has no effect on this mesh."""
         config, parallel = self.config, self.config.parallel
         return {
             "zero": f"{parallel.zero}" + f" in groups of {parallel.zero_group}" * bool(parallel.zero_group),
@@ -164,7 +164,7 @@ class Prediction(display.Displayed):
             "context": parallel.context * (config.mesh.cp > 1),
         }
 
-    def details(self) -> list[display.Block]:
+    def details(self) -> list[display.Paragraph]:
         memory = (f"{part.replace('_', ' ')} {size(held)}" for part, held in self.memory.items())
         time = (f"{part} {seconds:.3g}" for part, seconds in self.time.items() if seconds)
         return [
@@ -204,7 +204,7 @@ def predict_all(configs: Sequence[Config], cluster: Cluster, run: tuple[str, ...
 
 
 def basis(config: Config, cluster: Cluster) -> list[str]:
-    """What the figures rest on."""
+    """The lines that tell the user where the figures come from."""
     precision = config.train.precision
     return [
         f"Predicted, not measured: a traced layer's counts at the rates of the {cluster.name} profile.",

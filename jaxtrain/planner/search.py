@@ -29,15 +29,15 @@ from jaxtrain.text import amount
 
 VERSION = 1
 MOST_GPUS = 2**20
-# The best few layouts of every mesh, and then the best of those, get the options that the first round leaves out.
+# The second round takes the best few layouts of each mesh, up to a total, and tries `Space.refined`'s options on them.
 SHORTLIST_PER_MESH, SHORTLIST = 8, 600
-# Layouts that are priced at once. More would leave the processor's cache.
+# How many layouts are priced at once. More would not fit in the CPU's cache.
 BLOCK = 32768
 # Another batch size is pointed out if it is this much faster.
 MUCH_FASTER = 1.1
 # The compiler can need this much more memory than is predicted.
 MEMORY_DOUBT = 0.1
-# Offloading asks something of the host, so it must gain this much. With a save, it may fill this share of it.
+# Offloading is chosen only if it is this much faster, and fits in this share of the host's memory beside a checkpoint.
 WORTH_OFFLOADING, MOST_OF_THE_HOST = 1.03, 0.8
 
 
@@ -53,9 +53,9 @@ class Plan(display.Displayed):
     fixed: Mapping[str, Any]
     """The settings that were given, and so not searched."""
     advice: tuple[str, ...] = ()
-    """With no rows: why, and what would fit."""
+    """If nothing fits: why not, and what would."""
     ruled_out: tuple[str, ...] = ()
-    """The layouts that the model's own code cannot take."""
+    """Which layouts the model's own code cannot run, and why."""
 
     @property
     def best(self) -> Prediction:
@@ -93,8 +93,8 @@ class Plan(display.Displayed):
         }
         return {"version": VERSION, "cluster": self.cluster.name, **facts, **more}
 
-    def blocks(self) -> list[display.Block]:
-        blocks: list[display.Block] = [f"{describe(self.config)} on {self.gpus:,} × {self.cluster.name}"]
+    def blocks(self) -> list[display.Paragraph]:
+        blocks: list[display.Paragraph] = [f"{describe(self.config)} on {self.gpus:,} × {self.cluster.name}"]
         if self.fixed:
             blocks.append(f"Held fixed, as given: {_listed(self.fixed)}")
         if not self.rows:
@@ -107,7 +107,7 @@ class Plan(display.Displayed):
         settings = [name for name in self.best.shown_settings if any(row.shown_settings[name] for row in self.rows)]
         header = ("#", "mesh", *settings, "GiB", "step s", "tokens/s/GPU", "MFU")
         rows = [(str(rank), *_cells(row, settings)) for rank, row in enumerate(self.rows, 1)]
-        blocks += [display.Grid(header, rows, left=("mesh", *settings)), "", *basis(self.config, self.cluster)]
+        blocks += [display.TextTable(header, rows, left=("mesh", *settings)), "", *basis(self.config, self.cluster)]
         if self.best.peak_bytes * (1 + MEMORY_DOUBT) > self.cluster.usable_bytes:
             blocks.append(
                 f"The first layout is within {MEMORY_DOUBT:.0%} of the memory limit, and a prediction can be that far "
@@ -169,13 +169,13 @@ def search(
     ranked, _ = _ranked(config, everything, cluster, fixed)
     rows: list[Prediction] = []
     if len(ranked.dp):
-        # Layouts that offload may yet be dropped, so they take no other's place.
+        # Layouts that offload have a quota of their own, since they may be dropped below.
         places = _place_among_equals([*ranked[: len(AXES)], ranked.offload])
         shortlist = ranked.take(np.flatnonzero(places < max(SHORTLIST_PER_MESH, top))[: SHORTLIST + top])
         finalists, seconds = _ranked(config, space.refined(shortlist), cluster, fixed)
         on_device = finalists.offload == 0
         finalists = finalists.take(on_device | (WORTH_OFFLOADING * seconds < seconds[on_device].min(initial=np.inf)))
-        # One row a mesh, as long as there are meshes. The spares stand in if the simulator overrules an estimate.
+        # Each mesh's best layout comes first. Two spares replace any that overflow once their schedule is simulated.
         chosen = np.argsort(_place_among_equals(finalists[: len(AXES)]), kind="stable")[: top + 2]
         configs = [resolve(space.config_of(finalists, index)) for index in chosen]
         rows = [row for row in predict_all(configs, cluster, None if run is None else tuple(run)) if row.fits]
@@ -192,10 +192,10 @@ def describe(config: Config) -> str:
 
 
 def _rounder_batches(config: Config, gpus: int) -> list[int]:
-    """Its neighbours, at most a quarter away, that are multiples of the GPUs times a power of two."""
+    """The nearest global batches, within a quarter, that are a multiple of the GPU count times a power of two."""
     batch = config.train.global_batch
     unit = gpus * 2.0 ** math.floor(math.log2(batch / 4 / gpus))
-    unit = int(max(unit, gpus // (gpus & -gpus)))  # No half can be taken of an odd count.
+    unit = int(max(unit, gpus // (gpus & -gpus)))  # The GPU count can be halved only while it is even.
     sizes = {batch // unit * unit, -(-batch // unit) * unit} - {batch}
     return sorted(size for size in sizes if abs(size - batch) <= batch / 4)
 
@@ -207,7 +207,7 @@ def _in_blocks(config: Config, choices: Choices, cluster: Cluster, measure: Any)
 
 
 def _peaks(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> np.ndarray:
-    """Infinite where the search's own choice of `train.offload` would overfill the host."""
+    """Each layout's peak bytes. It is infinite if the search chose `train.offload`, and the host lacks the memory."""
     peaks = _in_blocks(config, choices, cluster, memory_parts)
     if "train.offload" not in fixed:
         (rows,) = np.nonzero(choices.offload)
@@ -221,7 +221,7 @@ def _on_host(steps: Steps) -> dict[str, Any]:
 
 
 def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> tuple[Choices, np.ndarray]:
-    """Those that fit and their seconds, fastest first; of equally fast ones, the smallest."""
+    """The layouts that fit and their step times, fastest first. Less memory breaks a tie."""
     peaks = _peaks(config, choices, cluster, fixed) * cluster.memory_scale
     fits = peaks <= cluster.usable_bytes
     fitting = choices.take(fits)
@@ -241,14 +241,14 @@ def _place_among_equals(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _smallest_peak(config: Config, gpus: int, cluster: Cluster, fixed: Mapping[str, Any]) -> float:
-    """Infinite if no mesh is valid."""
+    """The least memory that any layout needs. It is infinite if no mesh is valid."""
     leanest = {"train.recompute": "full", "train.micro_batch": 1} | dict(fixed)
     space = Space(config, gpus, leanest)
     return _peaks(config, space.everything(), cluster, fixed).min() if space.meshes else np.inf
 
 
 def _advice(failed: Plan) -> tuple[str, ...]:
-    """Each suggestion has been searched, and fits."""
+    """Why nothing fits, and what would. Each suggestion has been checked by a search."""
     config, gpus, cluster, fixed = failed.config, failed.gpus, failed.cluster, failed.fixed
 
     def fits(config: Config = config, gpus: int = gpus, fixed: Mapping[str, Any] = fixed) -> bool:

@@ -1,22 +1,21 @@
 """Pipeline schedules as data, and the one simulator that checks them. Nothing here imports JAX."""
 
 from jaxtrain.schedules.drawing import draw
-from jaxtrain.schedules.registry import NAMES, allows, build, check, default_chunks, placement
-from jaxtrain.schedules.simulator import BrokenTable, Costs, Simulation, Span, idle_fraction, simulate
+from jaxtrain.schedules.registry import NAMES, build, check, default_chunks, placement
+from jaxtrain.schedules.simulator import BrokenTable, Durations, Simulation, TimedAction, idle_fraction, simulate
 from jaxtrain.schedules.slots import Slots, assign_slots
-from jaxtrain.schedules.table import Action, Table, Work
+from jaxtrain.schedules.table import Action, Table, TickWork
 
 __all__ = [
     "NAMES",
     "Action",
     "BrokenTable",
-    "Costs",
+    "Durations",
     "Simulation",
     "Slots",
-    "Span",
     "Table",
-    "Work",
-    "allows",
+    "TickWork",
+    "TimedAction",
     "assign_slots",
     "build",
     "check",

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxtrain.schedules.simulator import Simulation, Span, simulate
+from jaxtrain.schedules.simulator import Simulation, TimedAction, simulate
 from jaxtrain.schedules.table import Table
 
 LETTERS = {"forward": "F", "backward": "B", "weight": "W"}
@@ -33,7 +33,7 @@ def draw(table: Table, width: int = 120) -> str:
     return "\n".join([*_heading(run), *lines, _legend(table, shortened=units * cell > room)])
 
 
-def _label(span: Span, cell: int, units: int) -> list[str]:
+def _label(span: TimedAction, cell: int, units: int) -> list[str]:
     letter = LETTERS[span.kind].lower() if span.chunk % 2 else LETTERS[span.kind]
     if cell == 1:
         return [letter] * units

@@ -1,7 +1,7 @@
 """One short generator per schedule. Each says in which tick every forward and backward runs.
 
-The layers are cut into `stages × chunks` consecutive groups, and a place is a group's number, counted from the input.
-A tick is one round in which every stage works and then sends its results to its neighbours. Once the pipeline is
+The layers are cut into `stages × chunks` chunks. A chunk's place is its position in the model, counted from the input.
+In one tick, every stage works and then sends its results to its neighbours. Once the pipeline is
 full, every stage does one forward and one backward in each tick, so none waits for another, whatever those cost.
 """
 
@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 
-class Pass(NamedTuple):
-    """When one micro-batch runs forward and backward through one group of layers."""
+class Visit(NamedTuple):
+    """When one micro-batch runs forward and backward through one chunk."""
 
     micro_batch: int
     place: int
@@ -19,17 +19,17 @@ class Pass(NamedTuple):
     backward_tick: int
 
 
-def breadth_first(stages: int, micro_batches: int, chunks: int) -> Iterator[Pass]:
-    """Every micro-batch goes through a chunk before any enters the next. With one chunk, this is GPipe."""
+def breadth_first(stages: int, micro_batches: int, chunks: int) -> Iterator[Visit]:
+    """Every micro-batch goes through a chunk before any enters the next. With one chunk, this is AFAB (GPipe)."""
     lap = max(micro_batches, stages)  # Ticks from a micro-batch's start in one chunk to its start in the next.
     turn = (chunks - 1) * lap + stages - 1  # The tick in which the first micro-batch reaches the last layers.
     for index in range(micro_batches):
         for place in range(stages * chunks):
             distance = place // stages * lap + place % stages
-            yield Pass(index, place, index + distance, index + micro_batches + 2 * turn - distance)
+            yield Visit(index, place, index + distance, index + micro_batches + 2 * turn - distance)
 
 
-def depth_first(stages: int, micro_batches: int, chunks: int) -> Iterator[Pass]:
+def depth_first(stages: int, micro_batches: int, chunks: int) -> Iterator[Visit]:
     """Groups of about `stages` micro-batches go through all chunks and straight back. With one chunk, this is 1F1B."""
     groups = max(micro_batches // stages, 1)
     longest_lap = max(-(-micro_batches // groups), stages)
@@ -42,10 +42,10 @@ def depth_first(stages: int, micro_batches: int, chunks: int) -> Iterator[Pass]:
             for place in range(stages * chunks):
                 chunk, stage = divmod(place, stages)
                 way_back = (chunks - 1 - chunk) * lap + stages - 1 - stage
-                yield Pass(index, place, start + chunk * lap + stage, start + first_backward + way_back)
+                yield Visit(index, place, start + chunk * lap + stage, start + first_backward + way_back)
 
 
-def down_and_up(stages: int, micro_batches: int, chunks: int) -> Iterator[Pass]:
+def down_and_up(stages: int, micro_batches: int, chunks: int) -> Iterator[Visit]:
     """The first chunks run from the first stage to the last, and the second chunks back again, like a V.
 
     A micro-batch starts every other tick, so each stage alternates between its two chunks.
@@ -53,14 +53,14 @@ def down_and_up(stages: int, micro_batches: int, chunks: int) -> Iterator[Pass]:
     places = stages * chunks
     for index in range(micro_batches):
         for place in range(places):
-            yield Pass(index, place, 2 * index + place, 2 * index + 2 * places - 1 - place)
+            yield Visit(index, place, 2 * index + place, 2 * index + 2 * places - 1 - place)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ScheduleKind:
     """How to make the table of one named schedule."""
 
-    generate: Callable[[int, int, int], Iterator[Pass]]
+    generate: Callable[[int, int, int], Iterator[Visit]]
     default_chunks: int
     takes_other_chunks: bool = False
     splits_backward: bool = False
@@ -69,10 +69,10 @@ class Recipe:
 
 
 SCHEDULES = {
-    "afab": Recipe(breadth_first, 1),
-    "1f1b": Recipe(depth_first, 1),
-    "interleaved": Recipe(depth_first, 2, takes_other_chunks=True),
-    "breadth_first": Recipe(breadth_first, 2, takes_other_chunks=True),
-    "zero_bubble": Recipe(depth_first, 1, takes_other_chunks=True, splits_backward=True),
-    "dualpipe_v": Recipe(down_and_up, 2, splits_backward=True, v_shaped=True),
+    "afab": ScheduleKind(breadth_first, 1),
+    "1f1b": ScheduleKind(depth_first, 1),
+    "interleaved": ScheduleKind(depth_first, 2, takes_other_chunks=True),
+    "breadth_first": ScheduleKind(breadth_first, 2, takes_other_chunks=True),
+    "zero_bubble": ScheduleKind(depth_first, 1, takes_other_chunks=True, splits_backward=True),
+    "dualpipe_v": ScheduleKind(down_and_up, 2, splits_backward=True, v_shaped=True),
 }

@@ -1,9 +1,9 @@
-"""Places the weight gradients of a split backward, so that they fill time in which a stage would wait."""
+"""Zero-bubble scheduling: places the weight gradients of a split backward where they fill the pipeline's bubble."""
 
 import collections
 import dataclasses
 
-from jaxtrain.schedules.table import Action, Table, Work
+from jaxtrain.schedules.table import Action, Table, TickWork
 
 
 def add_weight_gradients(table: Table) -> Table:
@@ -16,7 +16,7 @@ def add_weight_gradients(table: Table) -> Table:
     rows = iter(table.ticks)
     ticks = []
     while (row := next(rows, None)) or any(waiting):
-        row = row or (Work(),) * table.stages
+        row = row or (TickWork(),) * table.stages
         for queue, work in zip(waiting, row, strict=True):
             if work.backward:
                 queue.append(work.backward)

@@ -3,14 +3,14 @@
 import functools
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.schedules.generators import SCHEDULES, Recipe
+from jaxtrain.schedules.generators import SCHEDULES, ScheduleKind
 from jaxtrain.schedules.packing import add_weight_gradients
-from jaxtrain.schedules.table import Action, Table, Work
+from jaxtrain.schedules.table import Action, Table, TickWork
 
 NAMES = tuple(SCHEDULES)
 
 
-def _find(name: str, stages: int | None = None) -> Recipe:
+def _find(name: str, stages: int | None = None) -> ScheduleKind:
     if name not in SCHEDULES:
         raise InputError(f"parallel.schedule={name} is not a schedule. {suggest(name, SCHEDULES)}")
     # A single stage never waits for another, so every schedule is plain gradient accumulation.
@@ -35,13 +35,8 @@ def check(name: str, stages: int, chunks: int | None) -> None:
     )
 
 
-def allows(name: str, stages: int, micro_batches: int, chunks: int) -> bool:
-    """Every schedule runs any number of micro-batches. This stays for the programs that ask."""
-    return micro_batches >= 1
-
-
 def placement(name: str, stages: int, chunks: int) -> tuple[tuple[int, int], ...]:
-    """The (stage, chunk) of each consecutive group of layers."""
+    """The stage of each chunk of layers and its number on that stage, in the model's order."""
     v_shaped = _find(name, stages).v_shaped
     return tuple(
         (stages - 1 - stage if v_shaped and chunk % 2 else stage, chunk)
@@ -64,7 +59,7 @@ def build(name: str, stages: int, micro_batches: int, chunks: int | None = None,
         stage, chunk = places[visit.place]
         forwards[visit.forward_tick, stage] = backwards[visit.backward_tick, stage] = Action(visit.micro_batch, chunk)
     ticks = tuple(
-        tuple(Work(backwards.get((tick, stage)), None, forwards.get((tick, stage))) for stage in range(stages))
+        tuple(TickWork(backwards.get((tick, stage)), None, forwards.get((tick, stage))) for stage in range(stages))
         for tick in range(max(backwards)[0] + 1)
     )
     table = Table(name, stages, micro_batches, chunks, places, ticks, splits_backward=False, aligned=aligned)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxtrain.schedules.slots import Slots, assign_slots
-from jaxtrain.schedules.table import Action, Table, Work
+from jaxtrain.schedules.table import Action, Table, TickWork
 
 
-class Costs(NamedTuple):
+class Durations(NamedTuple):
     """The time that one micro-batch takes on all of one stage's layers; a chunk takes its share."""
 
     forward: float = 1.0
@@ -19,17 +19,17 @@ class Costs(NamedTuple):
     weight: float = 1.0
 
 
-EQUAL_COSTS = Costs()
+EQUAL_COSTS = Durations()
 
 
-class Event(NamedTuple):
+class StageAction(NamedTuple):
     stage: int
     kind: str
-    """A field of `Work`."""
+    """A field of `TickWork`."""
     action: Action
 
 
-class Span(NamedTuple):
+class TimedAction(NamedTuple):
     """One bar of a timeline."""
 
     stage: int
@@ -48,11 +48,11 @@ class BrokenTable(Exception):
 @dataclasses.dataclass(frozen=True)
 class Simulation:
     table: Table
-    costs: Costs
+    costs: Durations
     duration: float
-    critical: Costs
+    critical: Durations
     """How many actions of each kind make up the duration: those of each tick's slowest stage, masked or not."""
-    timeline: tuple[Span, ...] = dataclasses.field(repr=False)
+    timeline: tuple[TimedAction, ...] = dataclasses.field(repr=False)
 
     @property
     def busy(self) -> float:
@@ -66,7 +66,7 @@ class Simulation:
 
     @property
     def idle_fraction(self) -> float:
-        """Idle over busy time."""
+        """The bubble: idle time over busy time."""
         return self.idle / self.busy
 
     @functools.cached_property
@@ -78,7 +78,7 @@ class Simulation:
 def simulate(table: Table, costs: Sequence[float] = EQUAL_COSTS) -> Simulation:
     """Raises `BrokenTable` unless every action runs once, after what it needs. `costs` is (F, B, W)."""
     _check(table)
-    costs = Costs(*costs)
+    costs = Durations(*costs)
     lengths = _lengths(table, costs)
     timeline, clock = [], 0.0
     critical: collections.Counter[str] = collections.Counter()
@@ -87,9 +87,9 @@ def simulate(table: Table, costs: Sequence[float] = EQUAL_COSTS) -> Simulation:
         ends = []
         for stage, work in enumerate(row):
             now, kinds = clock, []
-            for kind, action, length, anyway in zip(Work._fields, work, lengths, masked, strict=True):
+            for kind, action, length, anyway in zip(TickWork._fields, work, lengths, masked, strict=True):
                 if action:
-                    timeline.append(Span(stage, kind, *action, tick, now, now + length))
+                    timeline.append(TimedAction(stage, kind, *action, tick, now, now + length))
                 if action or anyway:
                     now += length
                     kinds.append(kind)
@@ -97,7 +97,9 @@ def simulate(table: Table, costs: Sequence[float] = EQUAL_COSTS) -> Simulation:
         clock, kinds = max(ends)
         critical.update(kinds)
     weights = critical["weight" if table.splits_backward else "backward"]
-    return Simulation(table, costs, clock, Costs(critical["forward"], critical["backward"], weights), tuple(timeline))
+    return Simulation(
+        table, costs, clock, Durations(critical["forward"], critical["backward"], weights), tuple(timeline)
+    )
 
 
 def idle_fraction(table: Table) -> float:
@@ -105,35 +107,35 @@ def idle_fraction(table: Table) -> float:
     return simulate(table).idle_fraction
 
 
-def _events(rows: Sequence[Sequence[Work]]) -> Iterator[tuple[int, Event]]:
+def _events(rows: Sequence[Sequence[TickWork]]) -> Iterator[tuple[int, StageAction]]:
     """Every action with its tick, in the order in which they run."""
     for tick, row in enumerate(rows):
         for stage, work in enumerate(row):
-            for kind, action in zip(Work._fields, work, strict=True):
+            for kind, action in zip(TickWork._fields, work, strict=True):
                 if action:
-                    yield tick, Event(stage, kind, action)
+                    yield tick, StageAction(stage, kind, action)
 
 
-def _needs(table: Table) -> Callable[[Event], Event | None]:
+def _needs(table: Table) -> Callable[[StageAction], StageAction | None]:
     """A function from an event to the one whose result it consumes."""
     order = {place: index for index, place in enumerate(table.placement)}
 
-    def needed(event: Event) -> Event | None:
+    def needed(event: StageAction) -> StageAction | None:
         stage, kind, action = event
         if kind == "weight":
-            return Event(stage, "backward", action)
+            return StageAction(stage, "backward", action)
         place = order[stage, action.chunk] + (1 if kind == "backward" else -1)
         if place == len(order):
-            return Event(stage, "forward", action)
+            return StageAction(stage, "forward", action)
         if place < 0:
             return None
         stage, chunk = table.placement[place]
-        return Event(stage, kind, Action(action.micro_batch, chunk))
+        return StageAction(stage, kind, Action(action.micro_batch, chunk))
 
     return needed
 
 
-def _lengths(table: Table, costs: Costs) -> list[float]:
+def _lengths(table: Table, costs: Durations) -> list[float]:
     backward = costs.backward if table.splits_backward else costs.backward + costs.weight
     return [cost / table.chunks for cost in (backward, costs.weight, costs.forward)]
 
@@ -144,9 +146,9 @@ def _check(table: Table) -> None:
     for (stage, _), (following, _) in zip(table.placement, table.placement[1:], strict=False):
         if (following - stage) % table.stages not in (0, 1, table.stages - 1):
             raise BrokenTable(f"Stages {stage} and {following} hold neighbouring layers but are not neighbours.")
-    kinds = Work._fields if table.splits_backward else ("backward", "forward")
+    kinds = TickWork._fields if table.splits_backward else ("backward", "forward")
     needed_by = _needs(table)
-    ran: dict[Event, int] = {}
+    ran: dict[StageAction, int] = {}
     for tick, event in _events(table.ticks):
         index, chunk = event.action
         if event.kind not in kinds or not (0 <= index < table.micro_batches and 0 <= chunk < table.chunks):
@@ -154,7 +156,7 @@ def _check(table: Table) -> None:
         if event in ran:
             raise BrokenTable(f"Tick {tick}: {event} runs twice.")
         needed = needed_by(event)
-        # Only a weight gradient may share a tick with what it needs; everything else waits for the exchange.
+        # Only a weight gradient may share a tick with what it needs; all else waits for the tick's sends.
         if needed and ran.get(needed, tick + 1) > tick - (event.kind != "weight"):
             raise BrokenTable(f"Tick {tick}: {event} runs before the result of {needed} has arrived.")
         ran[event] = tick

@@ -66,7 +66,7 @@ def _ticks_of(table: Table, kind: str) -> dict[tuple[int, Action], int]:
 
 
 def _pack(table: Table, spans: dict[tuple[int, Action], tuple[int, int]]) -> Buffer:
-    """Taking spans by their start and reusing the slot that frees first needs the fewest slots."""
+    """Takes the values in the order of their first tick, and reuses the earliest free slot. That needs the fewest."""
     in_use: list[list[tuple[int, int]]] = [[] for _ in range(table.stages)]
     slots = {}
     for key, (start, end) in sorted(spans.items(), key=lambda item: item[1]):

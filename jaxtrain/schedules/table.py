@@ -9,7 +9,7 @@ class Action(NamedTuple):
     chunk: int = 0
 
 
-class Work(NamedTuple):
+class TickWork(NamedTuple):
     """What one stage does in one tick, in this order. Results reach other stages at the end of the tick."""
 
     backward: Action | None = None
@@ -24,13 +24,13 @@ class Table:
     micro_batches: int
     chunks: int
     placement: tuple[tuple[int, int], ...]
-    """The (stage, chunk) of each consecutive group of layers."""
-    ticks: tuple[tuple[Work, ...], ...]
+    """The stage of each chunk of layers and its number on that stage, in the model's order."""
+    ticks: tuple[tuple[TickWork, ...], ...]
     """Indexed by tick, then stage."""
     splits_backward: bool
     """Whether weight gradients are actions of their own; if not, `backward` computes them too."""
     aligned: bool
-    """Whether all stages must run the same kinds of work in a tick, because the layers hold a collective that needs it.
+    """Whether all stages must run the same kinds of work in a tick, because the layers call `ppermute`.
 
     A stage that has no such work then runs it on dummy values and drops the result. That is called masked work.
     """

@@ -48,7 +48,7 @@ class _Watch:
 
 
 _watches: dict[str, _Watch] = {}
-"""The one that was asked about last comes last."""
+"""In the order of their last use."""
 _running: list[None] = []
 
 
@@ -59,14 +59,14 @@ def was_edited(name: str, function: Any) -> bool:
     if is_stale:
         import jax
 
-        jax.clear_caches()  # JAX knows the body of a scan or of a `jit` by its identity too, whatever its globals hold.
+        jax.clear_caches()  # JAX caches a function's trace by its identity, even if its globals have changed.
     _watches[name] = watch if watch and not is_stale and watch.function is function else _Watch(function)
     return is_stale
 
 
 @contextlib.contextmanager
 def running_own_code() -> Iterator[None]:
-    """What the code that was last asked about does to its own globals, such as filling a table, is no edit."""
+    """Inside this, changes that the watched code makes to its own globals, such as filling a cache, are not edits."""
     watch = next(reversed(_watches.values()), None)
     is_current = watch and not _running and not watch.was_edited()
     _running.append(None)
@@ -83,7 +83,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _survey(root: Any) -> list[tuple[Read, Sequence[Any]]]:
-    """As few readers as will do, since every look-up of a family calls them all."""
+    """Readers for all that `root` refers to, with their values now. Each look-up of a family calls them all."""
     readers: list[Read] = []
     functions: list[types.FunctionType] = []
     lookups: Lookups = {}
@@ -105,7 +105,7 @@ def _survey(root: Any) -> list[tuple[Read, Sequence[Any]]]:
 
 
 def _readers(value: Any) -> Iterator[Read]:
-    """Each gives some of the objects that `value` leads to."""
+    """Functions that each return some of the objects that `value` refers to."""
     if isinstance(value, types.FunctionType):
         if value.__closure__ and _is_watched(value.__code__.co_filename):
             yield functools.partial(_enclosed, value)
@@ -125,7 +125,7 @@ def _readers(value: Any) -> Iterator[Read]:
 
 
 def _look_up_names(function: types.FunctionType, lookups: Lookups) -> Iterator[Any]:
-    """In its globals, and in the modules that it may reach: by `module.name`, or by an import of its own."""
+    """The values of the names that a function uses: in its globals, and in the modules that it names or imports."""
     names, spaces = _names_in(function.__code__), [function.__globals__]
     others = [*map(sys.modules.get, names), *_enclosed(function)]
     for space in spaces:

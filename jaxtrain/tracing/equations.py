@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
-# A primitive that is missing here is taken to mix its entries.
+# A primitive that is missing here is assumed not to be element-wise.
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp
@@ -32,7 +32,7 @@ def needed_equations(eqns: list[JaxprEqn], results: Any, given: Iterable[Any] = 
 
 
 def variables(tree: Any) -> list[Any]:
-    """Without the literals, which are not values to pass around."""
+    """The variables among a tree's leaves, without the literals."""
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Var)]
 
 
@@ -48,7 +48,7 @@ def inputs_of(eqns: list[JaxprEqn], results: Any = ()) -> list[Any]:
 
 
 def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """With those in the bodies of loops and calls."""
+    """A jaxpr's equations, including those in the bodies of loops and calls."""
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
@@ -62,7 +62,7 @@ def multiplies(eqn: JaxprEqn) -> bool:
 
 
 def summed_entries(eqn: Any) -> int:
-    """Of one of `MATMULS`: how many products make one entry of its result."""
+    """A matmul's contracted size: how many products are summed into one entry of its result."""
     numbers, (left, right) = eqn.params["dimension_numbers"], (var.aval.shape for var in eqn.invars)
     if eqn.primitive.name == "dot_general":
         return math.prod(left[dimension] for dimension in numbers[0][0])

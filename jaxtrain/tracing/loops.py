@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-State = TypeVar("State")
+Carry = TypeVar("Carry")
 
 
 def repeat(
-    start: Array | int, stop: Array | int, body: Callable[[Array, State], State], state: State, *, expected: float
-) -> State:
+    start: Array | int, stop: Array | int, body: Callable[[Array, Carry], Carry], state: Carry, *, expected: float
+) -> Carry:
     with jax.named_scope(f"trips_{expected:.6f}"):
         return lax.fori_loop(start, stop, body, state)
 
 
-def when(condition: Array | int, body: Callable[[State], State], state: State, *, chance: float) -> State:
+def when(condition: Array | int, body: Callable[[Carry], Carry], state: Carry, *, chance: float) -> Carry:
     """Runs `body` if `condition` is 1. `lax.cond` would copy the buffers in `state`; a loop of one trip does not."""
     if isinstance(condition, int):
         return body(state) if condition else state
@@ -48,5 +48,5 @@ def add_at(array: Array, index: Array | int, value: Array) -> Array:
 
 
 def unwritten(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """A buffer to be filled. On a GPU it holds garbage until then, but integers, which steer loops, start at 0."""
+    """An uninitialised buffer. Integers are set to 0, since garbage in one could make a loop run for ever."""
     return lax.empty(shape, dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.zeros(shape, dtype)

@@ -19,7 +19,7 @@ class Replay:
         return [self.values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
 
     def run(self, eqns: list[JaxprEqn], instead: Mapping[Any, Any] | None = None) -> list[Any]:
-        """All that the equations make. `instead` replaces some of their inputs, for them alone."""
+        """Runs the equations and returns all their outputs. `instead` replaces some inputs, for this call only."""
         given, made = {var: self.values[var] for var in inputs_of(eqns)} | dict(instead or {}), outputs_of(eqns)
         part = self.jaxpr.replace(constvars=[], invars=list(given), outvars=made, eqns=eqns)
         results = jax.core.eval_jaxpr(part, [], *given.values())
@@ -27,6 +27,6 @@ class Replay:
         return results
 
     def compute(self, atoms: Sequence[Any]) -> list[Any]:
-        """Runs whatever these still need."""
+        """The values of `atoms`, after running the equations that they need and that have not run yet."""
         self.run(needed_equations(self.eqns, list(atoms), given=self.values))
         return self.read(atoms)

@@ -1,4 +1,4 @@
-"""Takes a result that was made in fp32 as it is. Autodiff rounds a weight's gradient to the weight's own type."""
+"""Keeps gradients in fp32, by skipping the cast with which autodiff rounds a gradient to its weight's type."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ def before_rounding(eqns: list[JaxprEqn], results: Any) -> Any:
 
 
 def unrounded(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `function`, but stops short of those casts."""
+    """Calls `function`, and returns each result as it was before its final cast from fp32."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     results = before_rounding(traced.jaxpr.eqns, list(traced.jaxpr.outvars))
     return jax.tree.unflatten(jax.tree.structure(shapes), Replay(traced, jax.tree.leaves(arguments)).compute(results))

@@ -7,9 +7,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrain.errors import InputError, suggest
 
-Tree = TypeVar("Tree")
-# decision: a discrete choice, which rounding must not flip between the two passes
-# costly:   takes a sort or a collective to make; a matmul's result counts as this unmarked
+Kept = TypeVar("Kept")
+# decision: a discrete choice, such as a token's experts, which recomputation must not change by rounding
+# costly:   the result of a sort or a collective; a matmul's result counts as costly without a mark
 # cheap:    a matmul's input, one element-wise step away from a costly value
 # shared:   follows from the positions alone, so it is made once for all layers and never saved
 Kind = Literal["decision", "costly", "cheap", "shared"]
@@ -21,7 +21,7 @@ SAVED: dict[str, tuple[Kind, ...]] = {
 }
 
 
-def keep(values: Tree, kind: Kind) -> Tree:
+def keep(values: Kept, kind: Kind) -> Kept:
     if kind not in get_args(Kind):
         raise InputError(f"keep has no kind {kind}. {suggest(str(kind), get_args(Kind))}")
     return jax.tree.map(lambda value: checkpoint_name(value, kind), values)

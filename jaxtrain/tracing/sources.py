@@ -50,13 +50,13 @@ def is_built_in_model(file: str) -> bool:
 
 
 def own_lines(lines: Iterable[Line]) -> list[Line]:
-    """Without those of a library that the user's code calls, unless that code is itself installed."""
+    """The user's lines. Lines of installed packages count only if there are no others."""
     own = [line for line in lines if is_own(line.file)]
     return [line for line in own if not installed_package(line.file)] or own
 
 
 def line_at_fault(innermost_first: list[Line]) -> Line | None:
-    """The user's, or else that of a built-in family or part."""
+    """The innermost line of the user's code, or else of a built-in family or part."""
     built_in = [line for line in innermost_first if is_built_in_model(line.file)]
     return next(iter(own_lines(innermost_first) or built_in), None)
 
@@ -74,7 +74,7 @@ def summary_of(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def blaming_own_code(doing: str) -> Iterator[None]:
-    """An error that passes through the user's code becomes bad input, which shows those frames and no others."""
+    """Turns an error that passes through the user's code into an `InputError` that shows only the user's frames."""
     try:
         yield
     except Exception as error:

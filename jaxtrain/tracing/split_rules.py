@@ -1,4 +1,4 @@
-"""What one primitive makes of values that are split over devices along some axis.
+"""For each primitive, how its results are sharded over an axis, given how its operands are.
 
 Each equation comes as a pair: traced at two sizes of that axis. So the dimension that differs between the two is the
 one that is split, and any other difference means that the equation would depend on the split.
@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 from jaxtrain.tracing.equations import ELEMENTWISE
 
-# An equation, after those whose bodies it is in.
+# The loops and calls that an equation is nested in, outermost first, and then the equation.
 Where = tuple[Any, ...]
-# The lengths, in the two traces, of each stretch of a dimension that is dealt out to the devices by itself.
-# A sequence is one run; two rows that were flattened into one dimension are two. Equal lengths are not dealt out.
-Runs = tuple[tuple[int, int], ...]
+# A run is a stretch of a dimension that is sharded by itself: a sequence is one, and two rows flattened into one
+# dimension are two. These are each run's lengths in the two traces. If they are equal, that run is replicated.
+RunLengths = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Whole:
 @dataclasses.dataclass(frozen=True)
 class Sharded:
     dimension: int
-    runs: Runs | None
+    runs: RunLengths | None
     """None if the value is the same all along the dimension, so that any runs will do."""
 
 
@@ -50,20 +50,20 @@ class Wrong:
 
 @dataclasses.dataclass(frozen=True)
 class Arange:
-    """An `arange` along the split dimension. It is right only as an index into that dimension."""
+    """An `arange` along the split dimension. It is valid only as an index into that dimension."""
 
     where: Where = dataclasses.field(compare=False)
     column: int = 0
     """Its place among the indices that it was joined with, and then their runs."""
-    runs: Runs | None = None
+    runs: RunLengths | None = None
     is_sign: bool = False
     """Whether it is only the test for a negative index, which never holds."""
 
 
-State = Whole | Sharded | Partial | Wrong | Arange
+Spread = Whole | Sharded | Partial | Wrong | Arange
 
 
-class Pair(NamedTuple):
+class EquationPair(NamedTuple):
     """An equation of the first trace, and its twin in the second."""
 
     one: Any
@@ -80,23 +80,23 @@ class Pair(NamedTuple):
     def setting(self, key: str, dimension: int) -> tuple[int, int]:
         return self.one.params[key][dimension], self.other.params[key][dimension]
 
-    def results(self, runs: Runs | None) -> list[State]:
-        """Each is split along the dimension that differs, and has lost the split if none does."""
+    def results(self, runs: RunLengths | None) -> list[Spread]:
+        """Each result is sharded along the dimension that differs between the traces. If none does, it has mixed."""
         found = (by_shape(*twins, self.where) for twins in zip(self.one.outvars, self.other.outvars, strict=True))
         return [
             Sharded(it.dimension, runs) if isinstance(it, Sharded) else it if isinstance(it, Wrong) else self.mixes()[0]
             for it in found
         ]
 
-    def all(self, state: State) -> list[State]:
+    def all(self, state: Spread) -> list[Spread]:
         return [state] * len(self.one.outvars)
 
-    def mixes(self) -> list[State]:
+    def mixes(self) -> list[Spread]:
         return self.all(Wrong("mixes", self.where))
 
 
-def by_shape(one: Any, other: Any, where: Where = ()) -> State:
-    """The state of a variable that is split in the plainest way, if at all."""
+def by_shape(one: Any, other: Any, where: Where = ()) -> Spread:
+    """A variable's state from its two shapes alone: replicated, or sharded as a single run."""
     if one.aval.ndim != other.aval.ndim:
         return Wrong("depends on size", where)
     sizes = list(zip(one.aval.shape, other.aval.shape, strict=True))
@@ -106,7 +106,7 @@ def by_shape(one: Any, other: Any, where: Where = ()) -> State:
     return Sharded(dimensions[0], (sizes[dimensions[0]],)) if dimensions else Whole()
 
 
-def as_wrong(state: State, where: Where) -> Wrong:
+def as_wrong(state: Spread, where: Where) -> Wrong:
     """For a state that cannot be used at `where`. The fault lies where it was made, if that is known."""
     if isinstance(state, Wrong | Partial | Arange):
         cause = (
@@ -116,13 +116,13 @@ def as_wrong(state: State, where: Where) -> Wrong:
     return Wrong("misplaced", where)
 
 
-def agree(states: Sequence[State]) -> tuple[bool, Runs | None]:
-    """Whether the split ones are dealt out alike, and how."""
+def agree(states: Sequence[Spread]) -> tuple[bool, RunLengths | None]:
+    """Whether all the sharded states have the same runs, and those runs."""
     found = {state.runs for state in states if isinstance(state, Sharded) and state.runs}
     return len(found) < 2, next(iter(found), None)
 
 
-def apply(pair: Pair, states: list[State]) -> list[State]:
+def apply(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     """The states of the results. Whatever is not known to be right is wrong."""
     if any(isinstance(state, Arange) for state in states) and (found := _of_arange(pair, states)):
         return found
@@ -145,24 +145,24 @@ def apply(pair: Pair, states: list[State]) -> list[State]:
     return _apart_from(pair, states, _worked_along(pair))
 
 
-# These only move entries, so they keep a zero a zero and a term a term.
+# These only move entries, so zeros stay zeros and partial sums stay partial sums.
 _MOVES = frozenset(
     """broadcast_in_dim concatenate copy device_put name optimization_barrier pad reshape rev sharding_constraint slice
     split squeeze stack stop_gradient tile transpose unstack xla_metadata_value""".split()  # noqa: SIM905
 )
 _LAST_TWO = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
-# They hold shapes, so the rules compare them.
+# These parameters hold shapes, which differ between the traces, so each primitive's own rule compares them.
 _BOUNDS = "start_indices", "limit_indices"
 _SIZED = frozenset({"shape", "new_sizes", "sizes", "slice_sizes", "reps", "feature_group_count", *_BOUNDS})
 
 
-def _have_same_settings(pair: Pair, ignored: Collection[str] = _SIZED) -> bool:
+def _have_same_settings(pair: EquationPair, ignored: Collection[str] = _SIZED) -> bool:
     plain = (key for key, value in pair.one.params.items() if isinstance(value, int | float | tuple))
     # As text, so that NaN equals itself.
     return all(repr(pair.one.params[key]) == repr(pair.other.params[key]) for key in plain if key not in ignored)
 
 
-def _worked_along(pair: Pair) -> Collection[int] | None:
+def _worked_along(pair: EquationPair) -> Collection[int] | None:
     """The operands' dimensions along which a primitive mixes entries; None if it may be any."""
     name, settings = pair.name, pair.one.params
     last = pair.one.invars[0].aval.ndim - 1
@@ -186,15 +186,15 @@ def _worked_along(pair: Pair) -> Collection[int] | None:
     return () if name in _MOVES else None
 
 
-def _apart_from(pair: Pair, states: list[State], mixed: Collection[int] | None) -> list[State]:
-    """For a primitive that treats entries apart along all but the `mixed` dimensions."""
+def _apart_from(pair: EquationPair, states: list[Spread], mixed: Collection[int] | None) -> list[Spread]:
+    """For a primitive that mixes entries only along the `mixed` dimensions."""
     are_alike, runs = agree(states)
     if mixed is None or not are_alike or any(isinstance(it, Sharded) and it.dimension in mixed for it in states):
         return pair.mixes()
     return pair.results(runs)
 
 
-def _of_whole(pair: Pair, states: list[State]) -> list[State]:
+def _of_whole(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     shaped = [by_shape(*twins, pair.where) for twins in zip(pair.one.outvars, pair.other.outvars, strict=True)]
     if all(isinstance(state, Whole) for state in shaped) and _have_same_settings(pair, ignored=()):
         keeps_zero = pair.name in _MOVES or pair.name == "convert_element_type"
@@ -209,8 +209,8 @@ def _of_whole(pair: Pair, states: list[State]) -> list[State]:
     return pair.all(Wrong("depends on size", pair.where))
 
 
-def _of_partial(pair: Pair, states: list[State]) -> list[State]:
-    """A term stays one under whatever is linear in it."""
+def _of_partial(pair: EquationPair, states: list[Spread]) -> list[Spread]:
+    """A partial sum stays one under any primitive that is linear in it."""
     name, first = pair.name, next(state for state in states if isinstance(state, Partial))
     are_terms = [isinstance(state, Partial) or state == Whole(is_zero=True) for state in states]
     are_whole = [isinstance(state, Whole) for state in states]
@@ -230,7 +230,7 @@ def _of_partial(pair: Pair, states: list[State]) -> list[State]:
     return pair.all(first if is_linear and _have_same_settings(pair, ignored=()) else as_wrong(first, pair.where))
 
 
-def _of_arange(pair: Pair, states: list[State]) -> list[State] | None:
+def _of_arange(pair: EquationPair, states: list[Spread]) -> list[Spread] | None:
     """Follows `x[jnp.arange(len(x)), chosen]` from the `arange` to the gather or the scatter."""
     at, arange = next((at, state) for at, state in enumerate(states) if isinstance(state, Arange))
     name, others = pair.name, [*states[:at], *states[at + 1 :]]
@@ -255,11 +255,11 @@ def _of_arange(pair: Pair, states: list[State]) -> list[State] | None:
     return None
 
 
-def _runs_of(pair: Pair, states: list[State], operand: int, dimension: int) -> Runs:
+def _runs_of(pair: EquationPair, states: list[Spread], operand: int, dimension: int) -> RunLengths:
     return getattr(states[operand], "runs", None) or (pair.sizes(operand, dimension),)
 
 
-def _reshape(pair: Pair, states: list[State]) -> list[State]:
+def _reshape(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     """The runs keep their places in memory, and must fall along one dimension of the result."""
     given: Any = states[0]
     (result,) = pair.results(None)
@@ -277,7 +277,7 @@ def _reshape(pair: Pair, states: list[State]) -> list[State]:
     return pair.results(tuple((a // new_inner, b // new_inner) for a, b in own))
 
 
-def _between(pair: Pair, given: Any, start: tuple[int, int], stop: tuple[int, int]) -> State:
+def _between(pair: EquationPair, given: Any, start: tuple[int, int], stop: tuple[int, int]) -> Spread:
     """A stretch of the split dimension, which must be whole runs."""
     runs = _runs_of(pair, [given], 0, given.dimension)
     edges = list(itertools.accumulate(runs, lambda edge, run: (edge[0] + run[0], edge[1] + run[1]), initial=(0, 0)))
@@ -287,7 +287,7 @@ def _between(pair: Pair, given: Any, start: tuple[int, int], stop: tuple[int, in
     return Whole() if all(a == b for a, b in inside) else Sharded(given.dimension, given.runs and inside)
 
 
-def _slice(pair: Pair, states: list[State]) -> list[State]:
+def _slice(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     given: Any = states[0]
     at, strides = given.dimension, pair.one.params["strides"]
     part = _between(pair, given, *(pair.setting(key, at) for key in _BOUNDS))
@@ -295,7 +295,7 @@ def _slice(pair: Pair, states: list[State]) -> list[State]:
     return pair.mixes() if any(a != b for a, b in bounds) or (strides and strides[at] > 1) else [part]
 
 
-def _split(pair: Pair, states: list[State]) -> list[State]:
+def _split(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     given: Any = states[0]
     if given.dimension != pair.one.params["axis"]:
         return pair.results(given.runs)
@@ -303,31 +303,31 @@ def _split(pair: Pair, states: list[State]) -> list[State]:
     return [_between(pair, given, *span) for span in itertools.pairwise(edges)]
 
 
-def _concatenate(pair: Pair, states: list[State]) -> list[State]:
+def _concatenate(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     at = pair.one.params["dimension"]
     if not any(isinstance(state, Sharded) and state.dimension == at for state in states):
         return _apart_from(pair, states, [at])
     return pair.results(tuple(run for number in range(len(states)) for run in _runs_of(pair, states, number, at)))
 
 
-def _tile(pair: Pair, states: list[State]) -> list[State]:
+def _tile(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     given: Any = states[0]
     times, other_times = pair.setting("reps", given.dimension)
     return pair.results(given.runs and given.runs * times) if times == other_times else pair.mixes()
 
 
-def _reduce_sum(pair: Pair, states: list[State]) -> list[State]:
+def _reduce_sum(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     given: Any = states[0]
     return _summed(pair, states) if given.dimension in pair.one.params["axes"] else pair.results(given.runs)
 
 
-def _summed(pair: Pair, states: list[State]) -> list[State]:
-    """Over the split dimension. A stretch that every device holds would be counted once for each."""
+def _summed(pair: EquationPair, states: list[Spread]) -> list[Spread]:
+    """A sum over the split dimension is a partial sum, unless a replicated run would be counted on every device."""
     are_alike, runs = agree(states)
     return [Partial(pair.where)] if are_alike and all(a != b for a, b in runs or ()) else pair.mixes()
 
 
-def _dot_general(pair: Pair, states: list[State]) -> list[State]:
+def _dot_general(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     summed = zip(states, pair.one.params["dimension_numbers"][0], strict=True)
     if any(isinstance(state, Sharded) and state.dimension in dimensions for state, dimensions in summed):
         return _summed(pair, states)
@@ -335,8 +335,8 @@ def _dot_general(pair: Pair, states: list[State]) -> list[State]:
     return results if isinstance(results[0], Wrong) else _apart_from(pair, states, ())
 
 
-def _convolution(pair: Pair, states: list[State]) -> list[State]:
-    """It treats rows apart, and groups of features, and the features that it makes in a single group."""
+def _convolution(pair: EquationPair, states: list[Spread]) -> list[Spread]:
+    """A convolution may be sharded by rows, by whole groups of features, or by output features if it has one group."""
     numbers, groups = pair.one.params["dimension_numbers"], pair.one.params["feature_group_count"]
     by_row, by_input, by_output = numbers.lhs_spec[0], numbers.lhs_spec[1], numbers.rhs_spec[0]
     split = tuple(getattr(state, "dimension", None) for state in states)
@@ -357,12 +357,12 @@ def _convolution(pair: Pair, states: list[State]) -> list[State]:
     return pair.results(_runs_of(pair, states, 1, by_output))
 
 
-def _indexed_dimensions(pair: Pair) -> Sequence[int]:
+def _indexed_dimensions(pair: EquationPair) -> Sequence[int]:
     numbers = pair.one.params["dimension_numbers"]
     return numbers.start_index_map if pair.name == "gather" else numbers.scatter_dims_to_operand_dims
 
 
-def _gather(pair: Pair, states: list[State]) -> list[State]:
+def _gather(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     """Also a dynamic slice, whose start is moved to 0 along a dimension that it takes whole."""
     if isinstance(operand := states[0], Sharded):
         at, numbers = operand.dimension, pair.one.params.get("dimension_numbers")
@@ -373,7 +373,7 @@ def _gather(pair: Pair, states: list[State]) -> list[State]:
     return _apart_from(pair, states, ())
 
 
-def _scatter(pair: Pair, states: list[State]) -> list[State]:
+def _scatter(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     operand, _, updates = states
     if operand == Whole(is_zero=True) and pair.name in ("scatter-add", "scatter_add"):
         return _summed(pair, states)
@@ -386,13 +386,13 @@ def _scatter(pair: Pair, states: list[State]) -> list[State]:
     return pair.mixes()
 
 
-def _dynamic_update_slice(pair: Pair, states: list[State]) -> list[State]:
+def _dynamic_update_slice(pair: EquationPair, states: list[Spread]) -> list[Spread]:
     operand = states[0]
     covers_it = isinstance(operand, Sharded) and pair.sizes(0, operand.dimension) == pair.sizes(1, operand.dimension)
     return _apart_from(pair, states, () if covers_it else None)
 
 
-_RULES: dict[str, Callable[[Pair, list[State]], list[State]]] = {
+_RULES: dict[str, Callable[[EquationPair, list[Spread]], list[Spread]]] = {
     "concatenate": _concatenate,
     "conv_general_dilated": _convolution,
     "dot_general": _dot_general,

@@ -1,8 +1,9 @@
 """Proves that a function gives the same results when one axis of its arguments is split over devices.
 
 It is traced at two sizes of that axis, and the two programs are read side by side. They must be the same program but
-for the size of one dimension of each value, and `split_rules` must find that each primitive treats that dimension's
-entries apart. Only an *exchange* may look across it. Nothing is compiled or run, so the real sizes cost nothing.
+for the size of one dimension of each value, and `split_rules` must find that no primitive mixes entries along
+that dimension. Only an *exchange*, which stands for a collective, may. Nothing is compiled or run, so the real sizes
+cost nothing.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, Var
 from jaxtrain.tracing import split_rules
 from jaxtrain.tracing.equations import inputs_of, needed_equations, scan_operands
 from jaxtrain.tracing.sources import Line, is_own, line_at_fault
-from jaxtrain.tracing.split_rules import Arange, Pair, Partial, Sharded, State, Where, Whole, Wrong
+from jaxtrain.tracing.split_rules import Arange, EquationPair, Partial, Sharded, Spread, Where, Whole, Wrong
 
 TERM = -1
 _PREFIX = "exchange: "
@@ -50,7 +51,7 @@ def exchange_at(where: Where) -> str | None:
 @dataclasses.dataclass(frozen=True)
 class Proof:
     exchanges: Mapping[str, int]
-    """Those that act along this axis, and what each takes: the dimension that is split, or a `TERM` of a sum."""
+    """The collectives over this axis, and what each takes: the dimension that is split, or a `TERM` of a sum."""
     of_gradients: bool = True
     """Whether hand-written gradients must hold too."""
     takes_whole: bool = False
@@ -58,7 +59,7 @@ class Proof:
     _in_einsum: bool = False
 
     def first_fault(self, one: Any, other: Any, results: slice = slice(None)) -> Wrong | None:
-        """In those results of two closed jaxprs."""
+        """The first of those results that would differ when split. `one` and `other` are the two closed jaxprs."""
         one, other = (
             ClosedJaxpr(it.jaxpr.replace(outvars=it.jaxpr.outvars[results]), it.consts) for it in (one, other)
         )
@@ -66,7 +67,7 @@ class Proof:
         faults = (state for state in self._follow(one, other, given, ()) if not isinstance(state, Whole | Sharded))
         return next((split_rules.as_wrong(state, ()) for state in faults), None)
 
-    def _follow(self, one: Any, other: Any, given: Sequence[State], where: Where) -> list[State]:
+    def _follow(self, one: Any, other: Any, given: Sequence[Spread], where: Where) -> list[Spread]:
         """From the states of two jaxprs' arguments to those of their results."""
         values = dict(_constants(one)) | dict(_constants(other))
         one, other = getattr(one, "jaxpr", one), getattr(other, "jaxpr", other)
@@ -74,7 +75,7 @@ class Proof:
             return [Wrong("depends on size", where)] * len(one.outvars)
         states, twins = dict(zip(one.invars, given, strict=True)), dict(zip(one.invars, other.invars, strict=True))
 
-        def read(atom: Any, twin: Any) -> State:
+        def read(atom: Any, twin: Any) -> Spread:
             if isinstance(atom, Var) and atom in states:
                 return states[atom] if twins[atom] is twin else Wrong("depends on size")
             return _of_constants(*(values.get(it) if isinstance(it, Var) else it.val for it in (atom, twin)))
@@ -88,7 +89,7 @@ class Proof:
                 results = self._einsum(one, eqns, other_eqns, twins, read, here)
             else:
                 operands = list(map(read, eqns[0].invars, other_eqns[0].invars))
-                results = self._equation(Pair(eqns[0], other_eqns[0], here), operands)
+                results = self._equation(EquationPair(eqns[0], other_eqns[0], here), operands)
             states.update(zip(eqns[-1].outvars, results, strict=True))
             twins.update(zip(eqns[-1].outvars, other_eqns[-1].outvars, strict=True))
         return list(map(read, one.outvars, other.outvars))
@@ -110,7 +111,7 @@ class Proof:
             return str(eqn.source_info.name_stack)
         return eqn.primitive, len(eqn.invars), len(eqn.outvars)
 
-    def _equation(self, pair: Pair, states: list[State]) -> list[State]:
+    def _equation(self, pair: EquationPair, states: list[Spread]) -> list[Spread]:
         if (takes := self.exchanges.get(exchange_at(pair.where) or "")) is not None:
             return [self._exchange(pair, states[0], takes)]
         if pair.name in _CALLS or pair.name in _WITH_OWN_GRADIENT:
@@ -126,10 +127,10 @@ class Proof:
         with_bodies = {"scan": self._scan, "while": self._while, "cond": self._cond, "custom_linear_solve": self._solve}
         return with_bodies.get(pair.name, split_rules.apply)(pair, states)
 
-    def _inside(self, pair: Pair, key: str, states: Sequence[State]) -> list[State]:
+    def _inside(self, pair: EquationPair, key: str, states: Sequence[Spread]) -> list[Spread]:
         return self._follow(pair.one.params[key], pair.other.params[key], states, pair.where)
 
-    def _exchange(self, pair: Pair, state: State, takes: int) -> State:
+    def _exchange(self, pair: EquationPair, state: Spread, takes: int) -> Spread:
         if isinstance(state, Sharded):
             fits = state.dimension == takes and len(state.runs or ()) < 2
         else:
@@ -140,8 +141,8 @@ class Proof:
 
     def _einsum(
         self, jaxpr: Any, eqns: list[Any], other_eqns: list[Any], twins: Mapping[Any, Any], read: Any, where: Where
-    ) -> list[State]:
-        """The order of its products follows the sizes, so the first trace's is traced again at the second's sizes."""
+    ) -> list[Spread]:
+        """An einsum orders its matmuls by their sizes, so the first trace's order is retraced at the second's sizes."""
         operands, others = inputs_of(eqns), inputs_of(other_eqns)
         constants = iter([var for var in others if var not in twins.values()])
         matched = [twins.get(var) or next(constants, None) for var in operands]
@@ -151,7 +152,7 @@ class Proof:
         one, other = (_traced(functools.partial(jax.core.eval_jaxpr, alone, []), it) for it in (operands, matched))
         return dataclasses.replace(self, _in_einsum=True)._follow(one, other, list(map(read, operands, matched)), where)
 
-    def _scan(self, pair: Pair, states: list[State]) -> list[State]:
+    def _scan(self, pair: EquationPair, states: list[Spread]) -> list[Spread]:
         constants, carried = scan_operands(pair.one)
         fixed, start, scanned = states[:constants], states[constants:][:carried], states[constants + carried :]
         if pair.one.params["length"] == pair.other.params["length"]:
@@ -162,33 +163,33 @@ class Proof:
             if isinstance(state, Wrong):
                 return pair.all(split_rules.as_wrong(state, pair.where))
         are_alike, runs = split_rules.agree(scanned)
-        # Only a map is right. With a constant that is split too, it would pair each entry with all the others.
+        # A scan along the split dimension must be a map. A split constant would let each entry see all the others.
         is_map = all(isinstance(it, Whole) for it in fixed) and all(isinstance(it, Sharded) for it in scanned)
         if carried or not are_alike or not is_map:
             return pair.mixes()
         each = self._inside(pair, "jaxpr", [Whole()] * len(states))
         return pair.results(runs) if all(isinstance(it, Whole) for it in each) else pair.mixes()
 
-    def _while(self, pair: Pair, states: list[State]) -> list[State]:
+    def _while(self, pair: EquationPair, states: list[Spread]) -> list[Spread]:
         first, second = itertools.accumulate(pair.one.params[key] for key in ("cond_nconsts", "body_nconsts"))
         body = states[first:second]
         results = _settled(pair, states[second:], lambda carry: self._inside(pair, "body_jaxpr", [*body, *carry]))
         (goes_on,) = self._inside(pair, "cond_jaxpr", [*states[:first], *results])
         return results if isinstance(goes_on, Whole) else pair.all(split_rules.as_wrong(goes_on, pair.where))
 
-    def _cond(self, pair: Pair, states: list[State]) -> list[State]:
+    def _cond(self, pair: EquationPair, states: list[Spread]) -> list[Spread]:
         if not isinstance(states[0], Whole):
             return pair.all(split_rules.as_wrong(states[0], pair.where))
         branches = zip(pair.one.params["branches"], pair.other.params["branches"], strict=True)
         results = (self._follow(*twins, states[1:], pair.where) for twins in branches)
         return [functools.reduce(functools.partial(_either, pair), each) for each in zip(*results, strict=True)]
 
-    def _solve(self, pair: Pair, states: list[State]) -> list[State]:
+    def _solve(self, pair: EquationPair, states: list[Spread]) -> list[Spread]:
         *_, first, stop, right = itertools.accumulate(pair.one.params["const_lengths"])
         one, other = (eqn.params["jaxprs"].solve for eqn in (pair.one, pair.other))
         return self._follow(one, other, [*states[first:stop], *states[right:]], pair.where)
 
-    def _with_gradient(self, pair: Pair, states: list[State], results: list[State]) -> list[State]:
+    def _with_gradient(self, pair: EquationPair, states: list[Spread], results: list[Spread]) -> list[Spread]:
         if not all(isinstance(state, Whole | Sharded | Partial) for state in (*states, *results)):
             return results
         constants = pair.one.params.get("num_consts", 0)
@@ -214,7 +215,7 @@ class Proof:
 
 
 def line_of(where: Where, outermost_file: str) -> Line | None:
-    """Frames from `outermost_file` outwards only asked for the trace."""
+    """The line of the model that made an equation. Frames from `outermost_file` outwards are ignored."""
     line = None
     for eqn in where:
         frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
@@ -240,7 +241,7 @@ def _constants(closed: Any) -> Iterator[tuple[Any, Any]]:
     return zip(closed.jaxpr.constvars, closed.consts, strict=True) if hasattr(closed, "consts") else iter(())
 
 
-def _of_constants(one: Any, other: Any) -> State:
+def _of_constants(one: Any, other: Any) -> Spread:
     if one is not None and other is not None:
         if jax.dtypes.issubdtype(getattr(one, "dtype", float), jax.dtypes.prng_key):
             one, other = map(jax.random.key_data, (one, other))
@@ -270,18 +271,18 @@ def _is_float(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
-def _of_gradient(state: State, where: Where) -> State:
-    """Each device holds a term of a whole value's gradient, and the whole gradient of its term."""
+def _of_gradient(state: Spread, where: Where) -> Spread:
+    """A replicated value's gradient is a partial sum on each device, and a partial sum's gradient is replicated."""
     return Partial(where) if isinstance(state, Whole) else Whole() if isinstance(state, Partial) else state
 
 
-def _shifted(state: State, by: int) -> State:
+def _shifted(state: Spread, by: int) -> Spread:
     if isinstance(state, Arange):
         return split_rules.as_wrong(state, ())
     return Sharded(state.dimension + by, state.runs) if isinstance(state, Sharded) else state
 
 
-def _either(pair: Pair, one: State, other: State) -> State:
+def _either(pair: EquationPair, one: Spread, other: Spread) -> Spread:
     """The state of a value that may come from either of two places."""
     if one == other or other == Whole(is_zero=True):
         return one
@@ -294,8 +295,8 @@ def _either(pair: Pair, one: State, other: State) -> State:
     return split_rules.as_wrong(culprit, pair.where)
 
 
-def _settled(pair: Pair, carry: list[State], body: Callable[[list[State]], list[State]]) -> list[State]:
-    """A loop's results, once another trip changes the state of nothing that it carries."""
+def _settled(pair: EquationPair, carry: list[Spread], body: Callable[[list[Spread]], list[Spread]]) -> list[Spread]:
+    """The states of a loop's results, found by iterating its body to a fixed point."""
     while True:
         results = body(carry)
         after = [_either(pair, before, it) for before, it in zip(carry, results, strict=False)]

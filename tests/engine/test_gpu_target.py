@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jaxtrain.analysis import gpu_devices
-from jaxtrain.analysis.gpu_schedule import Schedule, Traffic
+from jaxtrain.analysis.gpu_schedule import GpuProgram, Traffic
 from jaxtrain.engine.gpu_target import TargetReport, compile_for
 from jaxtrain.errors import InputError
 from tests.layouts import small_config
@@ -52,7 +52,7 @@ ENTRY %main (z: bf16[8], w: f32[2]) -> f32[2] {{
 
 
 def test_traffic_is_weighed_by_trips_and_hidden_only_by_matmuls():
-    schedule = Schedule(HLO, MESH)
+    schedule = GpuProgram(HLO, MESH)
     assert schedule.traffic() == [
         Traffic("all_gather", ("dp",), count=10, bytes=320, overlapped_bytes=160),
         Traffic("reduce_scatter", ("dp", "tp"), count=5, bytes=80, overlapped_bytes=0),
@@ -63,7 +63,7 @@ def test_traffic_is_weighed_by_trips_and_hidden_only_by_matmuls():
 
 
 def test_a_report_says_when_it_does_not_fit():
-    report = TargetReport("h100", 8, "pallas", 60 << 30, 20 << 30, 72 << 30, [], Schedule(HLO, MESH).traffic(), [])
+    report = TargetReport("h100", 8, "pallas", 60 << 30, 20 << 30, 72 << 30, [], GpuProgram(HLO, MESH).traffic(), [])
     text, document = "\n".join(report.lines()), json.loads(json.dumps(report.to_json()))
     assert "80.00 GiB, which does not fit" in text and "during 42%" in text
     assert document["fits"] is False and document["overlapped_fraction"] == 176 / 424

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxtrain.analysis.estimate.playback import Playback
 from jaxtrain.analysis.estimate.routing import Routing
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.planner import load_cluster
 from jaxtrain.planner.hardware import collectives
@@ -46,7 +46,7 @@ def play(*computations, mesh=None, routing=None, stages=None, **rates):
     cluster = load_cluster("h100").replace(
         gpus_per_node=2, network={"node_gbps": MI / 1e9, "cross_gbps": MI / 2e9}, kernels=RATES | rates
     )
-    schedule = Schedule("\n".join(computations), mesh or {"dp": 2, "tp": 2})
+    schedule = GpuProgram("\n".join(computations), mesh or {"dp": 2, "tp": 2})
     with mock.patch.multiple(collectives, _WIRE_BYTES_PER_S=FLAT_TABLE, RING_START_US=0):
         return Playback(schedule, cluster, routing or Routing(), stages).play(ENTRY)
 

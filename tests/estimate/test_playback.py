@@ -9,7 +9,7 @@ from jaxtrain.analysis.estimate.routing import Routing
 from jaxtrain.analysis.estimate.sources import source_line
 from jaxtrain.analysis.estimate.stages import ACTIONS, Stages
 from jaxtrain.analysis.estimate.tally import CannotPrice
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.engine.gpu_target import whole_tracebacks
 from jaxtrain.step.program import StepProgram
 from jaxtrain.tracing.sources import PACKAGE
@@ -188,14 +188,14 @@ PASSES = {"embed": 0, "head": 0, "backward": 2, "forward": 1, "embed_gradient": 
 )
 def test_stages_wait_for_each_other(layers, ticks):
     stages, program = pipeline(3, layers, PASSES)
-    stages.check(Schedule(program, {"pp": 2}))
+    stages.check(GpuProgram(program, {"pp": 2}))
     assert parts(play(program, mesh={"pp": 2}, stages=stages)) == {"matmuls": 9, "pipeline idling": sum(ticks) - 9}
 
 
 def test_a_pipeline_with_an_action_that_cannot_be_found_is_refused():
     stages, program = pipeline(3, (2, 2), PASSES)
     with pytest.raises(CannotPrice, match="`head`"):
-        stages.check(Schedule(program.replace("_Ticks._head", "renamed"), {"pp": 2}))
+        stages.check(GpuProgram(program.replace("_Ticks._head", "renamed"), {"pp": 2}))
 
 
 def test_the_report_sums_to_the_step_and_names_the_line_in_the_users_model():
@@ -227,7 +227,7 @@ def test_a_compiled_pipeline_names_its_actions_and_the_models_lines(monkeypatch)
         program = StepProgram(config)
         # A cached program would keep the lines of whichever compiled it first.
         options = program.compiler_options | {"xla_backend_optimization_level": 0, "xla_cpu_prefer_vector_width": 128}
-        schedule = Schedule(program.trace_step().lower().compile(options).as_text(), program.mesh.shape)
+        schedule = GpuProgram(program.trace_step().lower().compile(options).as_text(), program.mesh.shape)
     table = config.table_for(config.train.global_batch)
     stages = Stages(table, {place: len(held) for place, held in program.layout.layers_by_place.items()})
     (ticks,) = (op for op in schedule.instructions.values() if stages.is_tick_loop(schedule, op))

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from jaxtrain.analysis import counting, gpu_devices
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.config import load_config, resolve
 from jaxtrain.engine.gpu_target import compile_for, compile_unrun
 from jaxtrain.errors import InputError
@@ -82,7 +82,7 @@ def test_the_ragged_exchange_has_32_updates_a_peer():
     """XLA gives each update one block of threads."""
     sizes = "model.experts=16 model.hidden=256 model.mlp=256 data.seq_len=512 train.precision=bf16"
     report = compile_for(small_config("ep=8", sizes), "h100")
-    schedule = Schedule(report.program, {"ep": 8})
+    schedule = GpuProgram(report.program, {"ep": 8})
     exchanges = [op for op in schedule.instructions.values() if op.opcode == "ragged-all-to-all-start"]
     assert exchanges and {math.prod(schedule.operands(op)[2].shape) for op in exchanges} == {8 * 32}
 

@@ -8,7 +8,7 @@ import pytest
 from jaxtrain.engine.verification import compare
 from jaxtrain.kernels.attention import MASKED, Documents, Mask, Options, Use
 from jaxtrain.kernels.cudnn_sizes import slots_per_row
-from jaxtrain.kernels.packed_segments import Runs, Segments
+from jaxtrain.kernels.packed_segments import Segments, TokenRanges
 from jaxtrain.methods.attention_check import disagreement
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.step.program import StepProgram
@@ -77,13 +77,13 @@ def test_only_rows_of_very_many_documents_take_more_rounds(rows, rounds):
 @pytest.mark.slow
 def test_the_start_up_trial_passes_it_and_finds_wrong_key_offsets(monkeypatch):
     assert disagreement(EmulatedCudnn(), Use("bfloat16", 8, 8, many_documents=True)) is None
-    right = Runs.operands
+    right = TokenRanges.operands
 
     def with_keys_a_token_early(runs, x):
         lengths, offsets = right(runs, x)
         return lengths, offsets if x.shape[2] == 4 else offsets - offsets % (4 * x.shape[3])
 
-    monkeypatch.setattr(Runs, "operands", with_keys_a_token_early)
+    monkeypatch.setattr(TokenRanges, "operands", with_keys_a_token_early)
     monkeypatch.setattr("tests.kernels.cudnn_emulation.check_runs", lambda *_: None)
     traced_anew = type("TracedAnew", (EmulatedCudnn,), {})()
     assert "disagrees" in disagreement(traced_anew, Use("bfloat16", 8, 8, many_documents=True))

@@ -3,14 +3,14 @@
 import jax
 import pytest
 
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.step import program
 from tests.layouts import compiled, small_config
 
 
 def races(program):
     """The pairs of a communicating loop and something that communicates after it without waiting for it."""
-    schedule = Schedule(program.as_text(), {})
+    schedule = GpuProgram(program.as_text(), {})
 
     def loop_communicates(op):
         return any(next(schedule.collectives(name), None) for name in op.called("body|to_apply|branch_computations"))

@@ -8,7 +8,7 @@ import pytest
 
 from jaxtrain import planner
 from jaxtrain.analysis.estimate.result import Estimate
-from jaxtrain.analysis.estimate.tally import Tally
+from jaxtrain.analysis.estimate.tally import TimeSheet
 from jaxtrain.engine import compiled_plans
 from jaxtrain.engine.gpu_target import TargetReport
 from jaxtrain.plan import main
@@ -100,7 +100,7 @@ def test_compiling_ranks_the_layouts_that_fit_first_and_then_the_fastest(monkeyp
     def compile_for(config, target):
         asked.append((target, config.cluster.profile))
         gib, seconds = next(outcomes)
-        estimate = Estimate(Tally({"matmuls": seconds}), "h800", 3000, 1, 1)
+        estimate = Estimate(TimeSheet({"matmuls": seconds}), "h800", 3000, 1, 1)
         return TargetReport(target, 8, "cudnn", 0, gib * 2**30, 0, [], [], [], estimate)
 
     monkeypatch.setattr(compiled_plans, "compile_for", compile_for)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxtrain import schedules
 from jaxtrain.errors import InputError
-from jaxtrain.schedules import Action, BrokenTable, Work, build, simulate
+from jaxtrain.schedules import Action, BrokenTable, TickWork, build, simulate
 
 UNEQUAL = (1, 1.2, 0.8)
 # At 4 stages: idle time, idle time when aligned, and activation slots at 16 micro-batches.
@@ -56,7 +56,11 @@ def test_no_buffer_grows_with_the_micro_batches(name):
 @pytest.mark.parametrize("name", schedules.NAMES)
 def test_one_stage_is_plain_accumulation(name):
     table = build(name, 1, 2, 1)
-    assert table.ticks == ((Work(forward=Action(0)),), (Work(Action(0), None, Action(1)),), (Work(Action(1)),))
+    assert table.ticks == (
+        (TickWork(forward=Action(0)),),
+        (TickWork(Action(0), None, Action(1)),),
+        (TickWork(Action(1)),),
+    )
     assert (table.chunks, table.splits_backward, simulate(table).idle) == (1, False, 0)
 
 
@@ -74,7 +78,6 @@ def pipelines(draw):
 
 
 def check_pipeline(name, stages, count, chunks):
-    assert schedules.allows(name, stages, count, chunks)
     free, aligned = (simulate(build(name, stages, count, chunks, aligned)) for aligned in (False, True))
     assert free.idle <= aligned.idle <= 3 * (stages - 1)
     assert free.slots.activations.depth <= aligned.slots.activations.depth
@@ -117,7 +120,7 @@ def test_a_saved_activation_is_not_overwritten_before_its_backward(name):
 
 
 def merge(first, second):
-    return tuple(Work(*(a or b for a, b in zip(x, y, strict=True))) for x, y in zip(first, second, strict=True))
+    return tuple(TickWork(*(a or b for a, b in zip(x, y, strict=True))) for x, y in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,7 @@ def merge(first, second):
         (lambda ticks: ticks[::-1], "has arrived"),
         (lambda ticks: (merge(ticks[0], ticks[1]), *ticks[2:]), "has arrived"),
         (lambda ticks: (*ticks[:3], merge(ticks[3], ticks[4]), *ticks[5:]), "has arrived"),
-        (lambda ticks: (*ticks, (Work(weight=Action(0)),) * 4), "no part"),
+        (lambda ticks: (*ticks, (TickWork(weight=Action(0)),) * 4), "no part"),
     ],
 )
 def test_the_simulator_refuses_a_broken_table(damage, message):

@@ -19,97 +19,18 @@ from jaxtrain.planner.hardware.rates import (
 
 # These only name a buffer, or order other instructions.
 FREE = frozenset(
-    [
-        "parameter",
-        "constant",
-        "tuple",
-        "get-tuple-element",
-        "bitcast",
-        "opt-barrier",
-        "after-all",
-        "add-dependency",
-        "partition-id",
-        "replica-id",
-    ]
+    """parameter constant tuple get-tuple-element bitcast opt-barrier after-all add-dependency partition-id
+    replica-id""".split()  # noqa: SIM905
 )
 FREE_CALLS = ("AllocateBuffer", "CreateBuffer", "Pin", "Unpin")
-# So little arithmetic for each byte that the memory sets their pace.
+# These do so little arithmetic for each byte that memory bandwidth limits them.
 MEMORY_BOUND = frozenset(
-    [
-        "abs",
-        "acos",
-        "acosh",
-        "add",
-        "and",
-        "asin",
-        "asinh",
-        "atan2",
-        "atanh",
-        "bitcast-convert",
-        "broadcast",
-        "cbrt",
-        "ceil",
-        "clamp",
-        "compare",
-        "complex",
-        "concatenate",
-        "convert",
-        "copy",
-        "cosh",
-        "cosine",
-        "count-leading-zeros",
-        "divide",
-        "dynamic-slice",
-        "dynamic-update-slice",
-        "erf",
-        "exponential",
-        "exponential-minus-one",
-        "floor",
-        "gather",
-        "imag",
-        "iota",
-        "is-finite",
-        "log",
-        "log-plus-one",
-        "logistic",
-        "map",
-        "maximum",
-        "minimum",
-        "multiply",
-        "negate",
-        "not",
-        "or",
-        "pad",
-        "popcnt",
-        "power",
-        "real",
-        "reduce",
-        "reduce-precision",
-        "reduce-window",
-        "remainder",
-        "reshape",
-        "reverse",
-        "round-nearest-afz",
-        "round-nearest-even",
-        "rsqrt",
-        "scan",
-        "scatter",
-        "select",
-        "shift-left",
-        "shift-right-arithmetic",
-        "shift-right-logical",
-        "sign",
-        "sine",
-        "sinh",
-        "slice",
-        "sort",
-        "sqrt",
-        "subtract",
-        "tan",
-        "tanh",
-        "transpose",
-        "xor",
-    ]
+    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert broadcast cbrt ceil clamp compare complex
+    concatenate convert copy cosh cosine count-leading-zeros divide dynamic-slice dynamic-update-slice erf exponential
+    exponential-minus-one floor gather imag iota is-finite log log-plus-one logistic map maximum minimum multiply negate
+    not or pad popcnt power real reduce reduce-precision reduce-window remainder reshape reverse round-nearest-afz
+    round-nearest-even rsqrt scan scatter select shift-left shift-right-arithmetic shift-right-logical sign sine sinh
+    slice sort sqrt subtract tan tanh transpose xor""".split()  # noqa: SIM905
 )
 TELLING = (
     *("sort", "scatter", "gather", "reduce", "exponential", "sqrt", "transpose", "dynamic-update-slice", "multiply"),
@@ -118,7 +39,7 @@ TELLING = (
 # Library calls that pass over their data a few times, in a few kernels.
 SORTS = re.compile(r"cub|topk", re.IGNORECASE)
 SORT_PASSES, SORT_KERNELS = 3, 4
-# Of a backward pass's five matmuls, a pair of kernels does three and four, since both compute the scores.
+# Pallas's backward is two kernels, which do three and four matmuls, since both recompute the scores.
 ATTENTION_SHARES = {"forward": 1, "backward": 1, "query_gradient": 3 / 7, "key_gradients": 4 / 7}
 
 
@@ -129,11 +50,11 @@ class Price(NamedTuple):
     flops: float = 0
     other_traffic_bytes: float = 0
     skew_seconds: float = 0
-    """The further time of the rank whose experts get the most rows."""
+    """The extra time on the rank whose experts get the most rows."""
 
 
 class KernelPrices:
-    """`busiest` is that rank's rows over the even share."""
+    """`busiest` is the rows of the `ep` rank that gets the most, over the even share."""
 
     def __init__(self, module: Module, rates: KernelRates, busiest: float) -> None:
         self._module, self._rates, self._busiest = module, rates, busiest
@@ -156,7 +77,7 @@ class KernelPrices:
         )
 
     def _summary(self, work: list[Instruction], largest: Array) -> str:
-        """A fusion's most telling steps. Those on scalars only work out indices."""
+        """Names a fusion by its main operations. Those on scalars only compute indices, and are left out."""
         large = {each.opcode for each in work if math.prod(largest.shape) == 1 or any(x.shape for x in each.results)}
         telling = [opcode for opcode in TELLING if opcode in large]
         return ", ".join(telling[:3] or sorted(large)[:1])
@@ -214,7 +135,7 @@ class KernelPrices:
         return Price(tally.ATTENTION, what, self._seconds(flops, tflops, 0), flops)
 
     def _grouped_matmul(self, op: Instruction) -> Price:
-        """Its buffers hold more rows than it multiplies, so a label gives their number."""
+        """A grouped matmul's buffers are padded, so the number of rows that it multiplies comes from a label."""
         operands, rows = self._module.operands(op), op.label("rows")
         arrays = [array for array in (*operands, op.results[0]) if array.dtype[0] in "bf"]
         matrices = max((array for array in arrays if len(array.shape) == 3), key=lambda x: x.bytes, default=None)
@@ -223,7 +144,7 @@ class KernelPrices:
         widths, first = list(matrices.shape), arrays[0]
         widths.remove(groups := int(op.label("groups") or widths[0]))
         k, n = widths
-        # A weight's gradient has the stack as its result, and is priced like the product whose gradient it is.
+        # A weight's gradient has the experts' matrices as its result, and is priced like its forward matmul.
         columns = n if op.results[0] == matrices else op.results[0].shape[-1]
         share = grouped_share(rows / groups, k * n // columns, columns, turned="grouped_matmul_dx" in op.scope)
         tflops = self._rates.grouped_matmul_tflops * float(share) * self._speed_up(op, first)

@@ -9,7 +9,7 @@ UPDATE_IN_PLACE = ("dynamic-update-slice", "scatter")
 
 
 def moved_bytes(module: Module, op: Instruction) -> float:
-    """Of a fusion, the values between its instructions stay in registers."""
+    """Inside a fusion, intermediate values stay in registers and do not count."""
     return read_bytes(module, op) + written_bytes(module, op)
 
 

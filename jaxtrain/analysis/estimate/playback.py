@@ -1,4 +1,4 @@
-"""Plays a scheduled program through: one lane of kernels, and lanes of transfers that run beside it."""
+"""Simulates a compiled program: one stream of kernels, and streams of collectives and copies that overlap with it."""
 
 import collections
 import dataclasses
@@ -13,9 +13,9 @@ from jaxtrain.analysis.estimate.kernel_prices import FREE, KernelPrices
 from jaxtrain.analysis.estimate.routing import Routing
 from jaxtrain.analysis.estimate.sources import source_line
 from jaxtrain.analysis.estimate.stages import Stages
-from jaxtrain.analysis.estimate.tally import CannotPrice, Operation, Tally
-from jaxtrain.analysis.estimate.transfer_prices import COLLECTIVES, Transfer, price_transfer
-from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
+from jaxtrain.analysis.estimate.tally import CannotPrice, Operation, TimeSheet
+from jaxtrain.analysis.estimate.transfer_prices import COLLECTIVES, PricedTransfer, price_transfer
+from jaxtrain.analysis.gpu_schedule import GpuProgram, kind_of
 from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.planner import Cluster
 
@@ -26,9 +26,9 @@ COMPUTE_BOUND = (tally.MATMULS, tally.GROUPED_MATMULS, tally.ATTENTION)
 class _Work:
     """A kernel or a whole loop."""
 
-    cost: Tally
+    cost: TimeSheet
     action: str | None = None
-    """The pipeline's action that it is, which some stages skip in some ticks."""
+    """Set if it is one of the pipeline's actions, which some stages skip in some ticks."""
     needs_all_stages: bool = False
 
     @functools.cached_property
@@ -42,10 +42,10 @@ class _Work:
 
 @dataclasses.dataclass(eq=False)
 class _Start:
-    transfer: Transfer
+    transfer: PricedTransfer
     operation: Operation
     peers: np.ndarray | None
-    """[stage, stage]: for a transfer between stages, those that must have started it before each one's can run."""
+    """[stage, stage]: for a transfer over `pp`, the stages that each stage must wait for before it begins."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,19 +59,19 @@ _Event = _Work | _Start | _End
 class Playback:
     """Where the stages of a pipeline differ, a tally holds their mean."""
 
-    def __init__(self, schedule: Schedule, cluster: Cluster, routing: Routing, stages: Stages | None) -> None:
+    def __init__(self, schedule: GpuProgram, cluster: Cluster, routing: Routing, stages: Stages | None) -> None:
         self._schedule, self._cluster, self._rates = schedule, cluster, cluster.kernel_rates
         self._routing, self._stages = routing, stages
         self._prices = KernelPrices(schedule, self._rates, routing.busiest)
         self.play = functools.cache(lambda name: self._run(self._events(name), [{}], 1))
         """One run of a computation, by its name."""
 
-    def _run(self, events: list[_Event], ticks: Iterable[Mapping[str, np.ndarray]], stages: int) -> Tally:
+    def _run(self, events: list[_Event], ticks: Iterable[Mapping[str, np.ndarray]], stages: int) -> TimeSheet:
         """Each stage has a clock of its own. A tick gives, for each action, how much of it each stage runs."""
-        now, total = np.zeros(stages), Tally()
+        now, total = np.zeros(stages), TimeSheet()
         lane_is_free: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(stages))
         runs: dict[_Work, float] = collections.defaultdict(float)
-        # Of the transfers in flight: when each ends, and how long the stages have already waited for it.
+        # For each transfer in flight: when it ends, and how long the stages have already waited for it.
         ends: dict[_Start, np.ndarray] = {}
         waited: dict[_Start, np.ndarray] = {}
 
@@ -84,7 +84,7 @@ class Playback:
                 amounts = tick[event.action] if event.action else np.ones(1)
                 if event.needs_all_stages and amounts.any():
                     now = wait_for_all_stages()
-                # All collectives share one stream, so a loop's own cannot pass one that is still in flight.
+                # All collectives share one stream, so a loop that has any must wait for those in flight.
                 for start in (it for it in ends if event.communicates and it.transfer.lane == COLLECTIVES):
                     wait = np.maximum(ends[start] - now, 0) * (amounts > 0)
                     now, waited[start] = now + wait, waited[start] + wait
@@ -104,8 +104,8 @@ class Playback:
             total.add(work.cost, times)
         return total
 
-    def _wait(self, total: Tally, start: _Start, waits: np.ndarray) -> np.ndarray:
-        """Books the wait for a transfer's end. Returns the time that each stage loses."""
+    def _wait(self, total: TimeSheet, start: _Start, waits: np.ndarray) -> np.ndarray:
+        """Records the exposed part of a transfer. Returns the time that each stage loses."""
         transfer = start.transfer
         waits = np.maximum(waits, (1 - transfer.most_hidden) * transfer.seconds)
         exposed = waits if start.peers is None else np.minimum(waits, transfer.seconds)
@@ -143,7 +143,7 @@ class Playback:
         if isinstance(event, _Start):
             events.append(_End(event))
         elif isinstance(event, _Work) and (seconds := event.cost.parts.get(tally.OTHER_KERNELS)):
-            # A copy needs the memory and a matmul the cores, so they can run together.
+            # A copy is memory-bound and a matmul compute-bound, so they overlap.
             during = [each.cost.parts for each in events[index + 1 :] if isinstance(each, _Work)]
             cover = sum(parts.get(part, 0) for parts in during for part in COMPUTE_BOUND)
             hidden = min(self._rates.hidden_copy_share * seconds, cover)
@@ -156,13 +156,13 @@ class Playback:
             return _Start(transfer, Operation(source, transfer.what), peers)
         if (price := self._prices.of(work)) is None:
             return None
-        cost, operation = Tally(), Operation(source, price.what)
+        cost, operation = TimeSheet(), Operation(source, price.what)
         cost.spend(price.part, price.seconds, operation).spend(tally.SKEW, price.skew_seconds, operation, calls=0)
         cost.counts.update(kernels=1, flops=price.flops, other_traffic_bytes=price.other_traffic_bytes)
         return _Work(cost)
 
     def _unwrapped(self, op: Instruction) -> Instruction:
-        """The collective in a wrapper; or what an asynchronous start does, as an ordinary instruction."""
+        """The instruction that does the work: the collective inside a wrapper, or what an asynchronous start runs."""
         if collective := next(filter(kind_of, self._schedule.within(op)), None):
             return collective
         if not op.opcode.endswith("-start"):
@@ -180,15 +180,18 @@ class Playback:
             return [_Work(self._run(self._events(names[0], self._stages), self._stages.ticks, self._stages.count))]
         trips, syncs = self._trips_and_syncs(op)
         operation = Operation(source_line(self._schedule, op), "the host reads a condition")
-        work = _Work(Tally(), stages.action_of(self._schedule, op) if stages else None)
+        work = _Work(TimeSheet(), stages.action_of(self._schedule, op) if stages else None)
         for name in names if trips else ():
             work.cost.add(self.play(name), (1 if work.action else trips) / len(names))
         work.cost.parts[tally.SKEW] += work.cost.seconds * self._routing.further_share(self._schedule, op)
         work.needs_all_stages = bool(stages) and any("pp" in link.axes for link in work.cost.transfer_seconds)
-        return [_Work(Tally().spend(tally.HOST_SYNCS, syncs * self._rates.host_sync_us * 1e-6, operation, syncs)), work]
+        return [
+            _Work(TimeSheet().spend(tally.HOST_SYNCS, syncs * self._rates.host_sync_us * 1e-6, operation, syncs)),
+            work,
+        ]
 
     def _trips_and_syncs(self, op: Instruction) -> tuple[float, float]:
-        """Where the compiler does not know a condition, the host waits for the GPU and reads it."""
+        """How often the body runs, and how often the host waits for the GPU to read a condition."""
         if op.opcode != "while":
             return 1, int(op.opcode == "conditional")
         if op.known_trips is not None:

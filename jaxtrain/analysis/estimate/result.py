@@ -6,8 +6,8 @@ from typing import Any
 from jaxtrain.analysis.estimate.playback import Playback
 from jaxtrain.analysis.estimate.routing import Routing
 from jaxtrain.analysis.estimate.stages import Stages, actions_without_work
-from jaxtrain.analysis.estimate.tally import Tally
-from jaxtrain.analysis.gpu_schedule import Schedule
+from jaxtrain.analysis.estimate.tally import TimeSheet
+from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import Config
 from jaxtrain.parallel.layout import Layout
@@ -24,13 +24,13 @@ COSTLIEST = 10
 class Estimate:
     """Per GPU and step. Where pipeline stages differ, the figures are their means."""
 
-    tally: Tally
+    tally: TimeSheet
     profile: str
     tokens: float
     model_flops: float
     peak_flops: float
     busiest_rank: float = 1.0
-    """Its experts' rows, over the even share."""
+    """The rows of the `ep` rank that gets the most, over the even share."""
 
     @property
     def step_time_s(self) -> float:
@@ -110,7 +110,7 @@ class Estimate:
         return "\n\n".join(filter(None, sections))
 
 
-def estimate_step(schedule: Schedule, config: Config, cluster: Cluster, skewed: bool = True) -> Estimate:
+def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster, skewed: bool = True) -> Estimate:
     """`schedule` is `config`'s step. Raises `CannotPrice` if it holds an operation whose cost is not known."""
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
     routing = Routing.skewed(model.experts, mesh.ep, model.layers) if skewed else Routing()

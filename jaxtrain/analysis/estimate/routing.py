@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
+from jaxtrain.analysis.gpu_schedule import GpuProgram, kind_of
 from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.parallel.expert.sizes import LATER_SHARE, busiest_shares, headroom
 
@@ -29,14 +29,14 @@ class Routing:
     def busiest(self) -> float:
         return float(np.mean(self.busiest_by_layer))
 
-    def further_share(self, schedule: Schedule, loop: Instruction) -> float:
-        """How much longer the loop runs on the busiest rank. Without a grouped kernel, one loop visits its rows."""
+    def further_share(self, schedule: GpuProgram, loop: Instruction) -> float:
+        """How much longer the loop runs on the busiest rank. Only the portable loop over its rows does."""
         among_experts = any(frame.file.endswith(EXPERTS_FILE) for frame in schedule.frames(loop))
         over_rows = loop.expected_trips and among_experts and not any(map(kind_of, schedule.within(loop)))
         return self.busiest - 1 if over_rows else 0
 
-    def further_rounds(self, schedule: Schedule, loop: Instruction) -> float:
-        """The trips of a loop that even routing never enters. An exchange runs again for rows that did not fit."""
+    def further_rounds(self, schedule: GpuProgram, loop: Instruction) -> float:
+        """How often the dispatch runs again, for tokens that overflow the buffers. Even routing never does."""
         if not any(kind_of(op).endswith("all_to_all") for op in schedule.within(loop)):
             return 0
         overflows = (max(load / self.room - 1, 0) for load in self.busiest_by_layer)

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from jaxtrain.analysis.hlo import Frame, Instruction, Module
+from jaxtrain.analysis.hlo import Instruction, Module, StackFrame
 from jaxtrain.tracing.sources import PACKAGE
 
 MODEL_PACKAGES = ("model", "families")
@@ -14,7 +14,7 @@ def source_line(module: Module, op: Instruction) -> str:
     """Work that no model states, such as the optimizer's, gets its line in jaxtrain."""
     frames = next(filter(None, map(module.frames, [op, *reversed(module.body(op))])), [])
     own = [index for index, frame in enumerate(frames) if _in_jaxtrain(frame)]
-    # The program that called jaxtrain is no part of the model, but a file that jaxtrain called is.
+    # The user's script that called jaxtrain is left out. A user's file that jaxtrain called is part of the model.
     frames = [frame for frame in frames[: own[-1] + 1 if own else None] if not _in_a_library(frame)]
     model = (frame for frame in frames if (_in_jaxtrain(frame) or "model").partition("/")[0] in MODEL_PACKAGES)
     telling = (frame for frame in frames if _in_jaxtrain(frame) not in PLUMBING)
@@ -22,11 +22,11 @@ def source_line(module: Module, op: Instruction) -> str:
     return f"{_in_jaxtrain(frame) or PurePath(frame.file).name}:{frame.line}" if frame else "the compiler"
 
 
-def _in_jaxtrain(frame: Frame) -> str:
-    """Its path inside the package, or nothing."""
+def _in_jaxtrain(frame: StackFrame) -> str:
+    """The frame's file, relative to the package; empty if it is outside."""
     file = PurePath(frame.file)
     return file.relative_to(PACKAGE).as_posix() if file.is_relative_to(PACKAGE) else ""
 
 
-def _in_a_library(frame: Frame) -> bool:
+def _in_a_library(frame: StackFrame) -> bool:
     return not _in_jaxtrain(frame) and any(part.endswith("-packages") for part in PurePath(frame.file).parts)

@@ -1,4 +1,4 @@
-"""Tells the playback what each stage of a pipeline does in each tick. All stages run one program, which cannot."""
+"""What each pipeline stage does in each tick. All stages share one compiled program, which does not show that."""
 
 import collections
 import math
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from jaxtrain.analysis.estimate.tally import CannotPrice
-from jaxtrain.analysis.gpu_schedule import Schedule, kind_of
+from jaxtrain.analysis.gpu_schedule import GpuProgram, kind_of
 from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.parallel.executor.timetable import timetable
@@ -22,7 +22,7 @@ LOOP_OVER_TICKS = "_Ticks.run"
 
 
 def actions_without_work(blueprint: Blueprint) -> list[str]:
-    """Those that only make gradients of frozen weights. The compiler removes them."""
+    """The actions that would only compute gradients of frozen weights. The compiler removes them."""
     has_work = {
         "weight": any(map(defers_gradient, blueprint.trained.values())),
         "embed_gradient": bool(blueprint.trained_part(blueprint.embedding)),
@@ -46,12 +46,12 @@ class Stages:
             amounts[kind] *= held[np.arange(table.stages), columns[f"{kind}.chunk"]] / held.mean()
         self.ticks = [dict(zip(amounts, row, strict=True)) for row in zip(*amounts.values(), strict=True)]
 
-    def is_tick_loop(self, schedule: Schedule, op: Instruction) -> bool:
+    def is_tick_loop(self, schedule: GpuProgram, op: Instruction) -> bool:
         callers = [frame.function for frame in schedule.frames(op)[:1]]
         return op.opcode == "while" and callers == [LOOP_OVER_TICKS]
 
-    def action_of(self, schedule: Schedule, op: Instruction) -> str | None:
-        """For a loop in a tick. None if it runs in every tick."""
+    def action_of(self, schedule: GpuProgram, op: Instruction) -> str | None:
+        """Which action a loop inside a tick is. None if the loop runs in every tick."""
         if op.known_trips is not None or not op.expected_trips:
             return None
         frames = (frame for inner in schedule.within(op) for frame in schedule.frames(inner))
@@ -62,7 +62,7 @@ class Stages:
                 return action
         return None
 
-    def peers(self, schedule: Schedule, op: Instruction) -> np.ndarray:
+    def peers(self, schedule: GpuProgram, op: Instruction) -> np.ndarray:
         """[stage, stage]: whom each stage sends to or receives from in this collective, and itself."""
         if kind_of(op) != "ppermute":
             return np.ones((self.count, self.count))
@@ -71,7 +71,7 @@ class Stages:
         peers[senders, receivers] = peers[receivers, senders] = 1
         return peers
 
-    def check(self, schedule: Schedule, without_work: Collection[str] = ()) -> None:
+    def check(self, schedule: GpuProgram, without_work: Collection[str] = ()) -> None:
         """If an action is not found in the program, no stage waits for it, and the estimate would be too good."""
         loops = [op for op in schedule.instructions.values() if self.is_tick_loop(schedule, op)]
         found = {self.action_of(schedule, op) for loop in loops for op in schedule.body(loop) if op.opcode == "while"}

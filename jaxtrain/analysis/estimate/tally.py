@@ -1,4 +1,4 @@
-"""What a piece of a program costs one device."""
+"""Adds up the time that one device spends on a piece of a program."""
 
 import collections
 import dataclasses
@@ -39,7 +39,7 @@ _sums: Callable[[], dict[Any, float]] = functools.partial(collections.defaultdic
 
 
 @dataclasses.dataclass
-class Tally:
+class TimeSheet:
     parts: dict[str, float] = dataclasses.field(default_factory=_sums)
     """Seconds by kind of work. They sum to the time taken."""
     seconds_by_operation: dict[Operation, float] = dataclasses.field(default_factory=_sums)
@@ -59,7 +59,7 @@ class Tally:
         self.calls_by_operation[operation] += calls
         return self
 
-    def add(self, other: "Tally", times: float = 1) -> Self:
+    def add(self, other: "TimeSheet", times: float = 1) -> Self:
         for name, sums in vars(self).items():
             for key, value in getattr(other, name).items():
                 sums[key] += times * value

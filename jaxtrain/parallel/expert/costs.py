@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.kernels.blocks import blocks_for
+from jaxtrain.kernels.blocks import BLOCK, WIDTH_MULTIPLE, blocks_for
 from jaxtrain.kernels.grouped_matmul import BlockLoop, loop_block_size
 from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.costing.distinct import looked_up
@@ -61,9 +61,9 @@ def rows_of(
     fused = ~plain & (has_kernel and layouts.config.train.precision != "fp32")
     for weight in matrices:
         for axis, size in zip(weight.axes[-2:], weight.shape[-2:], strict=True):
-            fused = fused & (size / (tp if axis in RULES else 1) % sizes.WIDTH_MULTIPLE == 0)
+            fused = fused & (size / (tp if axis in RULES else 1) % WIDTH_MULTIPLE == 0)
     in_loop = loop_block_size(even / parts, experts, np.where(plain, sizes.PLAIN_BLOCKS, BlockLoop.blocks_a_group))
-    block = np.where(fused, sizes.KERNEL_BLOCK, in_loop)
+    block = np.where(fused, BLOCK, in_loop)
     slots, used = (
         block * it for it in blocks_for(np.where(spread, buffers.rows * tp, even), even, parts * experts, block)
     )

@@ -16,8 +16,6 @@ LATER_SHARE = 0.5
 PLAIN_MATMULS_FROM_ROWS, PLAIN_BLOCKS = 16384, 8
 # Halves double the small kernels and add a pass over the weights' gradients. A shorter exchange costs less than that.
 HALVES_FROM_BYTES = 48 * 2**20
-# What the grouped matmul kernel asks of the experts' widths on a GPU, and the rows in each of its blocks.
-WIDTH_MULTIPLE, KERNEL_BLOCK = 64, 128
 
 
 class Buffers(NamedTuple):

@@ -15,7 +15,7 @@ from jaxtrain.schedules.generators import SCHEDULES, breadth_first, depth_first,
 
 # The simulator takes about ten milliseconds for a table of this many passes.
 MOST_SIMULATED_PASSES = 1024
-TYPICAL_COSTS = schedules.Costs(forward=1.0, backward=1.3, weight=0.7)
+TYPICAL_COSTS = schedules.Durations(forward=1.0, backward=1.3, weight=0.7)
 
 
 class Outline(NamedTuple):

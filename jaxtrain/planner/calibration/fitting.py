@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtrain.errors import InputError
 from jaxtrain.planner.calibration.measured import Forecast, Predictor, predict_runs, trainer_of, usable_gib
-from jaxtrain.planner.calibration.runs import Run, Runs
+from jaxtrain.planner.calibration.runs import MeasuredRun, MeasuredRuns
 from jaxtrain.planner.hardware.kernel_rates import FOLLOWERS
 from jaxtrain.planner.hardware.profiles import Cluster, Nanotron, load_cluster
 
@@ -24,7 +24,7 @@ FITTED = {
     "nanotron": (*HARDWARE, *(f"nanotron.{name}" for name in Nanotron.model_fields if name != "usable_memory")),
 }
 SHARES = ("efficiency.", "nanotron.cache_limit")
-# Errors beyond this count for little: some runs meet a sick node, which no constant should explain.
+# Errors beyond this count as outliers: some runs meet a faulty node, which no constant should explain.
 TYPICAL_ERROR = 0.04
 # Pulls a constant that the runs say nothing about back to the base profile's.
 PRIOR_WEIGHT = 0.02
@@ -59,7 +59,7 @@ class Accuracy:
         return f"{self.runs} runs: {'; '.join(parts)}"
 
 
-def calibrate(runs: Runs, base: str | Cluster, trainer: str | None = None, name: str | None = None) -> Cluster:
+def calibrate(runs: MeasuredRuns, base: str | Cluster, trainer: str | None = None, name: str | None = None) -> Cluster:
     """`base` with its constants fitted to the runs that finished or ran out of memory."""
     from scipy.optimize import least_squares
 
@@ -83,7 +83,7 @@ def calibrate(runs: Runs, base: str | Cluster, trainer: str | None = None, name:
         return np.concatenate([np.log(errors), PRIOR_WEIGHT * (logs - constants.start)])
 
     logs = constants.start
-    # The convex loss finds the valley; only then is it safe to all but ignore the outliers.
+    # A convex loss gets near the optimum first. Only then is Cauchy's loss, which nearly ignores outliers, safe.
     for loss, tolerance in (("soft_l1", 1e-2), ("cauchy", 1e-4)):
         bounds = (constants.start - 7, constants.upper)
         logs = least_squares(misfit, logs, bounds=bounds, loss=loss, f_scale=TYPICAL_ERROR, ftol=tolerance).x
@@ -96,23 +96,23 @@ def calibrate(runs: Runs, base: str | Cluster, trainer: str | None = None, name:
     )
 
 
-def is_measured(run: Run) -> bool:
+def is_measured(run: MeasuredRun) -> bool:
     return run.config is not None and run.status in ("ok", "oom")
 
 
-def group_of(run: Run) -> tuple[str, int]:
+def group_of(run: MeasuredRun) -> tuple[str, int]:
     return run.row.cells["model"].lower(), run.config.mesh.devices if run.config else 0
 
 
-def accuracy(runs: Runs, cluster: str | Cluster, trainer: str | None = None) -> Accuracy:
+def accuracy(runs: MeasuredRuns, cluster: str | Cluster, trainer: str | None = None) -> Accuracy:
     runs = runs.where(is_measured)
     return score(list(zip(runs, predict_runs(runs, cluster, trainer), strict=True)))
 
 
-def cross_validate(runs: Runs, base: str | Cluster, trainer: str | None = None) -> Accuracy:
+def cross_validate(runs: MeasuredRuns, base: str | Cluster, trainer: str | None = None) -> Accuracy:
     """Predicts each (model, GPU count) group with a profile that was fitted to the other groups."""
     runs = runs.where(is_measured)
-    pairs: list[tuple[Run, Forecast | None]] = []
+    pairs: list[tuple[MeasuredRun, Forecast | None]] = []
     for group in dict.fromkeys(map(group_of, runs)):
         held_out = runs.where(lambda run, group=group: group_of(run) == group)
         fitted = calibrate(runs.where(lambda run, group=group: group_of(run) != group), base, trainer)
@@ -120,7 +120,7 @@ def cross_validate(runs: Runs, base: str | Cluster, trainer: str | None = None) 
     return score(pairs)
 
 
-def score(pairs: list[tuple[Run, Any]]) -> Accuracy:
+def score(pairs: list[tuple[MeasuredRun, Any]]) -> Accuracy:
     speed_errors, memory_errors, groups = [], [], collections.defaultdict(list)
     for run, forecast in pairs:
         if run.status == "ok" and run.tokens_per_s_per_gpu:
@@ -162,7 +162,7 @@ class _Constants:
             sections[section][name] = value
         changes = sections.pop("", {})
         changes |= {name: getattr(self.base, name).model_copy(update=keys) for name, keys in sections.items()}
-        # A rate that the profile gives does not follow these constants by itself.
+        # `kernel_rates` scales only the default rates, so those that the profile gives are scaled here.
         pairs = zip(self.keys, values, strict=False)
         rates = self.base.kernels.scaled(
             {key: new / (self._value(key) or new) for key, new in pairs if key in FOLLOWERS}
@@ -178,7 +178,7 @@ class _Constants:
 
 
 def _best_limit(needed: np.ndarray, finished: np.ndarray, default: float) -> float:
-    """The memory limit that best parts the finished runs from the others; of equals, the nearest to `default`."""
+    """The memory limit that best separates finished runs from out-of-memory ones. A tie goes towards `default`."""
     ordered = np.unique(needed)
     limits = np.concatenate([[default], (ordered[1:] + ordered[:-1]) / 2, ordered[-1:] * 1.001])
     fit, overflow = np.sort(needed[finished]), np.sort(needed[~finished])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtrain.config import Config, check_layout
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.planner.calibration import nanotron
-from jaxtrain.planner.calibration.runs import Run, Runs
+from jaxtrain.planner.calibration.runs import MeasuredRun, MeasuredRuns
 from jaxtrain.planner.calibration.spreadsheet import write_csv
 from jaxtrain.planner.costs.memory import memory_parts
 from jaxtrain.planner.costs.steps import Steps
@@ -27,7 +27,7 @@ class Forecast(NamedTuple):
     fits: bool
 
 
-def trainer_of(runs: Runs, cluster: Cluster, trainer: str | None = None) -> str:
+def trainer_of(runs: MeasuredRuns, cluster: Cluster, trainer: str | None = None) -> str:
     """Only a sweep's table has a `schedule` column, and only the playbook's a `network` column."""
     if trainer is not None and trainer not in TRAINERS:
         raise InputError(f"trainer {trainer!r} is unknown. {suggest(trainer, TRAINERS)}")
@@ -36,7 +36,7 @@ def trainer_of(runs: Runs, cluster: Cluster, trainer: str | None = None) -> str:
     return trainer or ("nanotron" if is_playbook else "jaxtrain")
 
 
-def predict_runs(runs: Runs, cluster: str | Cluster, trainer: str | None = None) -> list[Forecast | None]:
+def predict_runs(runs: MeasuredRuns, cluster: str | Cluster, trainer: str | None = None) -> list[Forecast | None]:
     """One forecast a run; None where the row has no layout."""
     cluster = load_cluster(cluster)
     trainer = trainer_of(runs, cluster, trainer)
@@ -47,7 +47,7 @@ def predict_runs(runs: Runs, cluster: str | Cluster, trainer: str | None = None)
     return [next(forecasts) if run.config else None for run in runs]
 
 
-def predicted_csv(runs: Runs, cluster: str | Cluster, trainer: str | None = None) -> str:
+def predicted_csv(runs: MeasuredRuns, cluster: str | Cluster, trainer: str | None = None) -> str:
     """The table again, with three columns added."""
     rows = []
     for run, forecast in zip(runs, predict_runs(runs, cluster, trainer), strict=True):
@@ -65,7 +65,7 @@ def usable_gib(cluster: Cluster, trainer: str) -> float:
 class Predictor:
     """A function from a profile to the outcomes of fixed runs. It is quick to call again, as calibration does."""
 
-    def __init__(self, runs: Runs, cluster: Cluster, trainer: str) -> None:
+    def __init__(self, runs: MeasuredRuns, cluster: Cluster, trainer: str) -> None:
         self.count = len(runs)
         groups = collections.defaultdict(list)
         for index, run in enumerate(runs):
@@ -78,37 +78,37 @@ class Predictor:
             for (network, _), members in groups.items()
         ]
 
-    def __call__(self, cluster: Cluster) -> nanotron.Outcome:
+    def __call__(self, cluster: Cluster) -> nanotron.Forecasts:
         outcome = np.zeros((3, self.count))
         for state, indices, model in self.groups:
             network = cluster.network_states.get(state, cluster.network)
             outcome[:, indices] = model(cluster.model_copy(update={"network": network}))
-        return nanotron.Outcome(*outcome)
+        return nanotron.Forecasts(*outcome)
 
 
 def _shape(config: Config) -> tuple:
-    """What layouts must share to be predicted together."""
+    """The settings that runs must share to be predicted in one `Steps`."""
     train = config.train.model_dump(include={"precision", "fp8_scaling", "attention", "objective"})
     return config.model, config.data, config.tuning, *train.values(), config.optimizer.name
 
 
-def _nanotron_model(configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Outcome]:
+def _nanotron_model(configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Forecasts]:
     jobs = nanotron.Jobs.of(configs)
     return lambda cluster: nanotron.predict(jobs, cluster)
 
 
-def _jaxtrain_model(base: Cluster, configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Outcome]:
+def _jaxtrain_model(base: Cluster, configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Forecasts]:
     steps = Steps.of(configs, base)
     peak = sum(memory_parts(steps).values()) / GIB
 
-    def model(cluster: Cluster) -> nanotron.Outcome:
+    def model(cluster: Cluster) -> nanotron.Forecasts:
         speed = steps.tokens_per_gpu / sum(time_parts(steps, cluster).values())
-        return nanotron.Outcome(speed, peak * cluster.memory_scale, peak * cluster.memory_scale)
+        return nanotron.Forecasts(speed, peak * cluster.memory_scale, peak * cluster.memory_scale)
 
     return model
 
 
-def _checked(runs: Runs, run: Run, cluster: Cluster, trainer: str) -> Config:
+def _checked(runs: MeasuredRuns, run: MeasuredRun, cluster: Cluster, trainer: str) -> Config:
     assert run.config is not None
     mesh = run.config.mesh
     nodes = -(-mesh.devices // cluster.gpus_per_node)

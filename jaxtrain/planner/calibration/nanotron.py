@@ -26,11 +26,11 @@ COLLECTIVES_PER_LAYER = 10
 WEIGHTS_PER_LAYER = 6
 # Reading a weight in three matmuls, and adding its gradient to the fp32 sum.
 WEIGHT_TRAFFIC = 16
-# Host and GPU take turns in being late, so the slower of the two only nearly hides the other.
+# Kernel launches on the host overlap with the GPU's work, but not perfectly. See `rates.longer_of`.
 HIDING_SHARPNESS = 6
 
 
-class Outcome(NamedTuple):
+class Forecasts(NamedTuple):
     tokens_per_s_per_gpu: Values
     peak_gib: Values
     """What PyTorch reserves on the first stage."""
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Jobs:
-    """Runs side by side: each field has one entry per run."""
+    """Many runs: each field is an array with one entry for each."""
 
     dp: Values
     tp: Values
@@ -98,7 +98,7 @@ def unsupported(config: Config) -> str | None:
     return next((setting for setting, departs in departures.items() if departs), None)
 
 
-def predict(jobs: Jobs, cluster: Cluster) -> Outcome:
+def predict(jobs: Jobs, cluster: Cluster) -> Forecasts:
     fit = cluster.nanotron or Nanotron()
     layer, head = _layer_times(jobs, cluster, fit)
     needed, cached = _memory(jobs, fit, host_lead=1 / (1 + (layer.host / layer.gpu) ** HIDING_SHARPNESS))
@@ -108,7 +108,7 @@ def predict(jobs: Jobs, cluster: Cluster) -> Outcome:
     overflow = np.clip(needed + cached - fit.usable_memory * memory, 0, cached) / memory
     flushes = jobs.micro_batches * fit.flush_s * np.sqrt(overflow)
     step = _pipeline_seconds(jobs, cluster, fit, layer, head) + flushes + _update_seconds(jobs, cluster, fit)
-    return Outcome(jobs.tokens * jobs.micro_batches / (jobs.tp * jobs.pp) / step, peak, needed)
+    return Forecasts(jobs.tokens * jobs.micro_batches / (jobs.tp * jobs.pp) / step, peak, needed)
 
 
 def _layer_weights(model: ModelConfig) -> int:
@@ -119,7 +119,7 @@ def _layer_weights(model: ModelConfig) -> int:
 
 @functools.cache
 def _stage_layers(model: ModelConfig, stages: int) -> tuple[int, int, int]:
-    """The layers on the first stage, the fullest and the head's. A stage closes once past its share of the FLOPs."""
+    """The layers on the first stage, the fullest and the head's. Each stage gets an equal share of FLOPs."""
     layer = model.hidden * (4 * model.heads * model.head_dim + 3 * model.mlp)
     total = model.layers * layer + model.vocab * model.hidden
     counts = [0]
@@ -138,7 +138,7 @@ class _Time(NamedTuple):
 
 
 def _layer_times(jobs: Jobs, cluster: Cluster, fit: Nanotron) -> tuple[_Time, _Time]:
-    """Of a layer, and of the head with its loss."""
+    """The time of one layer, and that of the head with its loss."""
     peak, efficiency, share = rates.peak_flops(cluster, "bf16"), cluster.efficiency, jobs.tokens / jobs.tp
     local = rates.ranks_in_node(cluster, jobs.tp, 1)
     collective = rates.ring_seconds(cluster, BF16 * jobs.tokens * jobs.hidden, jobs.tp, local)
@@ -195,8 +195,8 @@ def _memory(jobs: Jobs, fit: Nanotron, host_lead: Values) -> tuple[Values, Value
     in_flight, share = np.minimum(jobs.micro_batches, jobs.pp), jobs.tokens / jobs.tp
     saved = in_flight * jobs.first_layers * share * (fit.activation_bytes * jobs.hidden + 3 * BF16 * jobs.mlp)
     logits = (jobs.pp == 1) * fit.logit_bytes * share * jobs.vocab
-    # A gathered buffer is reused only after its collective has run. Those of passes that the host has queued ahead
-    # of the GPU pile up, as do those of a deep pipeline's warm-up.
+    # PyTorch reuses an all-gather's buffer only after the all-gather has run. So buffers pile up when the host runs
+    # ahead of the GPU, and in a deep pipeline's warm-up.
     queued = host_lead * np.sqrt(in_flight) + np.maximum(in_flight - 2, 0)
     cached = (jobs.tp > 1) * queued * fit.gathered_bytes * jobs.first_layers * jobs.tokens * jobs.hidden
     return (state + saved + logits) / GIB + fit.workspace_gib, cached / GIB

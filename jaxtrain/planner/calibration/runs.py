@@ -10,7 +10,7 @@ from jaxtrain.config import Config, MeshShape, load_config
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.families.registry import all_presets
 from jaxtrain.files.reading.opening import UTF8
-from jaxtrain.planner.calibration.spreadsheet import EMPTY, Row, Sheet, read_sheet
+from jaxtrain.planner.calibration.spreadsheet import EMPTY, Sheet, SheetRow, read_sheet
 from jaxtrain.settings.mesh import AXES
 
 COUNT_COLUMNS = ("nodes", *AXES, "zero", "micro_batch", "micro_batches", "seq_len", "gpus")
@@ -26,8 +26,8 @@ STATUSES = ("ok", "oom", "timeout", "crash", *WITHOUT_LAYOUT)
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    row: Row
+class MeasuredRun:
+    row: SheetRow
     config: Config | None
     """None where the row describes no layout. It has not been through jaxtrain's layout checks."""
     status: str
@@ -39,19 +39,19 @@ class Run:
 
 
 @dataclasses.dataclass(frozen=True)
-class Runs:
+class MeasuredRuns:
     sheet: Sheet
-    runs: tuple[Run, ...]
+    runs: tuple[MeasuredRun, ...]
 
-    def __iter__(self) -> Iterator[Run]:
+    def __iter__(self) -> Iterator[MeasuredRun]:
         return iter(self.runs)
 
     def __len__(self) -> int:
         return len(self.runs)
 
-    def where(self, keep: Callable[..., bool]) -> "Runs":
+    def where(self, keep: Callable[..., bool]) -> "MeasuredRuns":
         """The runs for which `keep(run)` is true."""
-        return Runs(self.sheet, tuple(filter(keep, self.runs)))
+        return MeasuredRuns(self.sheet, tuple(filter(keep, self.runs)))
 
 
 def read_table(path: str | Path, encoding: str = UTF8) -> Sheet:
@@ -66,7 +66,7 @@ def read_table(path: str | Path, encoding: str = UTF8) -> Sheet:
     return sheet
 
 
-def read_runs(path: str | Path, encoding: str = UTF8) -> Runs:
+def read_runs(path: str | Path, encoding: str = UTF8) -> MeasuredRuns:
     """Each row with its config: `model` names a preset, and any `section.key` column overrides it."""
     sheet = read_table(path, encoding)
     if missing := [column for column in REQUIRED_COLUMNS if column not in sheet.columns]:
@@ -77,10 +77,10 @@ def read_runs(path: str | Path, encoding: str = UTF8) -> Runs:
     if not sheet.rows:
         raise InputError(f"{path}: a header but no runs. Add a line for each run.")
     bases: dict[tuple[str, ...], Config] = {}
-    return Runs(sheet, tuple(_read_run(sheet, row, bases) for row in sheet.rows))
+    return MeasuredRuns(sheet, tuple(_read_run(sheet, row, bases) for row in sheet.rows))
 
 
-def _read_run(sheet: Sheet, row: Row, bases: dict[tuple[str, ...], Config]) -> Run:
+def _read_run(sheet: Sheet, row: SheetRow, bases: dict[tuple[str, ...], Config]) -> MeasuredRun:
     speed, peak = (sheet.number(row, column) for column in MEASURED_COLUMNS)
     for column, value in zip(MEASURED_COLUMNS, (speed, peak), strict=True):
         if value is not None and value < 0:
@@ -95,10 +95,10 @@ def _read_run(sheet: Sheet, row: Row, bases: dict[tuple[str, ...], Config]) -> R
             raise
         config = None
     nodes = _count(sheet, row, "nodes") if config else None
-    return Run(row, config, status, row.cells.get("network", ""), nodes, speed or None, peak or None)
+    return MeasuredRun(row, config, status, row.cells.get("network", ""), nodes, speed or None, peak or None)
 
 
-def _count(sheet: Sheet, row: Row, column: str) -> int | None:
+def _count(sheet: Sheet, row: SheetRow, column: str) -> int | None:
     value, least = sheet.number(row, column), 0 if column == "zero" else 1
     if value is not None and (value != int(value) or not least <= value <= LARGEST_COUNT):
         raise sheet.error(row, f"{column} is {value:g}. A whole number from {least} to {LARGEST_COUNT:,} would work.")
@@ -107,7 +107,7 @@ def _count(sheet: Sheet, row: Row, column: str) -> int | None:
     return None if value is None else int(value)
 
 
-def _config(sheet: Sheet, row: Row, bases: dict[tuple[str, ...], Config]) -> Config:
+def _config(sheet: Sheet, row: SheetRow, bases: dict[tuple[str, ...], Config]) -> Config:
     counts = {column: _count(sheet, row, column) for column in COUNT_COLUMNS}
     mesh = MeshShape(auto=False, **{axis: counts[axis] or 1 for axis in AXES})
     if counts["gpus"] not in (None, mesh.devices):

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.A
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{groups} '’]\d{{3}})+") for mark, groups in (".,", ",.")}
 
 
-class Row(NamedTuple):
+class SheetRow(NamedTuple):
     line: int
     cells: dict[str, str]
 
@@ -34,9 +34,9 @@ class Sheet:
 
     path: str
     columns: tuple[str, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[SheetRow, ...]
 
-    def number(self, row: Row, column: str) -> float | None:
+    def number(self, row: SheetRow, column: str) -> float | None:
         """None for an empty cell or a missing column."""
         text = row.cells.get(column, "")
         if text.lower() in EMPTY:
@@ -45,7 +45,7 @@ class Sheet:
             raise self.error(row, f"{column} is {text[:40]!r}, which is not a number such as 4096 or 18.5.")
         return float(text)
 
-    def error(self, row: Row, problem: str) -> InputError:
+    def error(self, row: SheetRow, problem: str) -> InputError:
         return InputError(f"{self.path}, line {row.line}: {problem}")
 
 
@@ -78,7 +78,7 @@ def read_sheet(
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
         pairs = itertools.zip_longest(names, cells, fillvalue="")
-        rows.append(Row(line, {name: _unguard(cell) for name, cell in pairs if name}))
+        rows.append(SheetRow(line, {name: _unguard(cell) for name, cell in pairs if name}))
     sheet = Sheet(str(path), tuple(name for name in names if name), tuple(rows))
     _normalise_numbers(sheet, [name for name in sheet.columns if name not in text_columns], expected, delimiter)
     return sheet

@@ -13,7 +13,7 @@ from jaxtrain.parallel.traced.layer_costs import USUAL_LENGTH, LayerCosts, trace
 
 
 class Figures(NamedTuple):
-    """The first axes are the leaves of `Costs`, and of `Product`."""
+    """A traced layer's costs as arrays. A figure is a leaf of `Costs`, or of `Product`."""
 
     costs: np.ndarray
     """[figure, kind of recomputation]"""
@@ -22,7 +22,7 @@ class Figures(NamedTuple):
 
 
 class Traces(NamedTuple):
-    """Of one group of layers, in one precision and on rows of one length."""
+    """Traces one group's layer, in one precision and on rows of one length."""
 
     blueprint: Blueprint
     group: Group
@@ -34,7 +34,7 @@ class Traces(NamedTuple):
         return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8, self.length)
 
     def can_have(self, tp: int) -> bool:
-        """Whether it can be traced at a size of `tp` that no layout of the search may have."""
+        """Whether the layer can be traced at this size of `tp`, which no layout of the search need have."""
         part = mixing.ModelPart(self.blueprint, self.group, self.length)
         return not mixing.across_tokens(part) and not mixing.under_tp(part, tp, 1)
 
@@ -49,10 +49,10 @@ def traced_figures(traces: Traces, tp: int) -> Figures:
 
 @functools.lru_cache(maxsize=1024)
 def derived_figures(traces: Traces, tp: int) -> Figures:
-    """The same from at most three traces, and one more for `tp=1`, which has no collectives.
+    """Interpolates `traced_figures` from at most three sizes of `tp`. `tp=1` has no collectives, so it is traced.
 
-    On a rank, each array is whole, or split over `tp`, or split over the key/value heads. So is every cost. Only the
-    offloadable share is approximate, since a size decides what it includes.
+    On a rank, each array is whole, split over `tp`, or split over the key/value heads, so every cost is a sum of
+    three such terms. Only `offloadable` is approximate, since an activation's size decides whether it is offloaded.
     """
     model = traces.blueprint.model
     anchors = _anchors(traces.blueprint)
@@ -69,7 +69,7 @@ def _shares(sizes: list[int], kv_heads: int) -> np.ndarray:
 
 
 def _anchors(blueprint: Blueprint) -> list[int]:
-    """The least `tp` above 1, and those on either side of the point where the key/value heads stop being split."""
+    """The sizes of `tp` to trace: the least above 1, and those just below and above the number of key/value heads."""
     model = blueprint.model
     common = int(np.gcd.reduce([model.heads, *(size for *_, size in axes_split_by_tp(blueprint))]))
     sizes = [tp for tp in range(2, common + 1) if common % tp == 0]

@@ -6,8 +6,8 @@ from jaxtrain.parallel.costing.layouts import Values
 from jaxtrain.planner.hardware.kernel_rates import H100_NODE_GBPS, KernelRates
 from jaxtrain.planner.hardware.profiles import Cluster
 
-# From XLA's table of collectives timed among the H100s of one node: the GB/s at which the larger side passes, when
-# it holds 1 MiB, 4 MiB and so on to 4 GiB. The rows are for 2, 4 and 8 GPUs.
+# From XLA's table of collectives timed among the H100s of one node: GB/s of the whole buffer, for buffers
+# of 1 MiB, 4 MiB and so on to 4 GiB. The rows are for 2, 4 and 8 GPUs.
 SMALLEST_BYTES, GROUPS = 2**20, (2, 4, 8)
 H100_GBPS = {
     "all_gather": [
@@ -32,7 +32,7 @@ H100_GBPS = {
     ],
     "send": [(30, 58, 71, 77, 250, 290, 292)] * 3,
 }
-# NCCL's own model of a ring: what it takes to start, before its hops.
+# A ring's fixed latency in NCCL's own model. Its hops come on top.
 RING_START_US = 14
 _USUAL_ALL_TO_ALL_SHARE = KernelRates().all_to_all_share
 
@@ -40,7 +40,7 @@ _USUAL_ALL_TO_ALL_SHARE = KernelRates().all_to_all_share
 def collective_seconds(
     cluster: Cluster, kind: str, size: Values, ranks: Values, local: Values, arrays: Values = 1
 ) -> Values:
-    """Of `size` bytes on its larger side, among `ranks` of which `local` share a node. `kind` is in `H100_GBPS`.
+    """For a whole buffer of `size` bytes, among `ranks` of which `local` share a node. `kind` is in `H100_GBPS`.
 
     XLA may have combined several `arrays` into one collective.
     """
@@ -57,20 +57,20 @@ def collective_seconds(
         leaving = size if kind == "send" else size * (ranks - local) / ranks
         across = np.maximum(leaving / port, on_wire / peak) + kernels.cross_collective_us * 1e-6
     else:
-        # Each member on a node has a port of its own, and NCCL runs a ring through each.
+        # Each rank on a node has its own network port, and NCCL runs a ring through each.
         across = on_wire / np.minimum(peak, local * port) + _ring_latency(kernels, kind, ranks, local, arrays)
     return np.where(crosses, across, inside)
 
 
 def ragged_seconds(cluster: Cluster, size: Values, updates: Values) -> Values:
-    """Of XLA's own kernel inside a node, which gives each of its `updates` one block of threads."""
+    """A ragged all-to-all inside a node. XLA's kernel gives each of its `updates` one block of threads."""
     kernels = cluster.kernel_rates
     gbps = np.minimum(updates * kernels.ragged_update_gbps, kernels.ragged_share * cluster.network.node_gbps)
     return size / (gbps * 1e9) + kernels.node_collective_us * 1e-6
 
 
 def _wire_share(kind: str, ranks: Values) -> Values:
-    """Of the larger side, what one rank sends."""
+    """The share of the whole buffer that one rank sends."""
     return 1 if kind == "send" else (2 if kind == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
@@ -80,7 +80,7 @@ _WIRE_BYTES_PER_S = {
 
 
 def _h100_bytes_per_s(kind: str, size: Values, ranks: Values) -> Values:
-    """Between the table's sizes, a straight line on their logarithm."""
+    """Interpolates the table, linearly in the logarithm of the size."""
     table, row = _WIRE_BYTES_PER_S[kind], np.searchsorted(GROUPS[:-1], ranks)
     place = np.minimum(np.log2(np.maximum(size / SMALLEST_BYTES, 1)) / 2, table.shape[1] - 1.000001)
     below = np.asarray(place, int)
@@ -88,7 +88,7 @@ def _h100_bytes_per_s(kind: str, size: Values, ranks: Values) -> Values:
 
 
 def _ring_latency(kernels: KernelRates, kind: str, ranks: Values, local: Values, arrays: Values) -> Values:
-    """As in NCCL's model, each array goes round a ring by itself, and a tree passes them all at once."""
+    """As in NCCL's model, a ring pays its latency once for each array, and a tree once for all of them."""
     nodes = ranks / local
     hops = (ranks - nodes) * kernels.node_hop_us + (nodes - 1) * kernels.cross_hop_us
     if kind == "all_reduce":  # NCCL takes a tree where a ring's hops would cost more.

@@ -25,9 +25,9 @@ class KernelRates(Section):
     multiprocessors: Size = 132
     """A matmul with too few tiles to keep them all busy runs slower."""
     fp8_speed_up: Positive = 1.75
-    """Of FP8 matmuls over bf16 ones."""
+    """The speed of FP8 matmuls over that of bf16 ones."""
     fp8_gradient_share: Annotated[Positive, Field(le=1)] = 0.87
-    """Of that speed, for backward's FP8 matmuls, which move their sums to fp32 as they go."""
+    """The share of that speed that backward's FP8 matmuls reach. They accumulate in fp32."""
     exact_matmul_tflops: Positive = 45
     """fp32 matmuls that may not round to TF32, such as a router's."""
     grouped_matmul_tflops: Positive = 470
@@ -44,32 +44,32 @@ class KernelRates(Section):
     pallas_forward_128_tflops: Positive = 393
     pallas_backward_128_tflops: Positive = 304
     memory_gbps: Positive = 2800
-    """What every other kernel reads and writes."""
+    """The memory bandwidth that all other kernels reach."""
     kernel_us: NonNegative = 2.5
-    """Added to each kernel."""
+    """The time to launch a kernel."""
     hidden_copy_share: Fraction = 0.5
-    """Of a copy within the GPU that runs beside a matmul."""
+    """The share of a copy within the GPU that a matmul beside it hides."""
     host_sync_us: NonNegative = 25
-    """For the host to read a loop's condition."""
+    """The time for the host to read a loop's condition from the GPU."""
     host_gbps: Positive = 50
-    """To the host's memory, and as much again from it."""
+    """The bandwidth between the GPU and the host's memory, in each direction."""
     node_collective_us: NonNegative = 20
     """The least that a collective takes inside a node."""
     cross_collective_us: NonNegative = 60
     """The least latency of one that crosses nodes."""
     node_hop_us: NonNegative = 1.9
-    """In a ring that crosses nodes: each hop inside a node, and each between two."""
+    """The latency of a hop inside a node, and of one between nodes, in a ring that crosses nodes."""
     cross_hop_us: NonNegative = 4.0
     all_to_all_share: Annotated[Positive, Field(le=1)] = 0.96
-    """Of `network.node_gbps`, for a large all-to-all of fixed size."""
+    """The share of `network.node_gbps` that a large all-to-all of fixed size reaches."""
     ragged_share: Annotated[Positive, Field(le=1)] = 0.45
     """The same for a ragged one with enough updates, each of which moves at most `ragged_update_gbps`."""
     ragged_update_gbps: Positive = 1.1
     hidden_all_to_all_share: Fraction = 0.69
-    """The most of an all-to-all that compute beside it hides; and of a ragged one."""
+    """The largest share of an all-to-all, and of a ragged one, that can overlap with compute."""
     hidden_ragged_share: Fraction = 0.165
     overlap_slowdown: Fraction = 0.189
-    """Compute lost, for each second of a collective that runs beside it."""
+    """The seconds of compute that are lost for each second of a collective that overlaps with it."""
 
     def memory_seconds(self, moved_bytes: Any) -> Any:
         return moved_bytes / (self.memory_gbps * 1e9)
@@ -90,7 +90,7 @@ class KernelRates(Section):
         return self.model_dump(exclude_unset=True)
 
     def scaled(self, factors: Mapping[str, float]) -> dict[str, float]:
-        """The rates that follow each of `FOLLOWERS`, times its factor."""
+        """For each key of `FOLLOWERS` in `factors`, its rates times that factor."""
         return {name: getattr(self, name) * factor for key, factor in factors.items() for name in FOLLOWERS[key]}
 
 

@@ -69,7 +69,7 @@ class Efficiency(Section):
     memory: Share = 0.75
     """Of `gpu.memory_gbps`."""
     overlap: Annotated[NonNegative, Field(le=1)] = 0.8
-    """The share of the compute beside a transfer that can hide it."""
+    """The share of the compute's time that communication can overlap with."""
 
 
 class Nanotron(Section):
@@ -161,7 +161,7 @@ class Cluster(Section):
 
     @property
     def usable_bytes(self) -> float:
-        """What a step may fill of that."""
+        """How much of that pool a step may fill."""
         return (1 - HEADROOM) * self.pool_bytes
 
     @property

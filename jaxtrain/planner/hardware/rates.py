@@ -7,7 +7,7 @@ from jaxtrain.parallel.costing.layouts import FP32, Values
 from jaxtrain.planner.hardware.kernel_rates import KernelRates
 from jaxtrain.planner.hardware.profiles import Cluster
 
-# A ring sends in slices, so its hops' latency partly passes while other slices travel.
+# A ring sends a buffer in slices, so its latency partly overlaps with its transfer.
 RING_SHARPNESS = 1.3
 # cuBLAS's tiles, and the share of the best speed that each reaches.
 TILES = {
@@ -22,7 +22,7 @@ TILES = {
 # The profile's rate is that of large matmuls, whose last wave of tiles leaves this share of the cores busy on average.
 USUAL_FILL = 0.97
 # cuDNN's causal attention by the length of a row, over its rate at 8,192. From 2,048 up, these are NVIDIA's timings
-# on an H200. Below, they carry on the fixed cost for each query that those show.
+# on an H200. Shorter rows are extrapolated from those timings' fixed cost for each query.
 ROW_LENGTHS = 128, 512, 1024, 2048, 4096, 8192, 16384, 32768
 FORWARD_SHARES = 0.13, 0.38, 0.57, 0.75, 0.92, 1, 1, 0.95
 BACKWARD_SHARES = 0.09, 0.3, 0.48, 0.68, 0.88, 1, 0.99, 0.98
@@ -95,7 +95,7 @@ def attention_tflops(kernels: KernelRates, kernel: str, forward: bool, head_dim:
 
 
 def grouped_share(rows_a_group: Values, k: Values, n: Values, turned: Values) -> Values:
-    """Of `grouped_matmul_tflops`, for [rows, k] × [k, n]. An input's gradient reads the matrices `turned`."""
+    """The share of `grouped_matmul_tflops` that [rows, k] × [k, n] reaches. `turned` matrices are read transposed."""
     rows = rows_a_group / (rows_a_group + np.where(turned, HALF_RATE_ROWS_TURNED, HALF_RATE_ROWS))
     return rows * k / (k + HALF_RATE_DEPTH) * np.where(n % 128 == 0, 1, TILES[64, 128])
 
@@ -118,7 +118,7 @@ def send_seconds(cluster: Cluster, size: Values, crosses: Values) -> Values:
 
 
 def stall_seconds(cluster: Cluster, gpus: Values) -> Values:
-    """Per collective and further rank."""
+    """The wait on a congested network, for each collective and each rank beyond the first."""
     return (gpus > cluster.gpus_per_node) * cluster.network.stall_us * 1e-6
 
 

@@ -12,7 +12,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.parallel.traced import flops
-from jaxtrain.planner.calibration.spreadsheet import Row as SheetRow
+from jaxtrain.planner.calibration.spreadsheet import SheetRow as SheetRow
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.viz.picture import Rows
 
