@@ -53,7 +53,7 @@ def command_parser(name: str, description: str | None, **options: Any) -> argpar
         action="append",
         default=[],
         metavar="MODULE_OR_FILE",
-        help="import your own code first, so that it can register a model family; may be repeated",
+        help="import your own code first, so that it can register a model family or an objective; may be repeated",
     )
     return parser
 

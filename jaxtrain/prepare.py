@@ -31,7 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--encoding", default="utf-8", help="of files with no byte-order mark, such as windows-1252 (default: utf-8)")
     add("--chat-template", metavar="T", help="a Jinja file, another tokenizer's folder or name, or plain")
     add("--bad-rows", choices=["error", "skip"], default="error", help="stop at a bad row, or list it and go on")
-    add("--objective", choices=["next_token", "dpo"], help="dpo reads preference pairs (default: as the first row)")
+    add(
+        "--objective",
+        metavar="NAME",
+        help="read the documents or the pairs that it trains on (default: as the first row)",
+    )
     add("--overwrite", action="store_true", help="replace the store in DIR")
     add("--json", action="store_true", help="print the summary as JSON")
     args = parser.parse_intermixed_args(argv)
@@ -56,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps(made, indent=2))
         return 0
     settings = [f"data.train={made['store']}", f"model.vocab={made['vocab']}"]
-    settings += ["train.objective=dpo"] * (made["objective"] == "dpo")
+    objective = args.objective or made["objective"]
+    settings += [f"train.objective={objective}"] * (objective != "next_token")
     settings += [f"data.accept_dropped={','.join(made['dropped'])}"] * bool(made["dropped"])
     lead = "A run refuses to lose those parts. Mend that, or accept it with" if made["dropped"] else "Train with"
     print(

@@ -130,11 +130,14 @@ def optimizer_mismatch(checkpoint: Checkpoint, own_code: dict[str, Any], untrain
 
 
 def check_own_code(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: Collection[str]) -> list[str]:
-    """Refuses a resume that lacks the user's optimizer or loss, and returns a warning for each that has changed."""
+    """Refuses a resume that lacks the user's code, and returns a warning for each part of it that has changed."""
     before, run = checkpoint.own_code, checkpoint.store.home
     cause, branch = optimizer_mismatch(checkpoint, own_code, untrained), " checkpoint.load_optimizer=false"
     if not cause and "loss" in before and "loss" not in own_code:
         cause, branch = "it was trained with a script's own loss, and now none is given to train() as loss=", ""
+    if not cause and "objective" in before and "objective" not in own_code:
+        name, file = checkpoint.config.train.objective, before["objective"]["import"]
+        cause, branch = f"it was trained with your own train.objective={name}, which needs --import {file}", ""
     if cause:
         raise InputError(
             f"{run} holds a run at step {checkpoint.step} that this one cannot resume: {cause}. Start it as before, or "
@@ -143,7 +146,7 @@ def check_own_code(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: 
     return [
         f"warning: the {part} is not the one that trained step {checkpoint.step}, or JAX traces it differently now. "
         f"It applies from step {checkpoint.step + 1}."
-        for part in ("optimizer", "loss")
+        for part in ("optimizer", "loss", "objective")
         if before.get(part) != own_code.get(part)
     ]
 

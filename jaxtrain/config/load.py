@@ -17,12 +17,14 @@ from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.huggingface import architectures
+from jaxtrain.objectives.objective import USUAL, RowKind
+from jaxtrain.objectives.registry import all_objectives, find_objective, is_taken, objective_of
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, ModelConfig
 from jaxtrain.settings.run import Config
-from jaxtrain.settings.section import Settings, Size
-from jaxtrain.settings.training import LENGTH_KEYS
+from jaxtrain.settings.section import Section, Settings, Size, Unread
+from jaxtrain.settings.training import LENGTH_KEYS, TrainConfig
 
 SECTIONS = tuple(name for name in Config.model_fields if name not in ("version", "mesh"))
 
@@ -39,6 +41,7 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
     config = with_token_defaults(config, settings)
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
     check_nothing_is_ignored(config.model, given, config.data.seq_len)
+    objective_of(config)
     return config.with_unset(_keys_of(type(config)) - set(_dotted_keys(settings)))
 
 
@@ -67,8 +70,18 @@ def with_values(config: Config, values: Settings) -> Config:
 
 
 def read_saved_config(source: str | Path | Settings) -> Config:
-    """A config as a run saved it. It is complete, so its preset and `init_from` are not consulted."""
-    return _validate(source if isinstance(source, dict) else read_yaml(source))
+    """A config as a run saved it. It is complete, so its preset, `init_from` and objective are not consulted."""
+    return _validate(source if isinstance(source, dict) else read_yaml(source), is_saved=True)
+
+
+def with_usual_objective(config: Config, rows: RowKind) -> Config:
+    """With the built-in objective for those rows, at its defaults, in place of its own."""
+    keys = {"z_loss", *(key for kind in all_objectives().values() for key in kind.train_keys)}
+    usual = _config_class(type(config.model)).model_construct(
+        **{key: getattr(config, key) for key in Config.model_fields}
+    )
+    train = TrainConfig().model_dump(include=keys) | {"objective": USUAL[rows]}
+    return usual.with_unset(config.unset).replace(train=train)
 
 
 def to_yaml(config: Config) -> str:
@@ -121,7 +134,7 @@ def _merge(base: Settings, changes: Settings) -> Settings:
 
 
 def _override(base: Settings, layer: Settings) -> Settings:
-    """Merges, letting a later choice of model or run length displace an earlier one."""
+    """Merges, letting a later choice of model, objective or run length displace an earlier one."""
     for name in SECTIONS:
         if not isinstance(layer.get(name, {}), dict):
             raise InputError(f"{name} is a section, not a value. Set its keys, as in {name}.KEY=VALUE.")
@@ -129,6 +142,9 @@ def _override(base: Settings, layer: Settings) -> Settings:
     earlier = base.get("model", {})
     if any(model.get(key) and model[key] != earlier.get(key) for key in ("preset", "init_from")):
         base["model"] = {}
+    before = _objective_in(base)
+    if layer.get("train", {}).get("objective", before) != before and not is_taken(before):
+        base.pop(before, None)
     if any(layer.get("train", {}).get(key) is not None for key in LENGTH_KEYS):
         base["train"] = {key: value for key, value in base.get("train", {}).items() if key not in LENGTH_KEYS}
     return _merge(base, layer)
@@ -191,15 +207,34 @@ def _check_same_architecture(imported: ModelConfig, wanted: ModelConfig) -> None
 
 
 @functools.cache
-def _config_class(model: type[ModelConfig]) -> type[Config]:
-    """`Config`, with a family's own keys in its `model` section."""
-    return Config if model is ModelConfig else create_model("Config", __base__=Config, model=(model, ...))
+def _config_class(model: type[ModelConfig], **objective: type[Section]) -> type[Config]:
+    """`Config`, with a family's own keys in its `model` section, and with the objective's section if it has one."""
+    sections: dict[str, Any] = {name: (section, ...) for name, section in {"model": model, **objective}.items()}
+    return create_model("Config", __base__=Config, **sections) if objective or model is not ModelConfig else Config
 
 
-def _validate(settings: Settings) -> Config:
+def _objective_in(settings: Settings) -> str:
+    train = settings.get("train")
+    return str((train if isinstance(train, dict) else {}).get("objective", USUAL["documents"]))
+
+
+def _objective_section(settings: Settings, is_saved: bool) -> dict[str, type[Section]]:
+    """A saved one is only carried along, so that a checkpoint opens without the code of its objective."""
+    name = _objective_in(settings)
+    if is_saved:
+        return {name: Unread} if name in settings and not is_taken(name) else {}
+    for other, kind in all_objectives().items():
+        if kind.settings and other in settings and other != name:
+            raise InputError(f"the keys of {other} have no effect without train.objective={other}.")
+    return {name: section} if (section := find_objective(name).settings) else {}
+
+
+def _validate(settings: Settings, is_saved: bool = False) -> Config:
     model = settings.get("model")
     family = find_family(model.get("family", "llama") if isinstance(model, dict) else "llama")
+    sections = _objective_section(settings, is_saved)
+    kind = _config_class(family.settings, **sections)
     try:
-        return _config_class(family.settings).model_validate(settings)
+        return kind.model_validate(settings | {name: settings.get(name) or {} for name in sections})
     except ValidationError as error:
-        raise InputError(describe(error, _config_class(family.settings))) from None
+        raise InputError(describe(error, kind)) from None

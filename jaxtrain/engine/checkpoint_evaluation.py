@@ -8,13 +8,14 @@ from typing import Any
 from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint, to_stderr
 from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.config import Config, MeshShape, load_config
-from jaxtrain.config.load import stated_keys
+from jaxtrain.config.load import stated_keys, with_usual_objective
+from jaxtrain.data.loader.sources import rows_in
 from jaxtrain.engine import devices
 from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
 from jaxtrain.job import backend
 from jaxtrain.job.launchers import Process, find_process
-from jaxtrain.settings.training import DEFAULT_DPO_BETA
+from jaxtrain.objectives.registry import rows_for
 from jaxtrain.text import Notify
 
 # What has a bearing on an evaluation: keys, and whole sections.
@@ -80,7 +81,7 @@ def _evaluate_published(
 def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
     """`load` gives the weights for a `StepProgram`."""
     from jaxtrain.engine.running.settling import settle_evaluation
-    from jaxtrain.step.evaluation import evaluate_sources
+    from jaxtrain.step.evaluation import evaluate_sources, scores_of
     from jaxtrain.step.program import StepProgram
 
     config, held_out = settle_evaluation(config, may_grow, notify)
@@ -91,15 +92,17 @@ def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], An
     for notice in program.notices:
         notify(notice)
     sources = evaluate_sources(program, load(program), held_out)
-    tokens = sum(source["tokens"] for source in sources.values())
-    loss = math.fsum(source["loss"] * source["tokens"] for source in sources.values()) / tokens
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    return {"step": step, "loss": loss, "perplexity": perplexity, "tokens": tokens, "sources": sources}
+    summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
+    return {"step": step, **scores_of(summed, sum(source["tokens"] for source in sources.values())), "sources": sources}
 
 
 def _config_for(checkpoint: Checkpoint, settings: Sequence[Any], mesh: str | None) -> Config:
     """The run's settings less its layout, which suited another machine. ZeRO-3 needs the least memory."""
-    saved = checkpoint.config.model_dump(mode="json", exclude={"mesh", "parallel", "cluster"})
+    # Held-out loss is the cross-entropy, so it needs only the kind of rows, and not the code of the user's objective.
+    rows = checkpoint.own_code.get("objective", {}).get("rows") or rows_for(checkpoint.config.train.objective)
+    saved = with_usual_objective(checkpoint.config, rows).model_dump(
+        mode="json", exclude={"mesh", "parallel", "cluster"}
+    )
     saved["model"] |= {"preset": None, "init_from": None}
     saved["checkpoint"] = {"load": str(checkpoint.folder)}  # YaRN then stretches this run's context.
     saved["lora"] |= {"init_from": None}
@@ -113,26 +116,18 @@ def _config_for(checkpoint: Checkpoint, settings: Sequence[Any], mesh: str | Non
 def _checked(base: Config, config: Config) -> Config:
     changes = changes_between(base, config)
     for key in changes:
-        if key not in SETTINGS and key.partition(".")[0] not in SETTINGS:
+        if key not in SETTINGS and key.partition(".")[0] not in (*SETTINGS, config.train.objective):
             raise InputError(f"{key} cannot be set for an evaluation. These can: {', '.join(SETTINGS)}.")
     if "data.eval" in changes:
         config = config.replace(data={"holdout": 0})  # The training data may not be here any more.
     if not config.data.evaluates:
         raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl.")
     if "data.eval" in changes and "train.objective" not in changes:
-        config = _with_objective_of_data(config)
+        # Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on.
+        config = with_usual_objective(config, rows_in(config.data.eval_sources, config))
     if "train.global_batch" not in changes:
         config = config.replace(train={"global_batch": _rows_that_fit(config, config.mesh)})
     return config
-
-
-def _with_objective_of_data(config: Config) -> Config:
-    """Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on."""
-    from jaxtrain.data.loader.sources import objective_of
-
-    if (objective := objective_of(config.data.eval_sources, config)) == config.train.objective:
-        return config
-    return config.replace(train={"objective": objective, "dpo_beta": DEFAULT_DPO_BETA, "z_loss": 0})
 
 
 def _rows_that_fit(config: Config, mesh: MeshShape) -> int:

@@ -13,7 +13,7 @@ from jaxtrain.families.registry import blueprint_of
 from jaxtrain.job import xla
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.parallel.layout import Layout, Split
-from jaxtrain.step.own_loss import TokenLoss
+from jaxtrain.step.losses import OwnLoss
 from jaxtrain.step.own_optimizer import MakeOptimizer
 from jaxtrain.step.program import StepProgram
 from jaxtrain.text import amount, size, table
@@ -105,7 +105,7 @@ class Explanation:
 
 
 def explain(
-    config: Config, target: str | None = None, *, optimizer: MakeOptimizer | None = None, loss: TokenLoss | None = None
+    config: Config, target: str | None = None, *, optimizer: MakeOptimizer | None = None, loss: OwnLoss | None = None
 ) -> Explanation:
     """For a resolved config, on simulated devices, whatever hardware this machine has."""
     program = StepProgram(config, devices.simulate(config.mesh.devices), Lineup(), optimizer=optimizer, loss=loss)

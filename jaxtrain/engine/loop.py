@@ -17,7 +17,7 @@ from jaxtrain.monitoring import console, dashboards
 from jaxtrain.monitoring.summary import Summary
 
 if TYPE_CHECKING:
-    from jaxtrain.step.own_loss import TokenLoss
+    from jaxtrain.step.losses import OwnLoss
     from jaxtrain.step.own_optimizer import MakeOptimizer
 
 
@@ -30,7 +30,7 @@ def train(
     quiet: bool = False,
     *,
     optimizer: "MakeOptimizer | None" = None,
-    loss: "TokenLoss | None" = None,
+    loss: "OwnLoss | None" = None,
     callbacks: Iterable[Callback] | None = None,
 ) -> Summary:
     """Trains into `out`, or resumes from it. In a job of several processes, each makes this same call.

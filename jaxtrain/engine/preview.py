@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.objectives.registry import takes_pairs
 
 if TYPE_CHECKING:
     from jaxtrain.data import Tokenizer, TrainingData
@@ -81,7 +82,10 @@ def preview(config: Config, rows: int = DEFAULT_ROWS) -> Preview:
     data, held_out = open_training_data(config, sources), open_eval_data(config, sources)
     summary += [f"tokenizer: {data.tokenizer.name}", *data.summary(data.total_steps())]
     summary += [f"{name} (held out): {note}" for name, source in held_out.items() for note in source.notes]
-    return Preview(summary, [_row(arrays, data.tokenizer) for arrays in itertools.islice(_rows_of(data), rows)])
+    return Preview(
+        summary,
+        [_row(arrays, data.tokenizer, takes_pairs(config)) for arrays in itertools.islice(_rows_of(data), rows)],
+    )
 
 
 def _rows_of(data: "TrainingData") -> Iterator[dict[str, Any]]:
@@ -93,7 +97,7 @@ def _rows_of(data: "TrainingData") -> Iterator[dict[str, Any]]:
         position = plan.next_position
 
 
-def _row(arrays: dict[str, Any], tokenizer: "Tokenizer") -> Row:
+def _row(arrays: dict[str, Any], tokenizer: "Tokenizer", are_pairs: bool) -> Row:
     documents = []
     columns = zip(arrays["segments"], arrays["inputs"], arrays["targets"], strict=True)
     for segment, group in itertools.groupby((column for column in columns if column[0]), key=lambda column: column[0]):
@@ -102,7 +106,7 @@ def _row(arrays: dict[str, Any], tokenizer: "Tokenizer") -> Row:
         ids = [*inputs, *targets[-1:] * (targets[-1] >= 0)]
         has_loss = [False, *(target >= 0 for target in targets)][: len(ids)]
         side = "chosen" if segment % 2 else "rejected"
-        title = f"pair {(segment + 1) // 2}, {side}" if "row_ids" in arrays else f"document {segment}"
+        title = f"pair {(segment + 1) // 2}, {side}" if are_pairs else f"document {segment}"
         documents.append(Document(title, ids, has_loss, _pieces(ids, has_loss, tokenizer)))
     return Row(documents, arrays["segments"].count(0))
 

@@ -18,8 +18,8 @@ from jaxtrain.engine.verifying.culprits import Culprit, origin_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.job import coordination
-from jaxtrain.parallel.placement import ReadRows
-from jaxtrain.step.own_loss import TokenLoss
+from jaxtrain.objectives.objective import ReadRows
+from jaxtrain.step.losses import OwnLoss
 from jaxtrain.step.own_optimizer import MakeOptimizer
 from jaxtrain.step.program import StepProgram
 
@@ -179,7 +179,7 @@ def verify(
     devices: Sequence[Any] | None = None,
     *,
     optimizer: MakeOptimizer | None = None,
-    loss: TokenLoss | None = None,
+    loss: OwnLoss | None = None,
     memory_gib: float | None = None,
     notify: Callable[[str], None] = lambda message: None,
 ) -> Verification:
@@ -189,6 +189,7 @@ def verify(
     """
     from jaxtrain.checkpoints.importing import import_weights
     from jaxtrain.data import open_training_data
+    from jaxtrain.engine.running.preparing import prepared_alone
     from jaxtrain.engine.verifying.shrinking import differences
 
     # Only these kernels have an fp32 form.
@@ -198,6 +199,7 @@ def verify(
     config = fitted(whole, memory_gib, updates=optimizer is not None)
     data = open_training_data(config.replace(data={"skip_steps": None}))
     batch = data.plan(1, data.start())
+    read: ReadRows = batch.read
     answers: list[Answer] = []
     updates = []
     notify_once = functools.cache(notify)
@@ -208,7 +210,8 @@ def verify(
 
     for settings, where in ((config, devices), (on_one_device(config), jax.local_devices()[:1])):
         program, weights = start(settings, where)
-        answers.append(answer(program, weights, batch.read, batch.rows))
+        read = read if answers else prepared_alone(program, weights, read, batch.rows)
+        answers.append(answer(program, weights, read, batch.rows))
         if optimizer is not None:
             # The same gradients for both: an optimizer that takes signs would blow up the rounding of tiny ones.
             given = {name: program.placement.from_portable(name, x) for name, x in answers[0].gradients.items()}
@@ -231,7 +234,7 @@ def verify(
         if len(where := jax.local_devices()[: settings.mesh.devices]) < settings.mesh.devices:
             return None
         notify(f"They differ. Trying {mesh} alone.")
-        return compare(mesh, answer(*start(settings, where), batch.read, batch.rows), answers[1]).ok
+        return compare(mesh, answer(*start(settings, where), read, batch.rows), answers[1]).ok
 
     culprit = None
     if not verification.ok:

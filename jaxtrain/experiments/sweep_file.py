@@ -18,6 +18,7 @@ from jaxtrain.config import Config, MeshShape, load_config, resolve
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import read_yaml, yaml_events
+from jaxtrain.objectives.registry import all_objectives
 from jaxtrain.settings import versions
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.settings.messages import describe, fields_of
@@ -144,8 +145,14 @@ def _combinations(file: SweepFile) -> list[Settings]:
 def _dotted(settings: Settings) -> Settings:
     """Opens sections, so that `train: {steps: 20}` and `train.steps: 20` are the same."""
     flat: Settings = {}
+    keys = KEYS.union(
+        key
+        for name, kind in all_objectives().items()
+        if kind.settings
+        for key, _ in fields_of(kind.settings, f"{name}.")
+    )
     for name, value in settings.items():
-        is_section = any(key.startswith(f"{name}.") for key in KEYS) and "." not in str(name)
+        is_section = any(key.startswith(f"{name}.") for key in keys) and "." not in str(name)
         if is_section and isinstance(value, dict | None):
             flat |= {f"{name}.{key}": inner for key, inner in (value or {}).items()}
         elif is_section and name != "mesh":
@@ -154,9 +161,9 @@ def _dotted(settings: Settings) -> Settings:
             flat[str(name)] = value
     for key in flat:
         # A family may have model keys of its own, which only `load_config` can judge.
-        if key not in KEYS and not key.startswith("model."):
-            same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
-            hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, KEYS)
+        if key not in keys and not key.startswith("model."):
+            same_name = [known for known in keys if known.rpartition(".")[2] == key]
+            hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, keys)
             raise InputError(f"unknown key {key}. {hint}")
     return flat
 

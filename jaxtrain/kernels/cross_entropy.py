@@ -1,13 +1,13 @@
 """The output head and its loss, a chunk of tokens at a time, so that all logits never exist at once.
 
 The loss's scale is known beforehand, so each chunk's gradients are made while its logits are at hand and nothing is
-computed twice. A token's loss is any function of its target's log-probability and its log-partition, so its gradient
-with respect to the logits is always a·softmax + b·onehot.
+computed twice. A token's loss is any function of its log-partition and of the log-probabilities of a few ids, so its
+gradient with respect to the logits is always a multiple of the softmax, plus an entry at each of those ids.
 In the names, t is tokens, d the hidden width and v this device's rows of the table.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,16 +16,19 @@ from jax import Array, lax
 
 from jaxtrain.kernels.attention import MASKED
 
-# (log-probability, log-partition) → loss, each a scalar
-TokenLoss = Callable[[Array, Array], Array]
+# (the target's log-probability, the log-partition, the columns) of one token → its loss
+TokenLoss = Callable[[Array, Array, Mapping[str, Array]], Array]
 
 
-class Objective(NamedTuple):
+class Criterion(NamedTuple):
     """The gradients are those of `scale` times the sum of `token_loss` over the labelled tokens."""
 
     token_loss: TokenLoss
     scale: Array
-    """One for all tokens, or one for each."""
+    columns: Mapping[str, Array] = {}
+    """Each has one entry for each token."""
+    scored: tuple[str, ...] = ()
+    """The columns that hold ids. `token_loss` is given their log-probabilities."""
 
 
 class Replaced(NamedTuple):
@@ -56,15 +59,24 @@ def chunk_size(tokens: Any, hidden: int) -> Any:
     return -(-tokens // chunks)
 
 
-def _chunks(x_td: Array, targets_t: Array) -> tuple[Array, Array]:
+def _chunks(x_td: Array, targets_t: Array, *more: Mapping[str, Array]) -> tuple[Any, ...]:
     size = chunk_size(*x_td.shape)
-    if padding := -len(targets_t) % size:
-        x_td, targets_t = jnp.pad(x_td, ((0, padding), (0, 0))), jnp.pad(targets_t, (0, padding), constant_values=-1)
-    return x_td.reshape(-1, size, x_td.shape[1]), targets_t.reshape(-1, size)
+
+    def cut(array: Array, fill: int = 0) -> Array:
+        if padding := -len(array) % size:
+            array = jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1), constant_values=fill)
+        return array.reshape(-1, size, *array.shape[1:])
+
+    return cut(x_td), cut(targets_t, -1), *jax.tree.map(cut, more)
 
 
-def _score(x_td: Array, targets_t: Array, head: HeadSlice) -> tuple[Array, Array, Callable[[Array, Array], Array]]:
-    """Each token's log-probability and log-partition, and the map from their gradients to that of the logits."""
+def _score(
+    x_td: Array, targets_t: Array, head: HeadSlice, ids: Mapping[str, Array]
+) -> tuple[Any, Callable[..., Array]]:
+    """Each token's log-probability, its log-partition and the log-probabilities of its `ids`, which are [t, k] each.
+
+    And the map from the gradients of those three to that of the logits.
+    """
     # They are read three times, so under bf16 they are stored in it. The barrier keeps XLA from widening them first.
     stored = jnp.bfloat16 if x_td.dtype == jnp.bfloat16 else jnp.float32
     logits_tv = lax.dot_general(x_td, head.table_vd, (((1,), (1,)), ((), ())), preferred_element_type=stored)
@@ -77,49 +89,63 @@ def _score(x_td: Array, targets_t: Array, head: HeadSlice) -> tuple[Array, Array
     if cap := head.soft_cap:
         bounded_tv = jnp.tanh(logits_tv / cap)
         logits_tv, slope_tv = cap * bounded_tv, 1 - bounded_tv**2
-    rows, own = len(head.table_vd), targets_t - head.first_id
-    picked = jnp.take_along_axis(logits_tv, own[:, None], 1, mode="clip")[:, 0]
+    rows = len(head.table_vd)
+
+    def pick(ids_tk: Array, unmasked_tv: Array = logits_tv) -> Array:
+        own = ids_tk - head.first_id
+        return jnp.where((own >= 0) & (own < rows), jnp.take_along_axis(unmasked_tv, own, 1, mode="clip"), 0.0)
+
     if head.vocab is not None:
         logits_tv = jnp.where(head.first_id + lax.iota(jnp.int32, rows) < head.vocab, logits_tv, MASKED)
     peak = logits_tv.max(1)
     weights_tv = jnp.exp(logits_tv - peak[:, None])
-    log_z, picked = head.merge(peak + jnp.log(weights_tv.sum(1)), jnp.where((own >= 0) & (own < rows), picked, 0.0))
+    own_log_z = peak + jnp.log(weights_tv.sum(1))
+    log_z, picked = head.merge(own_log_z, pick(targets_t[:, None])[:, 0])
+    merge_each = jax.vmap(lambda picked_t: head.merge(own_log_z, picked_t)[1] - log_z, 1, 1)
 
-    def pull_back(d_log_prob: Array, d_log_z: Array) -> Array:
-        at_target_tv = jnp.where(own[:, None] == lax.iota(jnp.int32, rows), d_log_prob[:, None], 0.0)
-        d_logits_tv = weights_tv * ((d_log_z - d_log_prob) * jnp.exp(peak - log_z))[:, None] + at_target_tv
+    def pull_back(d_log_prob: Array, d_log_z: Array, d_ids: Mapping[str, Array]) -> Array:
+        is_target_tv = (targets_t - head.first_id)[:, None] == lax.iota(jnp.int32, rows)
+        d_softmax = sum((-d_tk.sum(1) for d_tk in d_ids.values()), d_log_z - d_log_prob) * jnp.exp(peak - log_z)
+        d_logits_tv = weights_tv * d_softmax[:, None] + jnp.where(is_target_tv, d_log_prob[:, None], 0.0)
+        for name, d_tk in d_ids.items():
+            at_ids = d_logits_tv.at[jnp.arange(len(d_tk))[:, None], ids[name] - head.first_id]
+            d_logits_tv = at_ids.add(d_tk, mode="drop", wrap_negative_indices=False)
         return d_logits_tv if slope_tv is None else d_logits_tv * slope_tv
 
-    return picked - log_z, log_z, pull_back
+    return (picked - log_z, log_z, {name: merge_each(pick(ids_tk)) for name, ids_tk in ids.items()}), pull_back
+
+
+def _log_probabilities(x_td: Array, targets_t: Array, head: HeadSlice) -> Array:
+    (log_prob, _, _), _ = _score(x_td, targets_t, head, {})
+    return jnp.where(targets_t >= 0, log_prob, 0.0)
 
 
 def loss(x_td: Array, targets_t: Array, head: HeadSlice) -> Array:
     """The cross-entropy, summed over the tokens whose target is not negative."""
-
-    def one_chunk(chunk: tuple[Array, Array]) -> Array:
-        return -jnp.where(chunk[1] >= 0, _score(*chunk, head)[0], 0.0).sum()
-
-    return lax.map(one_chunk, _chunks(x_td, targets_t)).sum()
+    return -lax.map(lambda chunk: _log_probabilities(chunk[0], chunk[1], head).sum(), _chunks(x_td, targets_t)).sum()
 
 
 def log_probabilities(x_td: Array, targets_t: Array, head: HeadSlice) -> Array:
     """Of each token's target, and 0 where that is negative."""
-    by_chunk = lax.map(lambda chunk: _score(chunk[0], chunk[1], head)[0], _chunks(x_td, targets_t))
-    return jnp.where(targets_t >= 0, by_chunk.ravel()[: len(targets_t)], 0.0)
+    by_chunk = lax.map(lambda chunk: _log_probabilities(chunk[0], chunk[1], head), _chunks(x_td, targets_t))
+    return by_chunk.ravel()[: len(targets_t)]
 
 
 def loss_and_gradients(
-    x_td: Array, targets_t: Array, head: HeadSlice, objective: Objective, d_table_vd: Array | None
+    x_td: Array, targets_t: Array, head: HeadSlice, criterion: Criterion, d_table_vd: Array | None
 ) -> tuple[Array, Array, Array | None]:
-    """The summed cross-entropy and objective, this slice's share of x's gradient, and the table's, if any."""
+    """The summed cross-entropy and `token_loss`, this slice's share of x's gradient, and the table's, if any."""
 
-    def one_chunk(d_table: Array | None, chunk: tuple[Array, ...]) -> tuple[Array | None, tuple[Array, Array]]:
-        x, targets, scale = chunk
-        log_prob, log_z, pull_back = _score(x, targets, head)
+    def one_token(scores: Any, columns: dict[str, Array], target: Array) -> tuple[Array, Any]:
+        value, slopes = jax.value_and_grad(lambda it: criterion.token_loss(it[0], it[1], columns | it[2]))(scores)
+        return value, jax.tree.map(lambda slope: jnp.where(target >= 0, slope * criterion.scale, 0.0), slopes)
+
+    def one_chunk(d_table: Array | None, chunk: tuple[Any, ...]) -> tuple[Array | None, tuple[Array, Array]]:
+        x, targets, columns = chunk
+        scores, pull_back = _score(x, targets, head, {name: columns[name] for name in criterion.scored})
         # Mapped over the tokens, so that no loss can mix them and thereby depend on the layout.
-        losses, slopes = jax.vmap(jax.value_and_grad(objective.token_loss, (0, 1)))(log_prob, log_z)
-        d_logits = pull_back(*(jnp.where(targets >= 0, slope * scale, 0.0) for slope in slopes))
-        d_logits = d_logits.astype(x.dtype)
+        losses, slopes = jax.vmap(one_token)(scores, columns, targets)
+        d_logits = pull_back(*slopes).astype(x.dtype)
         d_x = lax.dot(d_logits, head.table_vd)
         if head.replaced:
             places_n, rows_nd = head.replaced
@@ -127,13 +153,9 @@ def loss_and_gradients(
             d_x += lax.dot(d_logits, rows_nd - head.table_vd.at[places_n].get(mode="clip"))
         if d_table is not None:
             d_table += lax.dot_general(d_logits, x, (((0,), (0,)), ((), ())), preferred_element_type=jnp.float32)
-        totals = jnp.where(targets >= 0, jnp.stack([-log_prob, losses]), 0.0).sum(1)
+        totals = jnp.where(targets >= 0, jnp.stack([-scores[0], losses]), 0.0).sum(1)
         return d_table, (totals, d_x)
 
-    x, targets = _chunks(x_td, targets_t)
-    scales = (
-        _chunks(x_td, objective.scale.ravel())[1] if jnp.ndim(objective.scale) else jnp.full(len(x), objective.scale)
-    )
-    d_table_vd, by_chunk = lax.scan(one_chunk, d_table_vd, (x, targets, scales))
+    d_table_vd, by_chunk = lax.scan(one_chunk, d_table_vd, _chunks(x_td, targets_t, dict(criterion.columns)))
     totals, d_x = by_chunk
     return totals.sum(0), d_x.reshape(-1, x_td.shape[1])[: len(x_td)], d_table_vd

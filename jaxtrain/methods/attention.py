@@ -14,6 +14,7 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.methods import attention_check, libraries
 from jaxtrain.methods.lineup import Contest, Lineup, Method
+from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel.traced.attention_uses import across, attention_uses
 
 PORTABLE = Method(BlockwiseAttention.name, BlockwiseAttention)
@@ -23,7 +24,7 @@ MOST_PACKED_ENTRIES = 2**31 - 1
 
 def uses_of(config: Config) -> list[Use]:
     """`config` is resolved."""
-    rows = config.rows_hold_many_documents, config.micro_batch, config.data.seq_len
+    rows = rows_hold_many_documents(config), config.micro_batch, config.data.seq_len
     whole = attention_uses(config.model, config.train.precision, *rows, config.mesh.tp)
     return [part for use in whole for part in across(use, config.mesh.cp, config.parallel.context)]
 

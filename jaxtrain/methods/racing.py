@@ -15,6 +15,7 @@ from jaxtrain.methods import rule
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.methods.race import Race
 from jaxtrain.methods.trial import Trial
+from jaxtrain.objectives.registry import rows_hold_many_documents
 
 
 def gpus_of(config: Config, devices: Sequence[Any]) -> rule.Gpus | None:
@@ -45,7 +46,7 @@ def checked_lineup(config: Config, devices: Sequence[Any]) -> tuple[Lineup, list
         return rule.twins(contests), []
     is_shared = any(device.process_index != jax.process_index() for device in devices)
     three_documents = 1 + 3 * np.arange(config.data.seq_len)[None] // config.data.seq_len
-    segments = three_documents if config.rows_hold_many_documents else np.ones_like(three_documents)
+    segments = three_documents if rows_hold_many_documents(config) else np.ones_like(three_documents)
     race = race_of(config, devices, lambda: segments, coordination.all_processes() if is_shared else ALONE)
     race.run(timed=False, kept={})
     return race.lineup, race.notices

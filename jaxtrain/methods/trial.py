@@ -18,6 +18,7 @@ from jaxtrain import schedules
 from jaxtrain.config import Config
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.model.blueprint import Group
+from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.data.zero import Zero
 from jaxtrain.parallel.executor.layer_stack import layers_of
@@ -136,7 +137,7 @@ def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Array, dy: Arra
     zero, methods = Zero(layout, DTYPES[config.train.precision]), lineup.for_layers(config)
     route: Callable[..., Array] = functools.partial(_with_fixed_routing, config.model.experts)
     methods = dataclasses.replace(methods, experts=dataclasses.replace(methods.experts, apply_experts=route))
-    tokens = Tokens.of(batch["positions"], batch["segments"], config.rows_hold_many_documents, jnp.zeros(()))
+    tokens = Tokens.of(batch["positions"], batch["segments"], rows_hold_many_documents(config), jnp.zeros(()))
     held, sums, turn = zero.for_step(master), zero.zero_sums(), Turn(0, 0, 0, 0, 0, 0, active=None, last=False)
     ran = []
     for group in layout.blueprint.groups:

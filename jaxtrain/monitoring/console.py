@@ -90,7 +90,7 @@ class Display:
 def layout_entries(
     config: Config, device: Any, processes: int, attention_kernel: str, own: Collection[str] = ()
 ) -> list[tuple[str, str]]:
-    """`own` holds "optimizer" and "loss", if the user gave them."""
+    """`own` holds "optimizer", "loss" and "objective", if the user gave them."""
     model, mesh, train, parallel = config.model, config.mesh, config.train, config.parallel
     parameters = sum(weight.size for weight in blueprint_of(model).weights.values())
     experts = f", {model.top_k} of {model.experts} experts" if model.experts else ""
@@ -114,7 +114,7 @@ def layout_entries(
     optimizer = "your optimizer" if "optimizer" in own else config.optimizer.name
     spare = config.padded_rows(train.global_batch) - train.global_batch
     padding = f" + {spare} of padding" if spare else ""
-    loss = "your loss; " if "loss" in own else ""
+    loss = "your loss; " * ("loss" in own) + f"your objective {train.objective}; " * ("objective" in own)
     return [
         ("Model", f"{model.init_from or model.preset}: {count(parameters)} parameters; {shape}"),
         *([("Balancing", _balancing(config))] if model.experts else []),

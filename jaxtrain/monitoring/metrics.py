@@ -15,6 +15,7 @@ from jaxtrain.files.writing.replacing import in_own_folder, replacing, unused_na
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.logged_rows import lines_and_rows, lines_of, row_of
 from jaxtrain.monitoring.mending import judge
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.parallel.traced import flops
 
 Row = dict[str, Any]
@@ -29,7 +30,6 @@ FIGURES_OF_A_STEP_LEFT_OUT: Row = {
     "loss": math.nan,
     "grad_norm": math.nan,
 } | dict.fromkeys(("labels", "tokens", "keys_per_query"), 0)
-_MEANS_OVER_LABELS = {"objective", "margin", "accuracy"}
 
 
 @dataclasses.dataclass
@@ -75,8 +75,8 @@ def _hardware_flops_per_token(config: Config, keys: float) -> float:
     usual = under("none" if train.recompute_layers and train.recompute == "full" else train.recompute)
     if train.recompute_layers:
         usual += min(1, train.recompute_layers * config.mesh.pp / config.model.layers) * (under("full") - usual)
-    scoring = flops.model_flops_per_token(config.model, keys, length=length) / 3 if train.objective == "dpo" else 0
-    return usual + scoring
+    scorings = objective_of(config).forwards - 1
+    return usual + (scorings and scorings * flops.model_flops_per_token(config.model, keys, length=length) / 3)
 
 
 def job_peak_flops(config: Config, device: Any) -> float | None:
@@ -116,8 +116,7 @@ def optional_figures(config: Config, metrics: dict[str, Any]) -> Row:
         row["loss_scale"] = float(metrics["loss_scale"])
     reports = metrics.get("reports", {})
     row |= {name: np.asarray(value).tolist() for name, value in reports.items()}
-    if not metrics["labels"]:
-        row |= dict.fromkeys(_MEANS_OVER_LABELS & reports.keys())
+    row |= {name: float(mean) if metrics["labels"] else None for name, mean in metrics.get("means", {}).items()}
     if "expert_load" in reports:
         load = np.asarray(reports["expert_load"], np.float64)
         shares = load / np.maximum(load.sum(axis=-1, keepdims=True), 1e-30)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,14 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.model.token_rows import ROWS
+from jaxtrain.objectives.objective import BATCH_KEYS, Column, ReadRows
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.layout import BATCH, Axes, Layout
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}
-BATCH_KEYS = ("inputs", "targets", "positions", "segments")
 # What a row of padding holds, where that is not 0.
 _PADDING = {"targets": -100}
-ReadRows = Callable[[int, int], Mapping[str, np.ndarray]]
 
 
 def full_precision(precision: str) -> contextlib.AbstractContextManager[None]:
@@ -201,36 +201,35 @@ class Placement:
         target = self.layout.splits[name].padded_shape
         return jnp.pad(x, [(0, full - size) for size, full in zip(x.shape, target, strict=True)])
 
-    @property
-    def _batch_types(self) -> dict[str, Any]:
-        reference = {"reference": np.float32} if self.layout.config.train.objective == "dpo" else {}
-        return dict.fromkeys(BATCH_KEYS, np.int32) | reference
+    @functools.cached_property
+    def _columns(self) -> dict[str, Column]:
+        return dict.fromkeys(BATCH_KEYS, Column(np.int32)) | dict(objective_of(self.layout.config).columns)
 
     def batch_struct(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (self.layout.config.padded_rows(rows), self.layout.config.data.seq_len)
         return {
-            key: jax.ShapeDtypeStruct(shape, dtype, sharding=self.batch_sharding)
-            for key, dtype in self._batch_types.items()
+            key: jax.ShapeDtypeStruct((*shape, *column.shape), column.dtype, sharding=self.batch_sharding)
+            for key, column in self._columns.items()
         }
 
     def place_batch(self, read: ReadRows, rows: int) -> dict[str, Array]:
         """Reads each range of rows that this host's devices hold, once. Runs no program, so any thread may call it."""
-        config = self.layout.config
+        config, structs = self.layout.config, self.batch_struct(rows)
         order = zigzag_order(config.data.seq_len, config.mesh.cp)
         read_once = functools.cache(read)
-        shape = (config.padded_rows(rows), config.data.seq_len)
 
         def shard(key: str, index: Any) -> np.ndarray:
-            (start, stop, _), columns = index[0].indices(shape[0]), order[index[1]]
-            values = np.full((stop - start, len(columns)), _PADDING.get(key, 0), self._batch_types[key])
+            shape, dtype = structs[key].shape, structs[key].dtype
+            (start, stop, _), tokens = index[0].indices(shape[0]), order[index[1]]
+            values = np.full((stop - start, len(tokens), *shape[2:]), _PADDING.get(key, 0), dtype)
             if start < rows:
                 arrays = read_once(start, min(stop, rows))
-                # Rows that are only scored or evaluated have no reference.
-                if key != "reference" or key in arrays:
-                    values[: rows - start] = np.asarray(arrays[key])[:, columns]
+                # Rows that are only scored or evaluated lack the objective's columns.
+                if key in BATCH_KEYS or key in arrays:
+                    values[: rows - start] = np.asarray(arrays[key])[:, tokens]
             return values
 
         return {
-            key: jax.make_array_from_callback(shape, self.batch_sharding, functools.partial(shard, key))
-            for key in self._batch_types
+            key: jax.make_array_from_callback(struct.shape, self.batch_sharding, functools.partial(shard, key))
+            for key, struct in structs.items()
         }

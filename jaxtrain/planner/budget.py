@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import Config
+from jaxtrain.config.load import with_usual_objective
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.parallel.traced.flops import attention_flops_by_window, layer_weights_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.candidates import held_fixed
 from jaxtrain.planner.hardware.profiles import Cluster, load_cluster
 from jaxtrain.planner.prediction import Prediction, basis, predict
 from jaxtrain.planner.search import MOST_GPUS, VERSION, describe, search
-from jaxtrain.settings.training import TrainConfig
 
 LAW = "DeepSeek LLM (arXiv:2401.02954, equation 1)"
 FITTED_FLOPS = (1e17, 2e19)
@@ -138,20 +139,20 @@ def scaling(
     def row(gpus: int, best: Prediction | None) -> ScalingRow:
         if best is None:
             return ScalingRow(gpus, None)
-        gpu_hours = tokens / best.tokens_per_s_per_gpu / 3600 * (1 + _reference_share(best))
+        gpu_hours = tokens / best.tokens_per_s_per_gpu / 3600 * (1 + _share_before(best))
         return ScalingRow(gpus, best, best.tokens_per_s_per_gpu / fastest, gpu_hours / gpus / 24, gpu_hours)
 
     return Scaling(config, cluster, tokens, source, tuple(row(gpus, best) for gpus, best in bests.items()))
 
 
-def _reference_share(best: Prediction) -> float:
-    """Before step 1, DPO scores all pairs as each step scores its own. The budget is taken to be one epoch."""
-    if best.config.train.objective != "dpo":
+def _share_before(best: Prediction) -> float:
+    """The objective's passes over all data before step 1, as a share of the steps' time. The budget is one epoch."""
+    objective = objective_of(best.config)
+    if not objective.forwards_before:
         return 0
-    plain = predict(
-        best.config.replace(train=TrainConfig().model_dump(include={"objective", "dpo_beta"})), best.cluster
-    )
-    return 1 - plain.step_time_s / best.step_time_s
+    plain = predict(with_usual_objective(best.config, "documents"), best.cluster).step_time_s
+    forward = (best.step_time_s - plain) / (objective.forwards - 1) if objective.forwards > 1 else plain / 3
+    return objective.forwards_before * forward / best.step_time_s
 
 
 def _budget(config: Config, tokens: float | None) -> tuple[int, str]:

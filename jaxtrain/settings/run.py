@@ -118,11 +118,6 @@ class Config(Section):
         return self.mesh.pp > 1 and (ring or (self.mesh.tp > 1 and self.parallel.tp_overlap))
 
     @property
-    def rows_hold_many_documents(self) -> bool:
-        """A preference pair is two documents, packed or not."""
-        return self.data.rows_hold_many_documents or self.train.objective == "dpo"
-
-    @property
     def holds_fp8_weights(self) -> bool:
         """Whether the layers' matrices are rounded once a step. Tiles, and `tp_overlap`'s pieces, round at each use."""
         return self.train.precision == "fp8" and self.train.fp8_scaling == "tensor" and not self.parallel.tp_overlap

@@ -24,6 +24,12 @@ class Section(BaseModel):
         return given | {key: () for key in given if given[key] is None and key in fields and fields[key].default == ()}
 
 
+class Unread(Section):
+    """Any keys, as they were saved. It stands in for a section whose class is in the user's code."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 def _as_number(value: Any) -> Any:
     """Reads `1e9`, which YAML and the command line both leave as text, and refuses `true` for 1."""
     if isinstance(value, bool):

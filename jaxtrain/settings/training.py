@@ -10,7 +10,6 @@ from jaxtrain.settings.lora import as_patterns
 from jaxtrain.settings.section import Count, Length, NonNegative, Positive, Section, Size
 
 DEFAULT_STEPS = 150
-DEFAULT_DPO_BETA = 0.1
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 
@@ -52,9 +51,9 @@ class TrainConfig(Section):
     """Adds this times the squared log-partition to each token's loss, which keeps the logits from drifting."""
     freeze: tuple[str, ...] = ()
     """Patterns of the weights that do not train, such as `embed,attention` or `*_norm`."""
-    objective: Literal["next_token", "dpo"] = "next_token"
-    """`dpo` trains on preference pairs, with the run's first weights as the reference."""
-    dpo_beta: Positive = DEFAULT_DPO_BETA
+    objective: str = "next_token"
+    """What the run minimises: `next_token`; `dpo`, on preference pairs; or [your own](objectives.md)."""
+    dpo_beta: Positive = 0.1
     """With `dpo`: the larger it is, the closer the model stays to the reference."""
     seed: Annotated[Count, Field(le=2**32 - 1)] = 0
     """Decides the initial weights and the order of the data."""
@@ -105,10 +104,6 @@ class TrainConfig(Section):
             raise InputError(f"train.profile_steps ends before it starts. {first}-{last} would work.")
         if self.fp8_scaling != "tensor" and self.precision != "fp8":
             raise InputError("train.fp8_scaling has no effect without train.precision=fp8.")
-        if self.dpo_beta != DEFAULT_DPO_BETA and self.objective != "dpo":
-            raise InputError("train.dpo_beta has no effect without train.objective=dpo.")
-        if self.z_loss and self.objective == "dpo":
-            raise InputError("train.z_loss does not apply to train.objective=dpo. train.z_loss=0 would work.")
         return self
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel.data.zero import Zero
 from jaxtrain.parallel.executor.layer_stack import Stack, layers_of
 from jaxtrain.parallel.executor.ticks import Index, Turn
@@ -90,7 +91,7 @@ class ModelStage(abc.ABC):
 
     def _tokens(self, micro_batch: Index, active: Array | None) -> Tokens:
         columns = self.column("positions", micro_batch), self.column("segments", micro_batch)
-        tokens = Tokens.of(*columns, self.config.rows_hold_many_documents, self.per_token)
+        tokens = Tokens.of(*columns, rows_hold_many_documents(self.config), self.per_token)
         return tokens if active is None else tokens._replace(is_token=tokens.is_token & active)
 
     def _use(self, name: str) -> Array:

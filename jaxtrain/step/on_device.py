@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxtrain.kernels.cross_entropy import Objective, TokenLoss
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor import ticks
@@ -15,13 +14,13 @@ from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
 from jaxtrain.parallel.operations import Methods
 from jaxtrain.parallel.tensor import vocabulary
 from jaxtrain.schedules import assign_slots
+from jaxtrain.step import weighing
+from jaxtrain.step.losses import WEIGHT, Losses
 from jaxtrain.step.model_stage import Batch, ModelStage
 from jaxtrain.tracing.loops import add_at
 
 # The axes whose ranks hold different tokens. Between blocks, `tp` ranks do too.
 TOKENS = (*BATCH, "cp")
-# The key of a batch that, where present, multiplies the gradient of each token's loss.
-TOKEN_WEIGHTS = "token_weights"
 
 
 class Totals(NamedTuple):
@@ -34,30 +33,40 @@ class Totals(NamedTuple):
     attended_keys: Array
     objective: Array
     """The per-token loss that the gradient is of."""
+    figures: Mapping[str, Array]
+    """What the objective's `weigh` logs."""
 
 
 def run_step(
     layout: Layout,
     methods: Methods,
-    token_loss: TokenLoss | None,
+    losses: Losses | None,
     flops_by_window: Mapping[int, float],
-    backward: bool,
     master: Weights,
     batch: Batch,
     loss_scale: Array,
 ) -> tuple[Weights, Totals, dict[str, Reports]]:
-    """This device's shard of the scaled gradient (empty unless `backward`), the totals, and each group's reports."""
-    config = layout.config
+    """This device's shard of the scaled gradient, the totals, and each group's reports.
+
+    With no `losses` it only evaluates the cross-entropy, and the gradient is empty.
+    """
+    config, backward = layout.config, losses is not None
+    figures: Mapping[str, Array] = {}
+    if losses and losses.weighs:
+        scores = score_tokens(layout, methods, master, batch) if losses.scores else None
+        weighed = weighing.weigh(losses.objective, batch, scores)
+        assert weighed
+        batch, figures = batch | {WEIGHT: weighed[0]}, weighed[1]
     table = config.table_for(len(batch["inputs"]) * config.mesh.batch_ranks)
     slots = assign_slots(table)
     counts = jnp.stack([(batch["targets"] >= 0).sum(), (batch["segments"] > 0).sum()])
     labels, tokens = collectives.all_reduce(counts, TOKENS)
-    micro_batches = {key: value.reshape(table.micro_batches, -1, value.shape[1]) for key, value in batch.items()}
+    micro_batches = _split(batch, table.micro_batches)
     # Every micro-batch is divided by the whole step's counts, so how the tokens are split up cannot matter.
     per_label, per_token = (loss_scale / jnp.maximum(count, 1) for count in (labels, tokens))
     arguments = layout, methods, master, micro_batches, per_token
     stage = _Stage(*arguments, defer=table.splits_backward)
-    stage.objective = Objective(token_loss or _cross_entropy, per_label) if backward else None
+    stage.losses, stage.per_label = losses, per_label
 
     sums = stage.zero.zero_sums() if backward else {}
     reduces = any(stage.zero.reduces_at_end(name) for name in sums if stage.zero.is_large_and_stacked(name))
@@ -67,11 +76,11 @@ def run_step(
     done = ticks.run(table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
 
     gradients = stage.gradients(done)
-    own_losses = done.losses if token_loss else done.losses[:1]
-    *losses, keys = collectives.all_reduce(jnp.append(own_losses, _attended_keys(flops_by_window, batch)), TOKENS)
+    own_losses = done.losses if losses and losses.logs_objective else done.losses[:1]
+    *summed, keys = collectives.all_reduce(jnp.append(own_losses, _attended_keys(flops_by_window, batch)), TOKENS)
     return (
         gradients,
-        Totals(losses[0], labels, tokens, keys, losses[-1]),
+        Totals(summed[0], labels, tokens, keys, summed[-1], figures),
         collectives.all_reduce(stage.reports(done), TOKENS + TENSOR),
     )
 
@@ -79,15 +88,15 @@ def run_step(
 def score_tokens(layout: Layout, methods: Methods, master: Weights, batch: Batch) -> Array:
     """The log-probability of each of this device's targets, and 0 where there is none."""
     table = layout.config.table_for(len(batch["inputs"]) * layout.config.mesh.batch_ranks)
-    micro_batches = {key: value.reshape(table.micro_batches, -1, value.shape[1]) for key, value in batch.items()}
+    micro_batches = _split(batch, table.micro_batches)
     stage = _ScoringStage(layout, methods, master, micro_batches, jnp.zeros(()), defer=table.splits_backward)
     start = stage.start({}, jnp.zeros(micro_batches["targets"].shape))
     done = ticks.run(table, assign_slots(table), stage, start, stage.activations, backward=False, last_apart=False)
     return done.losses.reshape(batch["targets"].shape)
 
 
-def _cross_entropy(log_prob: Array, log_z: Array) -> Array:
-    return -log_prob
+def _split(batch: Batch, count: int) -> Batch:
+    return {key: column.reshape(count, -1, *column.shape[1:]) for key, column in batch.items()}
 
 
 def _attended_keys(by_window: Mapping[int, float], batch: Batch) -> Array:
@@ -99,18 +108,18 @@ def _attended_keys(by_window: Mapping[int, float], batch: Batch) -> Array:
 
 
 class _Stage(ModelStage):
-    objective: Objective | None
+    losses: Losses | None
     """With none, it evaluates."""
+    per_label: Array
 
     def add_losses(
         self, losses: Array, head: vocabulary.Head, x_bsd: Array, micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, Array | None, Array | None]:
-        targets, objective = self.column("targets", micro_batch), self.objective
-        if objective is None:
+        targets = self.column("targets", micro_batch)
+        if self.losses is None:
             return losses + head.loss(x_bsd, targets), None, None
-        if TOKEN_WEIGHTS in self.micro_batches:
-            objective = objective._replace(scale=objective.scale * self.column(TOKEN_WEIGHTS, micro_batch))
-        own, d_x, d_table = head.loss_and_gradients(x_bsd, targets, objective, d_table)
+        criterion = self.losses.criterion(self.per_label, lambda name: self.column(name, micro_batch))
+        own, d_x, d_table = head.loss_and_gradients(x_bsd, targets, criterion, d_table)
         return losses + own, d_x, d_table
 
 

@@ -18,8 +18,8 @@ from jaxtrain.model.weights import Weights
 from jaxtrain.parallel.placement import Placement
 from jaxtrain.settings.training import OptimizerConfig
 from jaxtrain.step import inspection
+from jaxtrain.step.losses import first_line
 from jaxtrain.step.optimizer import Shapes, mirrored_weight
-from jaxtrain.step.own_loss import first_line
 from jaxtrain.tracing.equations import inputs_of, needed_equations
 
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]

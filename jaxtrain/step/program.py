@@ -17,16 +17,17 @@ from jaxtrain.job import xla
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.methods.racing import checked_lineup
 from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.objectives.objective import PerRow, ReadRows
 from jaxtrain.parallel.executor.ordering import in_order
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Methods
-from jaxtrain.parallel.placement import Placement, ReadRows, full_precision, partition
+from jaxtrain.parallel.placement import Placement, full_precision, partition
 from jaxtrain.parallel.traced.flops import attention_flops_by_window
-from jaxtrain.step import offloading, preferences
+from jaxtrain.step import offloading, weighing
 from jaxtrain.step.loss_scale import LossScale
-from jaxtrain.step.on_device import Batch, Totals, run_step
+from jaxtrain.step.losses import Losses, OwnLoss
+from jaxtrain.step.on_device import Batch, Totals, run_step, score_tokens
 from jaxtrain.step.optimizer import BuiltInOptimizer, Shapes, mirrored_weight
-from jaxtrain.step.own_loss import TokenLoss, identify_loss, token_loss
 from jaxtrain.step.own_optimizer import MakeOptimizer, OwnOptimizer
 from jaxtrain.step.spike_guard import SpikeGuard
 
@@ -55,7 +56,7 @@ class StepProgram:
         lineup: Lineup | None = None,
         *,
         optimizer: MakeOptimizer | None = None,
-        loss: TokenLoss | None = None,
+        loss: OwnLoss | None = None,
     ) -> None:
         check_layout(config)
         devices = jax.devices()[: config.mesh.devices] if devices is None else devices
@@ -70,12 +71,9 @@ class StepProgram:
         usual_options = xla.compiler_options(devices[0].platform, config.train.precision)
         self.compiler_options = usual_options | self.lineup.compiler_options
         self._on_cpus = devices[0].platform == "cpu" and len(devices) > 1
-        self._has_pairs = config.train.objective == "dpo"
-        if loss and self._has_pairs:
-            raise InputError("loss= is a loss of single tokens, and train.objective=dpo one of pairs. Leave one out.")
-        self._token_loss = token_loss(loss, config.train.z_loss)
-        self.own_code: dict[str, Any] = {} if loss is None else {"loss": identify_loss(loss)}
-        """What identifies the user's loss and optimizer, if there are any, as JSON."""
+        self._losses = Losses(config, loss, self.placement.batch_struct(1))
+        self.own_code = dict(self._losses.identity)
+        """What identifies the user's objective, loss and optimizer, if there are any, as JSON."""
         self.optimizer: BuiltInOptimizer | OwnOptimizer
         shapes = self._trained_part(self._true_shapes)
         if optimizer is None:
@@ -86,7 +84,7 @@ class StepProgram:
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._jit = jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self._evaluate = jit(self._loss_and_labels)
-        self._score_pairs = jit(self._margins_and_pairs, out_shardings=self.placement.replicated)
+        self._score = jit(self._scores_by_row, static_argnums=0, out_shardings=self.placement.replicated)
         self._gradients_alone = jit(lambda weights, batch: self._gradients(weights, batch, LossScale.initial())[:2])
 
     @property
@@ -168,9 +166,9 @@ class StepProgram:
         """The summed loss and the number of labels."""
         return self._evaluate(weights, batch)
 
-    def score_pairs(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        """For each row, the margins of its pairs and their number."""
-        return self._score_pairs(weights, batch)
+    def score(self, weights: Weights, batch: Batch, per_row: PerRow) -> Any:
+        """What `per_row` makes of each row and its targets' log-probabilities. Every process gets all rows."""
+        return self._score(per_row, weights, batch)
 
     def _trained_part(self, by_weight: dict[str, Any]) -> dict[str, Any]:
         return {name: by_weight[name] for name in self.trained}
@@ -239,27 +237,25 @@ class StepProgram:
     def _device_step(self, backward: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """One device's step, and how its results are sharded."""
         by_window = attention_flops_by_window(self.config.model, self.config.data.seq_len)
-        step = functools.partial(run_step, self.layout, self._methods, self._token_loss, by_window, backward)
+        step = functools.partial(run_step, self.layout, self._methods, self._losses if backward else None, by_window)
         gradients = self._trained_part(self.placement.specs) if backward else {}
         return step, (gradients, PartitionSpec(), partition([self.layout.live(("pp",))]))
 
     def _loss_and_labels(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        batch = preferences.without_rejected(batch) if self._has_pairs else batch
+        if self._losses.objective.rows == "pairs":  # Only the chosen answers count.
+            batch = batch | {"targets": jnp.where(batch["segments"] % 2 == 1, batch["targets"], -1)}
         totals: Totals = self._on_mesh(*self._device_step(backward=False), weights, batch, jnp.float32(1))[1]
         return totals.loss, totals.labels
 
-    def _margins_and_pairs(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-        margins = functools.partial(preferences.pair_margins, self.layout, self._methods)
-        by_row = PartitionSpec(*self.placement.batch_sharding.spec[:1])
-        return self._on_mesh(margins, by_row, weights, batch), (batch["segments"].max(1) + 1) // 2
+    def _scores_by_row(self, per_row: PerRow, weights: Weights, batch: Batch) -> Any:
+        def on_device(master: Weights, batch: Batch) -> Any:
+            return weighing.for_each_row(per_row, batch, score_tokens(self.layout, self._methods, master, batch))
+
+        return self._on_mesh(on_device, PartitionSpec(*self.placement.batch_sharding.spec[:1]), weights, batch)
 
     def _gradients(self, weights: Weights, batch: Batch, loss_scale: LossScale) -> tuple[Weights, Metrics, Any]:
         scale = loss_scale.scale if self.config.train.precision == "fp16" else jnp.float32(1)
-        step, specs = self._device_step(backward=True)
-        if self._has_pairs:
-            step = functools.partial(preferences.run_step, self.layout, self._methods, step)
-            specs += (PartitionSpec(),)
-        scaled, totals, reports, *of_pairs = self._on_mesh(step, specs, weights, batch, jnp.float32(scale))
+        scaled, totals, reports = self._on_mesh(*self._device_step(backward=True), weights, batch, jnp.float32(scale))
         gradients = jax.tree.map(lambda gradient: gradient / scale, scaled)
         tokens = jnp.maximum(totals.tokens, 1)
         metrics = {
@@ -271,13 +267,10 @@ class StepProgram:
             "keys_per_query": totals.attended_keys / tokens,
             "loss_scale": scale,
         }
-        logged = self._over_layers(reports, tokens)
-        if self._token_loss:
-            logged["objective"] = totals.objective / jnp.maximum(totals.labels, 1)
-        for means in of_pairs:
-            metrics["loss"] = means.pop("loss")
-            logged |= means
-        return gradients, metrics | {"reports": logged}, reports
+        means = {"objective": totals.objective / jnp.maximum(totals.labels, 1)} if self._losses.logs_objective else {}
+        means |= totals.figures
+        metrics["loss"] = means.pop("loss", metrics["loss"])
+        return gradients, metrics | {"reports": self._over_layers(reports, tokens), "means": means}, reports
 
     def _over_layers(self, reports: dict[str, Reports], tokens: Array) -> Reports:
         """A scalar as its mean per token, summed over layers; anything else layer by layer."""

@@ -141,7 +141,7 @@ PRINTS_ALL = (
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: " ".join(shape))
 def test_a_row_of_the_wrong_shape_is_encoded_or_called_bad(shape):
     tokenizer, draw = load_tokenizer("bytes", PRINTS_ALL), random.Random(0)
-    options = ReadOptions(objective="dpo" if "rejected" in str(shape) or "preferred" in str(shape) else "next_token")
+    options = ReadOptions(rows="pairs" if "rejected" in str(shape) or "preferred" in str(shape) else "documents")
     for row in [shape] + [misshapen(shape, draw) for _ in range(60 * CASES)]:
         with capped(row):
             records = read_row(row, Place("a.jsonl", 1), options)

@@ -256,7 +256,7 @@ def test_a_folder_of_splits_trains_on_one_and_evaluates_on_another(tmp_path, lay
         f"1 file left out as the {name} split" for name in ("test", "validation")
     ]
     open_data(tmp_path / "set", eval=tmp_path / "set")
-    batch = open_eval_data(config_for(tmp_path / "set", eval=tmp_path / "set", seq_len=10))["eval"].all_rows()[1](0, 1)
+    batch = open_eval_data(config_for(tmp_path / "set", eval=tmp_path / "set", seq_len=10))["eval"].batches(1)[0](0, 1)
     assert bytes(batch["inputs"][0].tolist()) == b"validation"
 
 

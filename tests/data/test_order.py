@@ -1,14 +1,17 @@
 import json
 import random
 import shutil
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import grain
 import numpy as np
 import pytest
 
 from jaxtrain.data import DataPosition, describe_difference, prepare
 from jaxtrain.data.loader import order
+from jaxtrain.data.loader.order import PREFETCHED, prefetching
 from jaxtrain.errors import InputError
 from tests.data.helpers import joined, open_data, read_steps, write_ids
 
@@ -128,6 +131,35 @@ def test_resuming_at_any_step_gives_the_rows_of_an_unbroken_run(sources):
         before, position = read_steps(phased(sources), done)
         saved = DataPosition.from_json(json.loads(json.dumps(position.to_json())))
         np.testing.assert_equal(joined([before, read_steps(phased(sources), 12 - done, saved, done + 1)[0]]), whole)
+
+
+def test_the_steps_as_a_data_set_are_those_planned_one_by_one(sources):
+    data = phased(sources)
+    steps = data.steps(3, read_steps(data, 2)[1])
+    with prefetching(steps[:10]) as plans:
+        found = list(plans)
+    expected, position = read_steps(data, 10, read_steps(data, 2)[1], 3)
+    np.testing.assert_equal(joined([plan.read(0, plan.rows) for plan in found]), expected)
+    assert (found[-1].next_position, steps[-1].step) == (position, data.total_steps())
+
+
+def test_an_error_waits_for_its_batch_and_leaving_stops_the_prefetch():
+    made, threads = [], set(threading.enumerate())
+
+    def make(step):
+        made.append(step)
+        if step == 3:
+            raise InputError("a bad row")
+        return step
+
+    with prefetching(grain.MapDataset.range(1, 100).map(make)) as batches:
+        assert [next(batches), next(batches)] == [1, 2]
+        with pytest.raises(InputError) as raised:
+            next(batches)
+        assert str(raised.value) == "a bad row"
+    with prefetching(grain.MapDataset.range(10, 100).map(make)) as batches:
+        next(batches)
+    assert set(threading.enumerate()) <= threads and made[-1] <= 11 + PREFETCHED
 
 
 def test_hosts_and_batch_sizes_cut_the_same_sequence_of_rows(sources):

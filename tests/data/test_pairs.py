@@ -76,8 +76,8 @@ def test_pairs_stay_whole_and_each_row_has_one_number(tmp_path, packing):
     assert (everything["segments"].max() > 2) == packing
     held_out = []
     for source in open_eval_data(data.config).values():
-        size, read_held_out = source.all_rows()
-        assert next(source.batches(size + 1))(0, size + 1)["row_ids"].tolist() == [*range(size), -1]
+        size, read_held_out = len(source), source.batches(len(source))[0]
+        assert source.batches(size + 1)[0](0, size + 1)["row_ids"].tolist() == [*range(size), -1]
         held_out += pairs_in(read_held_out(0, size))
     assert held_out
     assert sorted(pairs_in(everything) + held_out) == [(row["chosen_ids"], row["rejected_ids"]) for row in rows]

@@ -9,6 +9,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.schedules import NAMES
 from tests.families import own  # noqa: F401  (It registers them.)
 from tests.layouts import assert_matches, small_config
+from tests.objectives.own import TILTED, assert_objective_matches
 
 # Each draw compiles a program. Set this higher for a longer search.
 DRAWS = int(os.environ.get("JAXTRAIN_LAYOUT_DRAWS", 12))
@@ -95,6 +96,13 @@ def test_other_families(family, seed):
 def test_adapters_and_frozen_weights(seed):
     tuning = TUNINGS[(seed + seed // len(NAMES)) % len(TUNINGS)]
     assert_matches(draw(300 + seed, all_axes=True, tuning=tuning))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(DRAWS // 3))
+@pytest.mark.sampled(every=4)
+def test_an_objective_of_ones_own(seed):
+    assert_objective_matches(draw(400 + seed, all_axes=True, tuning=f"{TILTED} {'' if seed % 2 else TUNINGS[0]}"))
 
 
 @pytest.mark.slow

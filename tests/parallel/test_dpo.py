@@ -1,7 +1,6 @@
 """DPO against a plain PyTorch version, and as a run that resumes."""
 
 import json
-import types
 
 import numpy as np
 import pytest
@@ -9,10 +8,11 @@ import torch
 
 from jaxtrain.config import load_config
 from jaxtrain.engine.loop import train
-from jaxtrain.engine.running.reference_scores import FILE_NAME, load
+from jaxtrain.engine.running.preparing import reading_from
 from jaxtrain.engine.verification import Answer, compare
 from jaxtrain.errors import InputError
 from jaxtrain.files.storage.folder import Folder
+from jaxtrain.files.writing.run_files import REFERENCE
 from jaxtrain.step.program import StepProgram
 from tests.layouts import answer_of, place_weights, placed, random_weights, small_config
 from tests.reference_model import as_tensors, llama_logits, with_tensors
@@ -67,7 +67,7 @@ def test_the_gradient_is_that_of_plain_dpo(mesh, more):
     expected, rewards = plain_dpo(config, weights, batch)
     found = compare(mesh, answer_of(program, batch, weights), expected)
     assert found.ok, str(found)
-    reports = program.gradients(place_weights(program, weights), placed(program, batch))[1]["reports"]
+    reports = program.gradients(place_weights(program, weights), placed(program, batch))[1]["means"]
     assert reports["margin"] == pytest.approx(rewards.mean(), abs=1e-5)
     assert reports["accuracy"] == pytest.approx((rewards > 0).mean())
 
@@ -90,19 +90,19 @@ def test_a_run_starts_level_with_its_reference_and_resumes_on_another_mesh(tmp_p
     assert [row["loss"] for row in run("parts", "dp=2,cp=2", 4)] == pytest.approx(
         [row["loss"] for row in whole], abs=1e-4
     )
-    (tmp_path / "parts" / FILE_NAME).unlink()
-    with pytest.raises(InputError, match="the scores of DPO's reference, cannot be read"):
+    (tmp_path / "parts" / REFERENCE).unlink()
+    with pytest.raises(InputError, match="first weights, cannot be read"):
         run("parts", "dp=1", 5)
 
 
 def test_no_flipped_bit_in_the_references_scores_is_trained_on(tmp_path):
-    np.savez(tmp_path / FILE_NAME, margins=np.arange(5.0), starts=np.array([0, 2, 3]))
-    whole, data = (tmp_path / FILE_NAME).read_bytes(), types.SimpleNamespace(all_rows=lambda: (3, None))
+    np.savez(tmp_path / REFERENCE, margins=np.arange(5.0), starts=np.array([0, 2, 3]))
+    whole = (tmp_path / REFERENCE).read_bytes()
     for at in range(len(whole)):
-        (tmp_path / FILE_NAME).write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        (tmp_path / REFERENCE).write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         try:
-            scores = load(data, Folder(tmp_path))
+            margins, starts = reading_from(Folder(tmp_path))(("margins", "starts"), None)
         except InputError as error:
             assert "checkpoint.load=" in str(error)
         else:
-            assert (scores.margins.tolist(), scores.starts.tolist()) == ([0, 1, 2, 3, 4], [0, 2, 3])
+            assert (margins.tolist(), starts.tolist()) == ([0, 1, 2, 3, 4], [0, 2, 3])

@@ -25,4 +25,4 @@ def test_the_gradient_is_the_losss_and_the_logged_loss_stays_the_cross_entropy(m
     assert found.ok, str(found)
     metrics = program.gradients(place_weights(program, weights), placed(program, batch))[1]
     objective = forward(config.model, as_tensors(weights), batch, plain)[1].item()
-    assert metrics["reports"]["objective"] == pytest.approx(objective, rel=1e-5)
+    assert metrics["means"]["objective"] == pytest.approx(objective, rel=1e-5)

@@ -138,7 +138,7 @@ def _fault_of_older(manifest: Manifest, tokenizer: Tokenizer) -> str | None:
     with contextlib.suppress(InputError, OSError):
         if is_small and contents.kinds != ["text"] and stamps(files := find_files(recipe.files).files) == recipe.stamps:
             options = ReadOptions(
-                **recipe.model_dump(include={"text_field", "text_documents", "bad_rows", "objective"})
+                rows=recipe.rows, **recipe.model_dump(include={"text_field", "text_documents", "bad_rows"})
             )
             if read_manifest(cached_store(files, tokenizer, options)).contents.checksums != contents.checksums:
                 return "misread some of its rows"

@@ -1,26 +1,19 @@
 """Held-out data: every row once, in order, whatever the batch size."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxtrain.config import Config
-from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
+from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, SyntheticRows
 from jaxtrain.data.loader.sources import Sources, naming
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import HOLDOUT
 
+if TYPE_CHECKING:
+    import grain
+
 SYNTHETIC_ROWS = 64
-
-
-def in_batches(
-    count: int, read: Callable[[int, int], RowArrays], rows: int
-) -> Iterator[Callable[[int, int], RowArrays]]:
-    """For each batch of so many rows, a function that reads its rows [start, stop). The last one is padded."""
-
-    def shifted(first: int, start: int, stop: int) -> RowArrays:
-        return read(first + start, first + stop)
-
-    return (functools.partial(shifted, first) for first in range(0, count, rows))
 
 
 class EvalData:
@@ -32,17 +25,11 @@ class EvalData:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def batches(self, rows: int) -> Iterator[Callable[[int, int], RowArrays]]:
-        return in_batches(*self.all_rows(), rows)
-
-    def all_rows(self) -> tuple[int, Callable[[int, int], RowArrays]]:
-        """As `TrainingData.all_rows`, for this one source."""
-        return len(self), self._read
-
-    def _read(self, start: int, stop: int) -> RowArrays:
+    def batches(self, rows: int) -> "grain.MapDataset":
+        """For each batch of so many rows, a function that reads its rows [start, stop). The last one is padded."""
         from jaxtrain.data.loader import order  # Grain imports JAX, which `prepare` does without.
 
-        return order.batch(order.once(self._rows), start, stop, self._config)
+        return order.in_batches(len(self), order.reader(order.once(self._rows), self._config), rows)
 
 
 def open_eval_data(

@@ -1,19 +1,23 @@
-"""The order of the rows, as Grain data sets: a function of the seed and an index, with no table in memory."""
+"""The rows and their batches, as Grain data sets: each a function of the seed and an index, with no table in memory."""
 
+import contextlib
 import functools
 import hashlib
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grain
 
 from jaxtrain.config import Config
 from jaxtrain.data.loader.rows import RowArrays, collate
+from jaxtrain.objectives.objective import ReadRows
+from jaxtrain.objectives.registry import objective_of
 
 _MASK = (1 << 64) - 1
 _ROUNDS = 8
+PREFETCHED = 2
 
 
 class ShuffledEpochs(grain.MapDataset):
@@ -107,13 +111,36 @@ def endless(rows: Any, key: str | None) -> grain.MapDataset:
     return source.repeat() if key is None else ShuffledEpochs(source, key)
 
 
+def steps(first: int, last: int) -> grain.MapDataset:
+    return grain.MapDataset.range(first, last + 1)
+
+
 def mixed(sources: Sequence[grain.MapDataset], mixture: Mixture) -> grain.MapDataset:
     return grain.MapDataset.select_from_datasets(sources, mixture)
 
 
-def batch(rows: grain.MapDataset, start: int, stop: int, config: Config) -> RowArrays:
-    """Reads the rows [start, stop) and no others. Those past the end are padding."""
-    seq_len, vocab, numbered = config.data.seq_len, config.model.vocab, config.train.objective == "dpo"
-    lay_out = functools.partial(collate, count=stop - start, seq_len=seq_len, vocab=vocab, numbered=numbered)
-    chosen = rows[start:stop]
-    return chosen.batch(stop - start, batch_fn=lay_out)[0] if len(chosen) else lay_out([])
+def reader(rows: grain.MapDataset, config: Config) -> Callable[[int, int], RowArrays]:
+    """A function that batches the rows [start, stop) and touches no others. Those past the end are padding."""
+    numbered = bool(objective_of(config).columns)
+
+    def read(start: int, stop: int) -> RowArrays:
+        lay_out = functools.partial(
+            collate, count=stop - start, seq_len=config.data.seq_len, vocab=config.model.vocab, numbered=numbered
+        )
+        chosen = rows[start:stop]
+        return chosen.batch(stop - start, batch_fn=lay_out)[0] if len(chosen) else lay_out([])
+
+    return read
+
+
+def in_batches(count: int, read: ReadRows, rows: int) -> grain.MapDataset:
+    """For each batch of so many of `count` rows, a function that reads its rows [start, stop)."""
+    firsts = grain.MapDataset.range(0, count, rows)
+    return firsts.map(lambda first: lambda start, stop: read(first + start, first + stop))
+
+
+def prefetching(batches: grain.MapDataset, ahead: bool = True) -> contextlib.closing[Any]:
+    """An iterator that makes them on Grain's thread. An error in making one is raised when that one is asked for."""
+    in_order = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    prefetched = grain.experimental.ThreadPrefetchIterDataset(in_order, prefetch_buffer_size=PREFETCHED * ahead)
+    return contextlib.closing(prefetched.__iter__())

@@ -33,11 +33,11 @@ class Phases:
             raise ValueError(f"steps count from 1, not from {step}")
         return self.spans[bisect.bisect_right(self.spans, step, key=lambda span: span.step) - 1]
 
-    def lengths(self, total_steps: int) -> Iterator[tuple[Span, int]]:
-        """Each span with the number of steps that a run spends in it."""
-        stops = [span.step for span in self.spans[1:]] + [total_steps + 1]
-        for span, stop in zip(self.spans, stops, strict=True):
-            yield span, max(0, min(stop, total_steps + 1) - span.step)
+    def lengths(self, first: int, stop: int) -> Iterator[tuple[Span, int]]:
+        """Each span with the number of its steps that lie in [first, stop)."""
+        ends = [span.step for span in self.spans[1:]] + [stop]
+        for span, end in zip(self.spans, ends, strict=True):
+            yield span, max(0, min(end, stop) - max(span.step, first))
 
     def steps_for(self, rows: Fraction) -> int:
         """The fewest steps that hold so many rows."""

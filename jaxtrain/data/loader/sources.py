@@ -15,7 +15,8 @@ from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
 from jaxtrain.data.raw.files import HASHED_BYTES, Listing, counted, find_files
-from jaxtrain.data.raw.readers import suited_objective
+from jaxtrain.data.raw.forms import ON_PAIRS
+from jaxtrain.data.raw.readers import suited_rows
 from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.data.store import token_store
 from jaxtrain.data.store.checking import check_on_opening
@@ -29,6 +30,8 @@ from jaxtrain.files.paths import is_url
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.huggingface.hub import model_files
 from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
+from jaxtrain.objectives.objective import RowKind
+from jaxtrain.objectives.registry import rows_for, takes_pairs
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.
@@ -90,7 +93,7 @@ def check_files(config: Config) -> None:
 def read_options(source: Source, config: Config) -> ReadOptions:
     data = config.data
     encoding = UTF8 if source.path == BUILT_IN else data.encoding
-    return ReadOptions(data.text_field, data.text_documents, data.bad_rows, config.train.objective, encoding)
+    return ReadOptions(data.text_field, data.text_documents, data.bad_rows, rows_for(config.train.objective), encoding)
 
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:
@@ -105,18 +108,16 @@ def is_quick_to_open(source: Source, config: Config) -> bool:
     return not listing.is_raw or sum(file.path.stat().st_size for file in listing.files) <= HASHED_BYTES
 
 
-def objective_of(sources: Sequence[Source], config: Config) -> str:
-    """The one that the first source's rows are for; the config's, if they suit it or cannot be read."""
+def rows_in(sources: Sequence[Source], config: Config) -> RowKind:
+    """The kind of rows in the first source; the objective's kind, if they suit it or cannot be read."""
     with contextlib.suppress(InputError, OSError):
         if sources[0].path == SYNTHETIC:
-            return "next_token"
+            return "documents"
         first = list_source(sources[0], config, held_out=True).files[0]
         if first.format == "store":
-            return token_store.read_manifest(on_disk(first).path).recipe.objective
-        if first.format not in RAW_FORMATS:
-            return "next_token"
-        return suited_objective(first, read_options(sources[0], config))
-    return config.train.objective
+            return token_store.read_manifest(on_disk(first).path).recipe.rows
+        return suited_rows(first, read_options(sources[0], config)) if first.format in RAW_FORMATS else "documents"
+    return rows_for(config.train.objective)
 
 
 def tokenizer_spec(config: Config) -> str:
@@ -165,10 +166,11 @@ def naming(key: str) -> Iterator[None]:
 
 
 def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool) -> OpenSource:
+    needs_pairs, objective = takes_pairs(config), config.train.objective
     if source.path == SYNTHETIC:
-        if config.train.objective == "dpo":
+        if needs_pairs:
             raise InputError(
-                "synthetic data has no preference pairs, which train.objective=dpo needs. Name a file of them."
+                f"synthetic data has no preference pairs, which train.objective={objective} needs. Name a file of them."
             )
         return OpenSource(source)
     listing = list_source(source, config, held_out)
@@ -182,12 +184,12 @@ def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out:
         opened = [_open_tokenised(on_disk(file), config, tokenizer, len(listing.files)) for file in listing.files]
     parts = [part for part, _ in opened]
     shards = [shard for part in parts for shard in part.shards]
-    for shard in (shard for shard in shards if (shard.sides is not None) != (config.train.objective == "dpo")):
+    for shard in (shard for shard in shards if (shard.sides is not None) != needs_pairs):
         if shard.sides is not None:
-            raise InputError(f"{shard.name}: holds preference pairs, which only train.objective=dpo trains on.")
+            raise InputError(f"{shard.name}: holds preference pairs, which only {ON_PAIRS} trains on.")
         raise InputError(
-            f"{shard.name}: holds no preference pairs, which train.objective=dpo needs. "
-            "Name rows with chosen and rejected, or a store made with prepare --objective dpo."
+            f"{shard.name}: holds no preference pairs, which train.objective={objective} needs. "
+            f"Name rows with chosen and rejected, or a store made with prepare --objective {objective}."
         )
     if not any(shard.stop > 1 for shard in shards):
         raise InputError(f"{source.path}: the data set is empty. It needs a document of two tokens or more.")

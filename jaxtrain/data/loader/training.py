@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import SYNTHETIC, Source
 from jaxtrain.settings.training import DEFAULT_STEPS
+
+if TYPE_CHECKING:
+    import grain
 
 # Of positions and fingerprints. It rises with any change to how rows are cut or ordered.
 VERSION = 1
@@ -45,6 +48,7 @@ class DataPosition:
 
 @dataclass(frozen=True)
 class StepRows:
+    step: int
     rows: int
     read: Callable[[int, int], RowArrays]
     """Gives the rows [start, stop), and touches no others."""
@@ -171,16 +175,25 @@ class TrainingData:
 
         A skipped step moves the position as any other does, but its rows are padding.
         """
-        span, names = self._phases.at(step), self._cursor_names
-        mixture = self._order.Mixture([position.cursors.get(name, 0) for name in names], span.weights, span.rows)
+        span = self._phases.at(step)
+        mixture = self._order.Mixture(self._cursors(position), span.weights, span.rows)
         rows = self._order.once([]) if self.skips(step) else self._order.mixed(self._endless, mixture)
+        return StepRows(step, span.rows, self._order.reader(rows, self.config), self._after(position, step, step + 1))
 
-        def read(start: int, stop: int) -> RowArrays:
-            if not 0 <= start <= stop <= span.rows:
-                raise IndexError(f"rows {start} to {stop} of a step that has {span.rows}")
-            return self._order.batch(rows, start, stop, self.config)
+    def steps(self, first: int, position: DataPosition) -> "grain.MapDataset[StepRows]":
+        """The rest of the run, from the step `first`, which begins at `position`."""
+        numbers = self._order.steps(first, self.total_steps())
+        return numbers.map(lambda step: self.plan(step, self._after(position, first, step)))
 
-        return StepRows(span.rows, read, DataPosition(dict(zip(names, mixture.next_cursors, strict=True))))
+    def _after(self, position: DataPosition, first: int, stop: int) -> DataPosition:
+        """Where the steps [first, stop) end, if they begin at `position`."""
+        cursors = self._cursors(position)
+        for span, steps in self._phases.lengths(first, stop):
+            cursors = self._order.Mixture(cursors, span.weights, span.rows * steps).next_cursors
+        return DataPosition(dict(zip(self._cursor_names, cursors, strict=True)))
+
+    def _cursors(self, position: DataPosition) -> list[int]:
+        return [position.cursors.get(name, 0) for name in self._cursor_names]
 
     def all_rows(self) -> tuple[int, Callable[[int, int], RowArrays]]:
         """The number of rows of all sources, and a function that reads [start, stop) of them in the order of `row_ids`.
@@ -189,7 +202,7 @@ class TrainingData:
         """
         rows = [source.rows for source in self._sources if source.corpus]
         joined = self._order.once(*rows) if rows else self._order.once([])
-        return sum(map(len, rows)), lambda start, stop: self._order.batch(joined, start, stop, self.config)
+        return sum(map(len, rows)), self._order.reader(joined, self.config)
 
     def total_steps(self) -> int:
         train = self.config.train
@@ -239,9 +252,7 @@ class TrainingData:
 
     def summary(self, total_steps: int) -> list[str]:
         """Plain lines for the start of a run: each source's size, how often the run passes over it, and the phases."""
-        cursors = [0] * len(self._sources)
-        for span, steps in self._phases.lengths(total_steps):
-            cursors = self._order.Mixture(cursors, span.weights, span.rows * steps).next_cursors
+        cursors = self._cursors(self._after(self.start(), 1, total_steps + 1))
         lines = []
         for source, rows in zip(self._sources, cursors, strict=True):
             share = f", {rows / max(1, sum(cursors)):.1%} of the rows" if len(cursors) > 1 else ""

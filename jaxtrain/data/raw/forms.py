@@ -30,8 +30,10 @@ from jaxtrain.data.raw.records import (
     Unused,
     shown,
 )
+from jaxtrain.objectives.objective import USUAL
 
-NEEDS_DPO = "a preference row, which only train.objective=dpo trains on (--objective dpo for prepare)."
+ON_PAIRS = f"train.objective={USUAL['pairs']}"
+IS_A_PAIR = f"a preference row, which only {ON_PAIRS} trains on (--objective {USUAL['pairs']} for prepare)."
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 STRUCTURED = (
     *("messages", "conversations", "conversation", "context_messages", "history", "tools", "functions", "documents"),
@@ -102,14 +104,14 @@ def _read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
     held = _forms_among(names, options.text_field)
     if not held:
         raise RowError(no_form(row, options.text_field))
-    form = next((form for form in held if form.is_pair == (options.objective == "dpo")), None)
-    if form is None and options.objective == "dpo":
+    form = next((form for form in held if form.is_pair == (options.rows == "pairs")), None)
+    if form is None and options.rows == "pairs":
         raise RowError(
-            f"train.objective=dpo needs chosen and rejected, but this row holds {held[0]}. "
+            f"{ON_PAIRS} needs chosen and rejected, like any objective on pairs, but this row holds {held[0]}. "
             "Add them, or leave that setting out."
         )
     if form is None:
-        raise RowError(NEEDS_DPO)
+        raise RowError(IS_A_PAIR)
     remarks = [Remark(place, _choice(form, other, options.text_field)) for other in held if other is not form]
     has_ids = form.fields == ("input_ids",)
     for name in () if _CHECKED.isdisjoint(names) else _marks_among(names, form, held):
@@ -122,7 +124,7 @@ def _read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
             return [Remark(place, f"left out, since {name} is 0")]
     records = form.read(row, form.fields, place)
     if form.read is read_chat and held[-1].is_pair and not _ends_in_reply(records[0]):  # It is the pair's prompt.
-        raise RowError(NEEDS_DPO)
+        raise RowError(IS_A_PAIR)
     return [*records, *remarks] if remarks else records
 
 
@@ -140,7 +142,7 @@ def _marks_among(names: tuple[str, ...], used: Form, held: list[Form]) -> list[s
 def _choice(used: Form, other: Form, text_field: str) -> str:
     said = f"{used} was used, not {other}"
     if other.is_pair and not used.is_pair:
-        return f"{said}, which train.objective=dpo would use"
+        return f"{said}, which {ON_PAIRS} would use"
     return f"{said}, which data.text_field=unused would use" if used.fields == (text_field,) else said
 
 

@@ -13,13 +13,12 @@ from typing import Any
 from jaxtrain.data.raw.arrow_rows import arrow_rows
 from jaxtrain.data.raw.csv_rows import csv_rows
 from jaxtrain.data.raw.data_file import DataFile
-from jaxtrain.data.raw.forms import read_row, unused_fields
+from jaxtrain.data.raw.forms import ON_PAIRS, read_row, unused_fields
 from jaxtrain.data.raw.pieces import LONGEST_UNCUT, piece_spans
 from jaxtrain.data.raw.records import (
     MAX_ROW_CHARACTERS,
     Broken,
     Completion,
-    Objective,
     Place,
     ReadOptions,
     Record,
@@ -28,6 +27,7 @@ from jaxtrain.data.raw.records import (
 )
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.opening import read_lines
+from jaxtrain.objectives.objective import RowKind
 from jaxtrain.settings.data import TextDocuments
 
 MAX_DEPTH = 64
@@ -46,8 +46,8 @@ Lines = Iterator[tuple[int, str]]
 
 def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions) -> Iterator[Record]:
     if source.format == "text":
-        if options.objective == "dpo":
-            raise InputError(f"{source.path}: plain text, but train.objective=dpo needs rows with chosen and rejected.")
+        if options.rows == "pairs":
+            raise InputError(f"{source.path}: plain text, but {ON_PAIRS} needs rows with chosen and rejected.")
         lines = read_lines(file, source.path, PIECE_CHARACTERS, options.decoding)
         yield from _read_text(lines, source.path, options.text_documents)
         return
@@ -71,15 +71,15 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
                 yield record
 
 
-def suited_objective(source: DataFile, options: ReadOptions) -> Objective:
-    """That of the options, unless the file's first rows can be read only under the other."""
-    other: Objective = "next_token" if options.objective == "dpo" else "dpo"
-    for objective in (options.objective, other):
+def suited_rows(source: DataFile, options: ReadOptions) -> RowKind:
+    """The kind in the options, unless the file's first rows can be read only as the other."""
+    other: RowKind = "documents" if options.rows == "pairs" else "pairs"
+    for rows in (options.rows, other):
         with contextlib.suppress(OSError, InputError), source.path.open("rb") as file:
-            records = read_records(source, file, dataclasses.replace(options, objective=objective))
+            records = read_records(source, file, dataclasses.replace(options, rows=rows))
             if any(not isinstance(record, Broken | Unused) for record in itertools.islice(records, _FIRST_RECORDS)):
-                return objective
-    return options.objective
+                return rows
+    return options.rows
 
 
 def _pieces(whole: Text) -> Iterator[Text]:

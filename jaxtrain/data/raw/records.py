@@ -3,12 +3,13 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.opening import UTF8, Encoding
+from jaxtrain.objectives.objective import RowKind
 from jaxtrain.settings.data import BadRows, Droppable, TextDocuments
 
 NO_LOSS = -100
@@ -17,7 +18,6 @@ MAX_ROW_CHARACTERS = 64 << 20
 
 Row = dict[str, Any]
 Message = dict[str, Any]
-Objective = Literal["next_token", "dpo"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ReadOptions:
     text_field: str = "text"
     text_documents: TextDocuments = "file"
     bad_rows: BadRows = "error"
-    objective: Objective = "next_token"
+    rows: RowKind = "documents"
     encoding: str = UTF8
 
     @property

@@ -29,6 +29,7 @@ from jaxtrain.data.store.blocks import Checked, checksums_name, checksums_size
 from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
 from jaxtrain.files.writing.replacing import in_own_folder, starting, write_file
+from jaxtrain.objectives.objective import USUAL, RowKind
 
 VERSION = 4
 # It lists every input file, of which this allows over a million.
@@ -70,9 +71,14 @@ class Recipe(_Record):
     text_field: str
     text_documents: str
     bad_rows: str = "error"
-    objective: str = "next_token"
+    objective: str = USUAL["documents"]
+    """The kind of rows, by the name of its usual objective."""
     encoding: str = "utf-8"
     tokenizer_settings: str = ""
+
+    @property
+    def rows(self) -> RowKind:
+        return "pairs" if self.objective == USUAL["pairs"] else "documents"
 
 
 class TokenizerRecord(_Record):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.files import counted, stamps
-from jaxtrain.data.raw.forms import NEEDS_DPO
+from jaxtrain.data.raw.forms import IS_A_PAIR
 from jaxtrain.data.raw.readers import read_records
 from jaxtrain.data.raw.records import Broken, Chat, Completion, Ids, Pair, ReadOptions, Record, Text
 from jaxtrain.data.store import checking, replacing, token_store
@@ -23,6 +23,7 @@ from jaxtrain.data.tokenising.record_arrays import Encoded, encode_records, with
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.writing.replacing import NotOurs, in_own_folder, write_file
+from jaxtrain.objectives.objective import USUAL
 from jaxtrain.settings.data import BYTES
 
 BATCH_CHARACTERS = 1 << 20
@@ -52,7 +53,7 @@ class Job:
             text_field=options.text_field,
             text_documents=options.text_documents,
             bad_rows=options.bad_rows,
-            objective=options.objective,
+            objective=USUAL[options.rows],
             encoding=options.encoding,
         )
 
@@ -180,7 +181,7 @@ def _up_to(recipe: Recipe, file: int) -> Recipe:
 
 
 def _bad_row_error(row: Broken) -> InputError:
-    skip = "" if row.cause == NEEDS_DPO else " data.bad_rows=skip (--bad-rows for prepare) leaves such rows out."
+    skip = "" if row.cause == IS_A_PAIR else " data.bad_rows=skip (--bad-rows for prepare) leaves such rows out."
     return InputError(f"{row.place}: {row.cause}{skip}")
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.files import MANIFEST, find_files
-from jaxtrain.data.raw.readers import suited_objective
-from jaxtrain.data.raw.records import Objective, ReadOptions
+from jaxtrain.data.raw.readers import suited_rows
+from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.data.store import checking, replacing, token_store
 from jaxtrain.data.store.blocks import checksums_name
 from jaxtrain.data.store.token_store import Recipe
@@ -26,6 +26,7 @@ from jaxtrain.files.paths import cache_folder, local_folder, private_cache, real
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing.replacing import remove_drafts
+from jaxtrain.objectives.registry import rows_for
 from jaxtrain.settings.data import BUILT_IN, BYTES, BadRows, TextDocuments, absolute
 
 # A larger store is too much work to discard because a file was touched.
@@ -43,13 +44,13 @@ def prepare(
     overwrite: bool = False,
     chat_template: str | Path | None = None,
     bad_rows: BadRows = "error",
-    objective: Objective | None = None,
+    objective: str | None = None,
     encoding: str = UTF8,
 ) -> dict[str, Any]:
     """Tokenises files, folders and globs into the store `out`, or goes on with it, and says what it holds.
 
-    With no tokenizer, text becomes bytes and rows of `input_ids` may hold any id. With no `objective`, it is `dpo`
-    if the first row can only be a preference pair. Given `out` itself in place of files, it only checks that store.
+    With no tokenizer, text becomes bytes and rows of `input_ids` may hold any id. With no `objective`, rows are
+    read as pairs if the first can only be one. Given `out` itself in place of files, it only checks that store.
     """
     folder = local_folder(out, "--out")
     patterns = [files] if isinstance(files, str | Path) else files
@@ -67,7 +68,8 @@ def prepare(
     if not listing.is_raw:
         raise InputError(f"{listing.files[0].path} is already tokenised. Give it to data.train as it is.")
     listing.check_none_is_held_out()
-    options = dataclasses.replace(options, objective=objective or suited_objective(listing.files[0], options))
+    rows = rows_for(objective) if objective else suited_rows(listing.files[0], options)
+    options = dataclasses.replace(options, rows=rows)
     job = Job(
         listing.files,
         load_tokenizer(tokenizer or BYTES, chat_template),

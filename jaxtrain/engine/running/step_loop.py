@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtrain.checkpoints.run import Bookmark, RunCheckpoints
-from jaxtrain.data import DataPosition, EvalData, TrainingData
-from jaxtrain.engine.running import layout_trials, reference_scores
+from jaxtrain.data import DataPosition, EvalData, StepRows, TrainingData
+from jaxtrain.data.loader.order import prefetching
+from jaxtrain.engine.running import layout_trials, preparing
 from jaxtrain.engine.running.callbacks import Callbacks
 from jaxtrain.engine.running.pace import Pace
 from jaxtrain.engine.running.parking import ParkedState
-from jaxtrain.engine.running.prefetch import Batch, Prefetcher
 from jaxtrain.engine.running.steering import FixedLayout, StateFor, TriedLayouts
 from jaxtrain.engine.running.stragglers import Stragglers
 from jaxtrain.job import coordination, exits
@@ -29,6 +29,7 @@ from jaxtrain.monitoring.logbook import Evaluation, Logbook
 from jaxtrain.monitoring.summary import Status
 from jaxtrain.monitoring.timeline import Activity
 from jaxtrain.step.evaluation import evaluate_sources
+from jaxtrain.step.model_stage import Batch
 from jaxtrain.step.optimizer import learning_rate
 from jaxtrain.step.program import State, StepProgram
 
@@ -38,11 +39,15 @@ class _Result(NamedTuple):
     finished_at: float
 
 
+class _Fetched(NamedTuple):
+    plan: StepRows
+    batch: Batch
+    wait_s: float
+
+
 class _Launched(NamedTuple):
-    step: int
+    plan: StepRows
     lr: float
-    rows: int
-    next_position: DataPosition
     data_wait_s: float
     launch_s: float
     result: Future[_Result]
@@ -82,6 +87,9 @@ class StepLoop:
         self._clock = time.perf_counter()
         self._diverged = self._evaluation_is_owed = self._save_is_owed = False
         self._trace, self._pace = contextlib.ExitStack(), Pace(self.program, self.display.say)
+        self._preparer = preparing.Preparer(
+            self.program.config, lambda: (self.program, self.state.weights), self.watchdog.doing
+        )
         self._stragglers = Stragglers(coordination.all_processes(), self.program.mesh.local_devices, self.display.say)
 
     @property
@@ -91,9 +99,10 @@ class StepLoop:
     def train(self) -> Status:
         self._redo_interrupted_evaluation()
         self._evaluate_given_weights()
-        reference = self._reference() if self._steps_left else None
+        if self._steps_left:
+            self._begin_objective()
         with ThreadPoolExecutor(1, thread_name_prefix="metrics") as reader, self._trace:
-            while self._train_on_this_layout(reference, reader):
+            while self._train_on_this_layout(reader):
                 pass
         if self._diverged:
             return "diverged"
@@ -110,25 +119,42 @@ class StepLoop:
     def _trial(self) -> TriedLayouts | None:
         return self.steering if isinstance(self.steering, TriedLayouts) and self.steering.is_on_trial else None
 
-    def _train_on_this_layout(
-        self, reference: reference_scores.ReferenceScores | None, reader: ThreadPoolExecutor
-    ) -> bool:
+    def _begin_objective(self) -> None:
+        done, (rows, read) = self.bookmark.step, self.data.all_rows()
+        keep = (
+            preparing.reading_from(self.run.store.home)
+            if done
+            else preparing.storing_in(self.run.folder, self.display.say)
+        )
+        with self._pause("beginning the objective", "starting"):
+            self._preparer.begin(read, rows, done, keep)
+
+    def _train_on_this_layout(self, reader: ThreadPoolExecutor) -> bool:
         """Returns whether the run has moved to another."""
-        position = DataPosition.from_json(self.bookmark.data_position)
-        steps = range(self.bookmark.step + 1, self.total_steps + 1)
+        first, program = self.bookmark.step + 1, self.program
+
+        def placed(plan: StepRows) -> tuple[StepRows, Batch]:
+            read = (
+                plan.read if self.data.skips(plan.step) else self._preparer.prepare(plan.read, plan.rows, plan.step - 1)
+            )
+            return plan, program.place_batch(read, plan.rows)
+
+        steps = self.data.steps(first, DataPosition.from_json(self.bookmark.data_position)).map(placed)
         with (
-            Prefetcher(self.program, self.data, steps, position, reference) as batches,
+            prefetching(steps, ahead=not self._preparer.objective.on_policy) as batches,
             exits.leaving_on_failure(self.watchdog.process),
         ):
-            for step in steps:
+            for step in range(first, self.total_steps + 1):
                 self.watchdog.doing(f"on step {step}")
-                batch, waited = batches.take()
-                self._prepare(step, batch.rows)
+                began = time.perf_counter()
+                plan, batch = next(batches)
+                fetched = _Fetched(plan, batch, time.perf_counter() - began)
+                self._prepare(step, plan.rows)
                 if self._is_ending:
                     break
                 # Queued ahead of this step, so that its outcome is known as soon as the step before has ended.
                 vote = self.stops.vote(wants_save=self.run.is_overdue())
-                if not self._launch_if_there_is_room(step, batch, waited, reader):
+                if not self._launch_if_there_is_room(fetched, reader):
                     return self._move()
                 # The next step overwrites the state, so it must wait if a callback could stop the run at this one.
                 self._collect(leave=0 if self.callbacks.exist else 1)
@@ -140,14 +166,14 @@ class StepLoop:
             self._finish_timings()
         return False
 
-    def _launch_if_there_is_room(self, step: int, batch: Batch, waited: float, reader: ThreadPoolExecutor) -> bool:
+    def _launch_if_there_is_room(self, fetched: _Fetched, reader: ThreadPoolExecutor) -> bool:
         """Only a layout's first step can run out of memory and be taken back, since `state_for` still holds."""
-        if not (isinstance(self.steering, TriedLayouts) and self.state_for) or self.data.skips(step):
-            self._launch(step, batch, waited, reader)
+        if not (isinstance(self.steering, TriedLayouts) and self.state_for) or self.data.skips(fetched.plan.step):
+            self._launch(fetched, reader)
             return True
 
         def launch_and_wait() -> None:
-            self._launch(step, batch, waited, reader)
+            self._launch(fetched, reader)
             self._launched[-1].result.result()
 
         self._collect()
@@ -187,16 +213,6 @@ class StepLoop:
         if self._pace.is_due(is_last=True):
             self._pace.speak()
 
-    def _reference(self) -> reference_scores.ReferenceScores | None:
-        if self._settings.objective != "dpo":
-            return None
-        if self.bookmark.step:
-            return reference_scores.load(self.data, self.run.store.home)
-        self.display.say("Scoring every pair with the first weights, which are DPO's reference.")
-        with self._pause("scoring the reference", "starting"):
-            weights, folder = self.state.weights, self.run.folder
-            return reference_scores.score(self.program, weights, self.data, folder, self.watchdog.doing)
-
     @property
     def _is_ending(self) -> bool:
         return bool(self.signal or self._diverged or self.callbacks.stop)
@@ -217,18 +233,19 @@ class StepLoop:
                     self._trace.enter_context(jax.profiler.trace(self.trace_folder))
                     self._trace.callback(self.display.say, f"Writing the profiler's trace to {self.trace_folder}.")
 
-    def _launch(self, step: int, batch: Batch, waited: float, reader: ThreadPoolExecutor) -> None:
+    def _launch(self, fetched: _Fetched, reader: ThreadPoolExecutor) -> None:
+        step = fetched.plan.step
         lr = learning_rate(self.program.config.optimizer, step, self.total_steps)
         began = time.perf_counter()
         if self.data.skips(step):
             figures = metrics.FIGURES_OF_A_STEP_LEFT_OUT
         else:
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                self.state, figures = self.program.step(self.state, batch.arrays, lr)
+                self.state, figures = self.program.step(self.state, fetched.batch, lr)
         # Another thread waits for the figures, so a step's end is timed even while this one is busy.
         result = reader.submit(_read, figures)
         launch_s = time.perf_counter() - began
-        self._launched.append(_Launched(step, lr, batch.rows, batch.next_position, waited, launch_s, result))
+        self._launched.append(_Launched(fetched.plan, lr, fetched.wait_s, launch_s, result))
 
     def _collect(self, leave: int = 0) -> None:
         """Waits for all launched steps but the latest `leave`, and logs them."""
@@ -239,13 +256,13 @@ class StepLoop:
                 self._record(launched, result)
 
     def _record(self, launched: _Launched, result: _Result) -> None:
-        step, reason = launched.step, metrics.skip_reason(result.figures)
+        step, reason = launched.plan.step, metrics.skip_reason(result.figures)
         in_a_row = self.bookmark.skipped_in_a_row + (reason == metrics.NON_FINITE) if reason else 0
         self.bookmark = dataclasses.replace(
             self.bookmark,
             step=step,
             tokens=self.bookmark.tokens + int(result.figures["tokens"]),
-            data_position=launched.next_position.to_json(),
+            data_position=launched.plan.next_position.to_json(),
             skipped_in_a_row=in_a_row,
         )
         self._diverged = in_a_row >= self._settings.max_skipped_steps
@@ -254,9 +271,9 @@ class StepLoop:
         self.log.add_step(step, launched.lr, self.bookmark.tokens, result.figures, seconds, launched.data_wait_s)
         self._stragglers.add_step(seconds, launched.data_wait_s + launched.launch_s)
         if not self.data.skips(step):
-            self._pace.add_step(seconds, launched.data_wait_s, launched.rows)
+            self._pace.add_step(seconds, launched.data_wait_s, launched.plan.rows)
             if trial := self._trial:
-                trial.add_step(seconds, launched.rows)
+                trial.add_step(seconds, launched.plan.rows)
         is_logged = reason or step % self._settings.log_every == 0 or step == self.total_steps
         waits_for_evaluation = self._evaluates(step) and not self._diverged
         if is_logged and not waits_for_evaluation:
@@ -310,8 +327,14 @@ class StepLoop:
         self._write_row()
 
     def _held_out_losses(self) -> Evaluation:
-        sources: dict[str, Any] = {name: _Interruptible(source, self) for name, source in self.held_out.items()}
-        return evaluate_sources(self.program, self.state.weights, sources)
+        def before_batch() -> None:
+            """A signal ends the evaluation, since a scheduler's grace period may be shorter than it."""
+            self.signal = self.signal or self.stops.agreed()
+            if self.signal:
+                raise _Interrupted
+            self.watchdog.doing("on one batch of an evaluation")
+
+        return evaluate_sources(self.program, self.state.weights, self.held_out, before_batch)
 
     def _evaluate_given_weights(self) -> None:
         """A fine-tune is judged against where it began."""
@@ -342,22 +365,6 @@ class StepLoop:
         self.watchdog.doing(f"saving step {self.bookmark.step}")
         self.log.sync()
         self.run.save(self.state, self.bookmark)
-
-
-@dataclasses.dataclass
-class _Interruptible:
-    """Held-out data that ends the evaluation on a signal, since a scheduler's grace period may be shorter."""
-
-    source: EvalData
-    loop: StepLoop
-
-    def batches(self, rows: int) -> Iterator[Any]:
-        for read in self.source.batches(rows):
-            self.loop.signal = self.loop.signal or self.loop.stops.agreed()
-            if self.loop.signal:
-                raise _Interrupted
-            self.loop.watchdog.doing("on one batch of an evaluation")
-            yield read
 
 
 def _read(figures: dict[str, jax.Array]) -> _Result:

@@ -11,6 +11,7 @@ METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 BRANCH = "branch.json"
 TIMELINE = "timeline.json"
+REFERENCE = "reference-v1.npz"
 # Outside `checkpoints/`, so that a copy which lacks them is not mistaken for a run that never saved.
 RECORD = "run.json"
 LEASE_TOKEN = ".lease"
@@ -37,7 +38,7 @@ COPIED: dict[str, Mark] = {
     BRANCH: starting(rb'\{"version":\d+,"parent":.*"step":'),
     "kernels.json": versioned("kernels|attention"),
     "layouts.json": versioned(r"layouts\w*"),
-    "reference-v1.npz": starting(rb"PK\x03\x04.{26}margins\.npy"),
+    REFERENCE: starting(rb"PK\x03\x04.{26}(margins|jaxtrain)\.npy"),
     WANDB_ID: starting(rb"[\w-]{1,64}\s*\Z"),
 }
 MARKS = COPIED | {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxtrain.kernels.blockwise_attention import attention_blocks, blocks_met, blocks_met_after_halo
+from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel.context import halo
 from jaxtrain.parallel.costing.layouts import FP32, Layouts, Values
 from jaxtrain.parallel.costing.transfer import Transfer
@@ -100,7 +101,7 @@ class AttentionCosts:
             return
         cp, tp, tokens, size = layouts.choices.cp, layouts.choices.tp, layouts.tokens, layouts.itemsize
         ring, gathered, ulysses = map(layouts.uses, ("ring", "all_gather", "ulysses"))
-        ids = FP32 * tokens * layouts.config.rows_hold_many_documents
+        ids = FP32 * tokens * rows_hold_many_documents(layouts.config)
         keys, sums = tokens * self._kv_width * size + ids, tokens * self._kv_width * FP32
         yield Transfer("cp", when, "send", keys, far * ring * calls * (cp - 1), cp, tp, overlaps=True)
         # The keys' gradient goes round the ring in fp32. Its last hop is in the keys' type, and overlaps with nothing.

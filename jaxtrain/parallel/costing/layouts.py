@@ -10,6 +10,7 @@ import numpy as np
 from jaxtrain import schedules
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.schedules.generators import SCHEDULES
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.settings.run import Config
@@ -86,8 +87,8 @@ class Layouts:
         return FP32 if self.config.train.precision == "fp32" else 2
 
     def runs_of(self, kind: str) -> int:
-        """How often a step runs this pass on each micro-batch. DPO runs a first forward to score its pairs."""
-        return 1 + (kind == "forward" and self.config.train.objective == "dpo")
+        """How often a step runs this pass on each micro-batch."""
+        return objective_of(self.config).forwards if kind == "forward" else 1
 
     @functools.cached_property
     def gpus(self) -> Values:

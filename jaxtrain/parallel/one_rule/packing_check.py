@@ -17,6 +17,7 @@ from jax import Array
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.weights import Weight
+from jaxtrain.objectives.registry import rows_hold_many_documents, takes_pairs
 from jaxtrain.parallel.one_rule import mixing
 from jaxtrain.settings.run import Config
 from jaxtrain.tracing.editions import running_own_code
@@ -31,7 +32,7 @@ SCALES, TAME = [0.5**halvings for halvings in range(6)], 1e3
 
 def check_documents_stay_apart(config: Config) -> None:
     """For a model that keeps the one rule, this runs nothing and needs no device."""
-    if not config.rows_hold_many_documents:
+    if not rows_hold_many_documents(config):
         return
     for part in mixing.parts_of(blueprint_of(config.model, config.tuning), config.data.seq_len):
         if (fault := mixing.across_tokens(part)) and not _keeps_documents_apart(part):
@@ -42,8 +43,8 @@ def check_documents_stay_apart(config: Config) -> None:
                     "add data.long_documents=split."
                 ),
             )
-            if config.train.objective == "dpo":
-                setting, way_out = "train.objective=dpo", "A pair's two sides always share a row."
+            if takes_pairs(config):
+                setting, way_out = f"train.objective={config.train.objective}", "A pair's two sides always share a row."
             raise InputError(
                 f"{setting} puts several documents in a row, and this model would not keep them apart.\n"
                 f"{fault.explained()} Or start afresh wherever `ops.positions` is 0.\n{way_out}"

@@ -81,12 +81,12 @@ class Head:
         return cross_entropy.log_probabilities(x_td, targets_bs.ravel(), self._own_slice()).reshape(targets_bs.shape)
 
     def loss_and_gradients(
-        self, x_bsd: Array, targets_bs: Array, objective: cross_entropy.Objective, d_table_vd: Array | None
+        self, x_bsd: Array, targets_bs: Array, criterion: cross_entropy.Criterion, d_table_vd: Array | None
     ) -> tuple[Array, Array, Array | None]:
         """The cross-entropy and the objective, this stage's share of x's gradient, and the table's added on."""
         x_td = sequence.gather_sequence(x_bsd).reshape(targets_bs.size, -1)
         totals, partial_td, d_table_vd = cross_entropy.loss_and_gradients(
-            x_td, targets_bs.ravel(), self._own_slice(), objective, d_table_vd
+            x_td, targets_bs.ravel(), self._own_slice(), criterion, d_table_vd
         )
         return totals, sequence.reduce_scatter_sequence(partial_td.reshape(*targets_bs.shape, -1)), d_table_vd
 

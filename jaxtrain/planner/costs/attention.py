@@ -10,6 +10,7 @@ from jaxtrain.families.registry import Family, find_family
 from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.methods import attention, rule
 from jaxtrain.methods.lineup import Contest
+from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel.context.costs import AttentionCosts
 from jaxtrain.parallel.costing.layouts import Values
 from jaxtrain.parallel.traced.attention_uses import attention_uses
@@ -55,7 +56,7 @@ def workspace_bytes(steps: Steps, group: GroupCosts) -> Values:
         call = cudnn_sizes.Call(choices.micro_batch, steps.length * spread, *heads, *widths)
         if kernel == "cudnn":
             stores_scores = cudnn_sizes.stores_scores(config.train.deterministic, steps.cluster.capability)
-            own = call.workspace_bytes(config.rows_hold_many_documents * call.backward_slots(True), stores_scores)
+            own = call.workspace_bytes(rows_hold_many_documents(config) * call.backward_slots(True), stores_scores)
         else:  # Each query head has a buffer of its own for the gradients of the keys and the values.
             own = call.rows * call.length * call.heads * sum(widths) * steps.itemsize
         most = np.maximum(most, own)
@@ -80,7 +81,9 @@ def _contest(config: Config, capability: float) -> Contest:
 @functools.lru_cache(maxsize=16)
 def _contest_of(family: Family, config: Config, capability: float) -> Contest:
     """`family` is in the cache's key because a config stays equal when its family's code is edited."""
-    uses = attention_uses(config.model, config.train.precision, config.rows_hold_many_documents, 1, config.data.seq_len)
+    uses = attention_uses(
+        config.model, config.train.precision, rows_hold_many_documents(config), 1, config.data.seq_len
+    )
     # One head keeps the kernels' size limits out of the choice. A layout that fits in memory seldom reaches them.
     contest = attention.contest(
         [dataclasses.replace(it, heads=1) for it in uses], capability, config.train.deterministic
@@ -92,6 +95,6 @@ def _contest_of(family: Family, config: Config, capability: float) -> Contest:
 
 def _padded_widths(steps: Steps, kernel: str, call: AttentionCosts) -> tuple[int, int]:
     if kernel == "cudnn":
-        packed = steps.config.rows_hold_many_documents
+        packed = rows_hold_many_documents(steps.config)
         return cudnn_sizes.padded_widths(call.head_dim, call.value_dim, packed, steps.cluster.capability)
     return 1 << (call.head_dim - 1).bit_length(), 1 << (call.value_dim - 1).bit_length()

@@ -1,0 +1,97 @@
+"""The base of every objective. Each method's default is that of next-token prediction. No JAX is imported here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxtrain.settings.run import Config
+from jaxtrain.settings.section import Section
+
+if TYPE_CHECKING:
+    from jax import Array
+
+RowKind = Literal["documents", "pairs"]
+# For each kind of rows, the built-in objective that advice names. A token store records its kind under this name.
+USUAL: dict[RowKind, str] = {"documents": "next_token", "pairs": "dpo"}
+# The int32 columns that every batch has.
+BATCH_KEYS = ("inputs", "targets", "positions", "segments")
+
+ReadRows = Callable[[int, int], Mapping[str, np.ndarray]]
+"""Gives the columns of the rows [start, stop)."""
+Arrays = Mapping[str, "Array"]
+Weighed = tuple["Array", Arrays]
+"""A weight for each token of a row, and the step's figures to log."""
+Score = Callable[[], "Array"]
+Total = Callable[[Any], Any]
+PerRow = Callable[[Arrays, "Array"], Any]
+"""From one row's columns and the log-probabilities of its targets to any arrays, in JAX."""
+
+
+class Column(NamedTuple):
+    """A value for each token, which `prepare` adds to the rows. It is 0 in rows of padding."""
+
+    dtype: Any = np.float32
+    shape: tuple[int, ...] = ()
+    """Of one token's value. A column with a shape reaches only `token_loss`."""
+    scored: bool = False
+    """It holds token ids, and `token_loss` is given the model's log-probabilities of them in their place."""
+
+
+class LiveModel(Protocol):
+    """The model that is being trained, as `begin` and `prepare` see it. Every process must make the same calls."""
+
+    rows: int
+    """How many rows the `read` of this call has."""
+    step: int
+    """How many steps are done."""
+
+    def score(self, read: ReadRows, per_row: PerRow | None = None) -> Iterator[Any]:
+        """Yields, a batch of rows at a time, their targets' log-probabilities, or what `per_row` makes of them."""
+
+    def keep(self, names: Sequence[str], make: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+        """Arrays that are made before step 1 and stored with the run, from which a resume reads them."""
+
+
+class Objective:
+    """The gradient is that of the sum of weight × `token_loss` over a step's labelled tokens, over their number."""
+
+    name: ClassVar[str]
+    """What `train.objective` calls it."""
+    settings: ClassVar[type[Section] | None] = None
+    """Its keys, as a section of the config under its name. Their values are in `options`."""
+    train_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of the `train` section that only it reads."""
+    rows: ClassVar[RowKind] = "documents"
+    """With `pairs`, documents 1 and 2 of a row are its first pair, the chosen one first, and so on."""
+    columns: Mapping[str, Column] = {}
+    forwards: int = 1
+    """Forward passes over a step's rows, counting the one that trains."""
+    forwards_before: int = 0
+    """Forward passes over all the data in `begin`, before step 1."""
+    on_policy: bool = False
+    """Whether `prepare` uses the live weights. Then no batch is prefetched."""
+
+    def __init__(self, config: Config, options: Any = None) -> None:
+        """It is called whenever a config is checked, so it must be quick. Raise `InputError` to refuse a setting."""
+        self.config, self.options = config, options
+
+    def begin(self, read: ReadRows, model: LiveModel) -> None:
+        """On the host, at each start of a run. `read` gives all training rows, in the order of their `row_ids`."""
+
+    def prepare(self, read: ReadRows, model: LiveModel) -> ReadRows:
+        """On the host, for each step: a function that gives the rows of `read` with `columns` added."""
+        return read
+
+    def weigh(self, row: Arrays, score: Score, total: Total) -> Weighed | None:
+        """On the device, for one whole row. None weighs every token by 1.
+
+        `score()` is the log-probability of each target, and `total(x)` the sum of `x` over all rows of the step.
+        """
+        return None
+
+    def token_loss(self, log_prob: Array, log_z: Array, token: Arrays) -> Array:
+        """On the device, for one token: from its target's log-probability, its log-partition and its columns."""
+        return -log_prob
