@@ -66,9 +66,9 @@ def place_weights(program, weights):
     for name, split in program.layout.splits.items():
         whole = weights[name]
         if split.weight.stacked:
-            slots = program.layout.stackings[split.weight.group].slot_layers
-            first = min(set(slots) - {None})
-            whole = np.stack([0 * whole[0] if n is None else whole[n - first] for n in slots])
+            slots = program.layout.layer_slots[split.weight.group].layers.ravel().tolist()
+            by_layer = dict(zip(sorted(set(slots) - {-1}), whole, strict=True))
+            whole = np.stack([by_layer.get(layer, 0 * whole[0]) for layer in slots])
         padded[name] = np.pad(whole, [(0, full - n) for n, full in zip(whole.shape, split.padded_shape, strict=True)])
     return jax.device_put(padded, program.placement.shardings)
 

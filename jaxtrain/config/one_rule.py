@@ -31,7 +31,7 @@ def faults_of(config: Config) -> Faults:
     rows = max(map(config.micro_batch_for, config.data.batch_sizes(config.train.global_batch)))
     found = {
         ("tp", mesh.tp): mesh.tp > 1 and _find(config, mixing.under_tp, mesh.tp, mesh.cp),
-        ("cp", mesh.cp): mesh.cp > 1 and _find(config, mixing.under_cp, mesh.cp),
+        ("cp", mesh.cp): mesh.cp > 1 and _find(config, mixing.under_cp, mesh.cp, mesh.tp),
         ("ep", mesh.ep): mesh.ep > 1 and _find(config, mixing.under_ep),
         ("train.micro_batch", rows): rows > 1 and fault_across_rows(config),
     }

@@ -41,7 +41,7 @@ def check_nothing_is_ignored(model: ModelConfig, given: Collection[str], length:
 @functools.lru_cache(maxsize=256)
 def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
     from jaxtrain.model.blueprint import draw_up
-    from jaxtrain.parallel.one_rule import mixing
+    from jaxtrain.parallel.one_rule import model_parts
 
     exempt = {"family", "preset", "init_from", *(() if model.experts else EXPERT_KEYS)}
     fields = type(model).model_fields.items()
@@ -52,7 +52,7 @@ def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
         return []
     watched = _Watched(model)
     blueprint = draw_up(family.build, cast(ModelConfig, watched))
-    for part in mixing.parts_of(blueprint, length):
+    for part in model_parts.parts_of(blueprint, length):
         if changed - watched.keys_read:  # A module may keep the settings, and read them only when it is called.
-            mixing.traced_whole(part)
+            model_parts.traced_whole(part)
     return sorted(changed - watched.keys_read)

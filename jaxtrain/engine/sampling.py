@@ -86,7 +86,8 @@ def continue_ids(
     cache = empty_cache(blueprint, 1, length, weights[blueprint.embedding].dtype)
     padded = np.pad(np.asarray(prompt, np.int32), (0, -len(prompt) % PROMPT_PIECE))
     for start in range(0, len(prompt), PROMPT_PIECE):
-        logits, cache = extend(blueprint, weights, cache, padded[None, start : start + PROMPT_PIECE], start)
+        piece = padded[None, start : start + PROMPT_PIECE]
+        logits, cache = extend(blueprint, weights, cache, piece, start, len(prompt) - start)
     last, so_far = (len(prompt) - 1) % PROMPT_PIECE, list(prompt)
     for position in range(len(prompt), len(prompt) + max_tokens):
         token = sampler.draw(np.asarray(logits)[0, last, :known_ids], so_far)

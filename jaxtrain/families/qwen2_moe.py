@@ -69,7 +69,7 @@ def build(sizes: Sizes) -> Decoder:
         seen[kind] += 1
         block = llama.Block(sizes, Attention(sizes), mlps[kind])
         groups[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = Layers(block, len(list(run)))
-    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), **groups)
+    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), enter=None, **groups)
 
 
 PRESETS = {"tiny-qwen2-moe": preset((4, 128, 8, 4, 128, 257), (32, 128), 3e-3, "fp32", experts=8, qkv_bias=True)}

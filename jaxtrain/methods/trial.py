@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -18,18 +19,20 @@ from jaxtrain import schedules
 from jaxtrain.config import Config
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.model.blueprint import Group
+from jaxtrain.model.decoder import Stream
 from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.data.zero import Zero
-from jaxtrain.parallel.executor.layer_stack import layers_of
+from jaxtrain.parallel.executor.layer_loop import loop_of, run_pass
 from jaxtrain.parallel.executor.ordering import in_order
 from jaxtrain.parallel.executor.ticks import Turn
 from jaxtrain.parallel.expert import dispatch
 from jaxtrain.parallel.expert.sizes import skewed_loads
 from jaxtrain.parallel.layout import MESH_AXES, Layout
 from jaxtrain.parallel.operations import Tokens
-from jaxtrain.parallel.pipeline.stacking import Stacking
+from jaxtrain.parallel.pipeline.stages import LayerSlots
 from jaxtrain.parallel.placement import DTYPES, Placement, full_precision
+from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.traced.layer_costs import trace_costs
 
 Results = dict[str, Array]
@@ -42,9 +45,12 @@ class _FewLayers(Layout):
     """Every stage holds the same few layers of each group."""
 
     @functools.cached_property
-    def stackings(self) -> dict[str, Stacking]:
-        chosen = {group.name: self._sample(group) for group in self.blueprint.groups}
-        return {name: Stacking(len(it), range(1), it * self.config.mesh.pp, True) for name, it in chosen.items()}
+    def layer_slots(self) -> dict[str, LayerSlots]:
+        def on_every_stage(layers: tuple[int, ...]) -> LayerSlots:
+            slots = np.tile(np.array(layers, np.int32), (self.config.mesh.pp, 1, 1))
+            return LayerSlots(slots, range(1), np.full((len(slots), 1, 1), len(layers)))
+
+        return {group.name: on_every_stage(self._sample(group)) for group in self.blueprint.groups}
 
     def _sample(self, group: Group) -> tuple[int, ...]:
         """One for each size of window; and at least two, so that they form a loop as in the step."""
@@ -99,11 +105,20 @@ class Trial:
     def _draw(self) -> Any:
         config, mesh, placement = self._config, self._config.mesh, self._placement
         names = [name for name, weight in placement.layout.blueprint.weights.items() if weight.group]
-        shape = mesh.devices * config.micro_batch, config.data.seq_len // (mesh.cp * mesh.tp), config.model.hidden
+        blueprint, dtype = placement.layout.blueprint, DTYPES[config.train.precision]
+        sizes = DeviceSizes.under_tp(blueprint, config.micro_batch, config.data.seq_len // mesh.cp, mesh.tp)
+        stream = stream_shapes(blueprint, sizes, dtype)
 
         def draw() -> tuple[Any, ...]:
-            weights, keys = placement.initial_weights(jnp.uint32(0)), jax.random.split(jax.random.key(1))
-            x, dy = (jax.random.normal(key, shape, DTYPES[config.train.precision]) for key in keys)
+            weights, keys = (
+                placement.initial_weights(jnp.uint32(0)),
+                optax.tree.split_key_like(jax.random.key(1), [stream] * 2),
+            )
+            x, dy = jax.tree.map(
+                lambda key, own: jax.random.normal(key, (mesh.devices * len(own), *own.shape[1:]), dtype),
+                keys,
+                [stream] * 2,
+            )
             return {name: weights[name] for name in names}, x, dy
 
         return jax.jit(
@@ -132,24 +147,27 @@ def _relative_errors(found: Results, expected: Results) -> Results:
     return jax.tree.map(error, found, expected)
 
 
-def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Array, dy: Array, batch: Any) -> Results:
+def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Stream, batch: Any) -> Results:
     config = layout.config
     zero, methods = Zero(layout, DTYPES[config.train.precision]), lineup.for_layers(config)
     route: Callable[..., Array] = functools.partial(_with_fixed_routing, config.model.experts)
     methods = dataclasses.replace(methods, experts=dataclasses.replace(methods.experts, apply_experts=route))
     tokens = Tokens.of(batch["positions"], batch["segments"], rows_hold_many_documents(config), jnp.zeros(()))
     held, sums, turn = zero.for_step(master), zero.zero_sums(), Turn(0, 0, 0, 0, 0, 0, active=None, last=False)
-    ran = []
-    for group in layout.blueprint.groups:
-        layers = layers_of(group, zero, held, methods, lambda *_: tokens, x, defer=False, single_pass=False)
-        stack = layers.start({name: sums[name] for name in layers.weights if name in sums}, 1, 0)
-        stack, x = layers.forward(stack, turn._replace(next_is_backward=1), x)
-        ran.append((layers, stack))
-    results = {"output": x}
-    for layers, stack in reversed(ran):
-        stack, dy = layers.backward(stack, turn, dy)
-        results |= {f"gradient of {name}": total for name, total in stack.sums.items() if not zero.is_small(name)}
-    return results | {"input gradient": dy}
+    common = zero, held, methods, lambda *_: tokens, x
+    loops = {group.name: loop_of(group, *common, defer=False, single_pass=False) for group in layout.blueprint.groups}
+    states = {
+        group: loop.start({name: sums[name] for name in loop.weights if name in sums}, 1, 0)
+        for group, loop in loops.items()
+    }
+    bands = [{group: loop} for group, loop in loops.items()]
+    states, y = run_pass("forward", bands, states, turn._replace(next_is_backward=1), x)
+    states, dx = run_pass("backward", bands, states, turn, dy)
+    gradients = {name: total for state in states.values() for name, total in state.sums.items()}
+    results = {f"gradient of {name}": total for name, total in gradients.items() if not zero.is_small(name)}
+    for what, stream in {"output": y, "input gradient": dx}.items():
+        results |= {what + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(stream)}
+    return results
 
 
 def _with_fixed_routing(count: int, experts: dispatch.Experts, inputs: dispatch.Inputs, chosen_tc: Array) -> Array:

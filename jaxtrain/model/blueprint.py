@@ -5,7 +5,6 @@ It is found by building the family's modules abstractly, which allocates nothing
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from jax import Array
 
 from jaxtrain.errors import InputError
 from jaxtrain.model.adapted import A, Adapted, B
-from jaxtrain.model.decoder import Decoder
+from jaxtrain.model.decoder import Decoder, Stream, Zeros
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.model.weights import Sizes, Weight
 from jaxtrain.settings.model import ModelConfig
@@ -30,6 +29,8 @@ Build = Callable[[Sizes], Decoder]
 class Template:
     """A module without its values."""
 
+    part: str
+    """What the `Decoder` calls it."""
     own_names: tuple[str, ...]
     graph: nnx.GraphDef
     structure: Any
@@ -51,13 +52,33 @@ class Template:
         ]
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, values))
 
+    def run(self, weights: Mapping[str, Any], *arguments: Any) -> Any:
+        module = self.bind(weights)
+        if not callable(module):
+            raise InputError(f"`{self.part}` is of the class {type(module).__name__}, which needs a `__call__` method.")
+        before = _values_of(module)
+        result = module(*arguments)
+        for name, value in _values_of(module).items():
+            if before.get(name) is not value:
+                raise InputError(
+                    f"{self.part}.{name} is set while the model runs, and the new value would be lost. Only the "
+                    "optimizer changes a weight. Use `ops.report` to log a value."
+                )
+        return result
+
+
+def _values_of(module: nnx.Module) -> dict[str, Any]:
+    variables = nnx.to_flat_state(nnx.state(module, nnx.Variable))
+    return {".".join(map(str, path)): next(iter(jax.tree.leaves(variable)), None) for path, variable in variables}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """Consecutive layers of one kind."""
+    """The layers of one kind."""
 
     name: str
-    layers: range
+    layers: tuple[int, ...]
+    """Their numbers in the model, in order."""
     layer: Template
 
 
@@ -67,18 +88,37 @@ class Blueprint:
     weights: dict[str, Weight]
     """In the order in which the family declares them."""
     groups: tuple[Group, ...]
-    final_norm: Template
+    """In the order of their first layers."""
+    outer: dict[str, Template]
+    """The modules outside the layers: `embed`, `final_norm` and `head`."""
+    enter: Callable[[Stream, Zeros], Stream] | None
     embedding: str
     """The name of the embedding's table, and then that of the head's, which may be the same."""
     head: str
-    embedding_scale: float
     logit_cap: float | None
     trained_tokens: Sequence[int] = ()
     """The ids whose rows train while their tables are frozen, in order."""
 
+    @property
+    def layers_by_group(self) -> dict[str, tuple[int, ...]]:
+        return {group.name: group.layers for group in self.groups}
+
+    @property
+    def tables(self) -> list[str]:
+        """Those in which the embedding looks tokens up."""
+        return [name for name in self.outer["embed"].names if "vocab" in self.weights[name].axes]
+
+    def dense_names(self, *modules: str) -> list[str]:
+        """The weights of those outer modules, but for their tables."""
+        return [name for it in modules for name in self.outer[it].names if "vocab" not in self.weights[name].axes]
+
     def trained_part(self, table: str) -> str | None:
         """The name of the weight that gets a table's gradient: its own, that of its trained rows, or none."""
         return next((name for name in (table, table + ROWS) if name in self.trained), None)
+
+    @property
+    def embedding_trains(self) -> bool:
+        return any(map(self.trained_part, self.outer["embed"].names))
 
     @property
     def parameter_count(self) -> int:
@@ -99,18 +139,14 @@ def draw_up(build: Build, model: ModelConfig) -> Blueprint:
 def _describe(build: Build, model: ModelConfig, decoder: Decoder) -> Blueprint:
     if not isinstance(decoder, Decoder):
         raise InputError(f"model.family={model.family}: its build function must return a Decoder.")
-    counts = [layers.count for layers in decoder.groups.values()]
-    if sum(counts) != model.layers or min(counts) < 0:
-        raise InputError(
-            f"model.family={model.family} builds groups of {counts} layers, not model.layers={model.layers}."
-        )
+    numbers = decoder.layers_by_group(model.layers)
     weights: dict[str, Weight] = {}
     templates = {}
     for part, module in decoder.modules.items():
         graph, state = nnx.split(module)
         variables = nnx.to_flat_state(state)
         names = tuple(_name(part, path) for path, _ in variables)
-        templates[part] = Template(names, graph, jax.tree.structure(state))
+        templates[part] = Template(part, names, graph, jax.tree.structure(state))
         for path, variable in sorted(variables, key=lambda entry: list(_places(module, entry[0]))):
             draw = functools.partial(_own_initial_value, build, model, part, path)
             weight = getattr(variable, "declared", None) or _undeclared(_name(part, path), variable, draw)
@@ -118,13 +154,9 @@ def _describe(build: Build, model: ModelConfig, decoder: Decoder) -> Blueprint:
                 shape, axes = (layers.count, *weight.shape), ("layer", *weight.axes)
                 weight = dataclasses.replace(weight, shape=shape, axes=axes, group=part)
             weights[_name(part, path)] = weight
-    edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    groups = tuple(Group(name, range(*span), templates[name]) for name, span in zip(decoder.groups, edges, strict=True))
-    first, *_, final_norm, last = templates.values()
-    tables = first.names + last.names
-    return Blueprint(
-        model, weights, groups, final_norm, tables[0], tables[-1], decoder.embed.scale, decoder.head.soft_cap
-    )
+    groups = tuple(Group(name, layers, templates.pop(name)) for name, layers in numbers.items())
+    head = "head" if "head" in weights else "embed"
+    return Blueprint(model, weights, groups, templates, decoder.enter, "embed", head, decoder.head.soft_cap)
 
 
 def _name(part: str, path: Sequence[Any]) -> str:

@@ -10,12 +10,9 @@ from jaxtrain.errors import InputError
 
 
 def check_adds_nothing(name: str, part: Any, kind: type, known: Collection[str], remedy: str) -> None:
-    """Only the `known` attributes of these classes are read, and none is ever called."""
-    if not isinstance(part, kind):
-        raise InputError(
-            f"{name} is of the class {type(part).__name__}, and must be jaxtrain's {kind.__name__}. {remedy}"
-        )
-    if callable(part):
+    """Only the `known` attributes of these classes are read."""
+    _check_kind(name, part, kind, remedy)
+    if callable(part) and not issubclass(kind, nnx.Module):
         code = getattr(part.__call__, "__code__", None)
         place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
         raise InputError(f"{type(part).__name__}.__call__{place} would never be called. {remedy}")
@@ -26,6 +23,21 @@ def check_adds_nothing(name: str, part: Any, kind: type, known: Collection[str],
         is_helper = attribute.startswith("_") or (callable(value) and attribute in named - vars(part).keys())
         if isinstance(value, nnx.Variable | nnx.Module) or not is_helper:
             raise InputError(f"{name} has the attribute `{attribute}`, which would never be used. {remedy}")
+
+
+def check_is_used(name: str, part: Any, kind: type, known: Collection[str], argument: str) -> None:
+    """An embedding or a head can use what it adds only in a `__call__` of its own."""
+    remedy = f"Subclass {kind.__name__}, and do that work in its `__call__(self, {argument})`."
+    _check_kind(name, part, kind, remedy)
+    if type(part).__call__ is kind.__call__:
+        check_adds_nothing(name, part, kind, known, remedy)
+
+
+def _check_kind(name: str, part: Any, kind: type, remedy: str) -> None:
+    if not isinstance(part, kind):
+        raise InputError(
+            f"{name} is of the class {type(part).__name__}, and must be jaxtrain's {kind.__name__}. {remedy}"
+        )
 
 
 def check_is_module(name: str, module: Any, arguments: str) -> None:
@@ -64,7 +76,12 @@ def check_weights(part: str, module: nnx.Module, is_layer: bool) -> None:
             )
         if declared.steer and not is_layer:
             raise InputError(f"{name} has a `steer`, which would never be called: only layers have reports.")
-        if taken := {"layer", *(() if part in ("embed", "head") else ["vocab"])}.intersection(declared.axes):
+        is_table = (part == "embed" or name == "head.weight") and declared.axes[:1] == ("vocab",)
+        if is_table and (len(declared.axes), declared.role) != (2, "embedding"):
+            raise InputError(
+                f'{name} has a row for each token, so declare it as weight(sizes, "vocab X", "embedding").'
+            )
+        if taken := {"layer", "vocab"}.intersection(declared.axes[is_table:]):
             raise InputError(
                 f"{name} has the axis {min(taken)}, which jaxtrain splits over `pp` for its own use. "
                 "Give it another name, with `sizes.where`."

@@ -8,17 +8,50 @@ In the names, b is batch, s sequence, d hidden, f a split width, h heads, k a he
 """
 
 import abc
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxtrain.errors import InputError
 from jaxtrain.tracing.loops import at
 
 Parameter = nnx.Variable | Array
 SplitAxis = Literal["heads", "kv_heads", "mlp", "sequence"]
+# (state, starts, *arrays, *weights) → state, output. See `Operations.recur`.
+Step = Callable[..., tuple[Any, Array]]
+
+
+class Lookup:
+    """What an embedding may do."""
+
+    def __init__(self, positions: Array) -> None:
+        self.positions = positions
+        """[b, s] of each token within its document."""
+
+    def look_up(self, table: nnx.Variable) -> Array:
+        """[b, s, width]: each token's row of one of the embedding's tables."""
+        if not isinstance(value := table.get_value(), SplitTable):
+            raise InputError('`look_up` takes a table, which is declared as weight(sizes, "vocab X", "embedding").')
+        return value.looked_up
+
+
+class SplitTable:
+    """What a module holds in place of a table, since the devices each have only a part of the vocabulary."""
+
+    def __init__(self, name: str, looked_up: Any = None) -> None:
+        self._name, self.looked_up = name, looked_up
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise InputError(
+            f"the table `{self._name}` is split over the devices, so a module cannot compute with it. An embedding "
+            "gets its rows from `ops.look_up(table)`. A head returns what jaxtrain is to multiply by the table."
+        )
+
+    __getitem__ = __jax_array__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = astype = _refuse
+    T = mT = property(_refuse)
 
 
 class Projections(abc.ABC):
@@ -40,7 +73,7 @@ class Projections(abc.ABC):
 class Operations(Projections):
     """Made anew for each call of a layer."""
 
-    def __init__(self, layer: Array, layers: range, positions: Array) -> None:
+    def __init__(self, layer: Array, layers: Sequence[int], positions: Array) -> None:
         self._layer, self._layers = layer, layers
         self.positions = positions
         """[b, s] of each token within its document, for the sequence as `project_in` returns it."""
@@ -99,6 +132,15 @@ class Operations(Projections):
         `window` is how many of the latest keys a query sees, its own included: one number, or one for each layer of
         the model. `scale` multiplies the scores (by default k^-½), and `soft_cap` bounds them with a tanh. `sinks` is
         one more score for each head, which takes a share of the softmax but has no value.
+        """
+
+    @abc.abstractmethod
+    def recur(self, step: Step, arrays: Sequence[Array], weights: Sequence[Parameter] = ()) -> Array:
+        """A recurrence or a causal convolution along the sequence, and its output, [b, s, h, ...].
+
+        `step(state, starts, *arrays, *weights)` takes a stretch of tokens, and returns its state after them and its
+        output. `state` is None before a row's first token. It must start afresh wherever `starts`, [b, s], is True.
+        The arrays are [b, s, h, ...] and the weights [h, ...], where h may be any share of the heads or channels.
         """
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.weights import Weight
-from jaxtrain.parallel.pipeline.stacking import Place, Stacking, deal_layers, stack_group
+from jaxtrain.parallel.pipeline.stages import Chunk, LayerSlots, deal_layers, slots_of
 from jaxtrain.settings.run import Config
 
 Axes = tuple[str, ...]
@@ -20,6 +20,7 @@ MESH_AXES: Axes = ("pp", "replica", "dp", "ep", "cp", "tp", "kv_copy")
 TENSOR: Axes = ("tp", "kv_copy")
 VOCABULARY: Axes = ("pp", *TENSOR)
 BATCH: Axes = ("replica", "dp", "ep")
+CP: Axes = ("cp",)
 ZERO: Axes = ("dp", "ep", "cp")
 
 # ZeRO then splits one more dimension, over those of its axes that the weight does not use yet.
@@ -105,13 +106,13 @@ class Layout:
         return blueprint_of(self.config.model, self.config.tuning)
 
     @property
-    def layers_by_place(self) -> dict[Place, range]:
+    def layers_by_chunk(self) -> dict[Chunk, range]:
         config = self.config
         return deal_layers(config.model.layers, config.parallel.schedule, config.mesh.pp, config.chunks)
 
     @functools.cached_property
-    def stackings(self) -> dict[str, Stacking]:
-        return {group.name: stack_group(group.layers, self.layers_by_place) for group in self.blueprint.groups}
+    def layer_slots(self) -> dict[str, LayerSlots]:
+        return slots_of(self.blueprint.layers_by_group, self.layers_by_chunk)
 
     @functools.cached_property
     def splits(self) -> dict[str, Split]:
@@ -122,7 +123,7 @@ class Layout:
         used = {axis for axes in spec for axis in axes}
         working = list(map(working_size, weight.axes, weight.shape, map(self.ranks, spec)))
         if weight.group:
-            working[0] = self.stackings[weight.group].slots_per_stage
+            working[0] = self.layer_slots[weight.group].slots_per_stage
         shard = list(working)
         zero_axes: Axes = ()
         if self.config.parallel.zero and (dimension := zero_dimension(weight)) is not None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -12,9 +13,11 @@ from jaxtrain.errors import InputError
 from jaxtrain.kernels.attention import NO_WINDOW, Options, Window
 from jaxtrain.model.adapted import Adapted, take_apart
 from jaxtrain.model.blueprint import Group
-from jaxtrain.model.operations import Operations, Parameter, SplitAxis
+from jaxtrain.model.decoder import Stream
+from jaxtrain.model.operations import Operations, Parameter, SplitAxis, Step
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.parallel import collectives
+from jaxtrain.parallel.context import recurrence
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.layout import RULES, TENSOR
 from jaxtrain.parallel.tensor import sequence
@@ -53,20 +56,26 @@ class Methods:
     """A window of at least this many keys hides nothing, and is left out."""
     projections: TensorParallel = dataclasses.field(default_factory=TensorParallel)
     experts: ExpertMethods = dataclasses.field(default_factory=ExpertMethods)
+    recur: Callable[[Step, Array, Sequence[Array], Sequence[Array]], Array] = recurrence.recur
 
 
 def run_layer(
-    group: Group, methods: Methods, weights: Weights, number: Array, tokens: Tokens, x: Array
-) -> tuple[tuple[Array, Array], Reports]:
+    group: Group, methods: Methods, weights: Weights, number: Array, tokens: Tokens, x: Stream
+) -> tuple[tuple[Stream, Array], Reports]:
     """One layer of a group, as `passes` takes it."""
     operations = DeviceOperations(methods, tokens, number, group.layers)
-    y = group.layer.bind(weights)(x, operations)
-    if jnp.shape(y) != x.shape:
+    y = like_its_input(group.name, group.layer.run(weights, x, operations), x)
+    return (y, operations.extra_loss * tokens.loss_per_token), operations.reports
+
+
+def like_its_input(group: str, y: Stream, x: Stream) -> Stream:
+    """A layer's result, in the types of its input."""
+    if (made := jax.tree.map(jnp.shape, y)) != (given := jax.tree.map(jnp.shape, x)):
         raise InputError(
-            f"a layer of `{group.name}` turns an input of shape {x.shape} into {jnp.shape(y)}. It must return its own "
-            "piece of the sequence, so each `project_in` needs a `project_out`."
+            f"a layer of `{group}` turns an input of shape {given} into {made}. It must return all of the stream as "
+            "it got it, with its own piece of the sequence, so each `project_in` needs a `project_out`."
         )
-    return (y.astype(x.dtype), operations.extra_loss * tokens.loss_per_token), operations.reports
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x)
 
 
 def _value(parameter: Parameter) -> Array:
@@ -82,7 +91,7 @@ def _plus_adapter(out: Array, x: Array, adapter: Adapted | None, exchange: Calla
 
 
 class DeviceOperations(Operations):
-    def __init__(self, methods: Methods, tokens: Tokens, layer: Array, layers: range) -> None:
+    def __init__(self, methods: Methods, tokens: Tokens, layer: Array, layers: Sequence[int]) -> None:
         super().__init__(layer, layers, tokens.positions)
         self._methods, self._tokens = methods, tokens
 
@@ -131,10 +140,13 @@ class DeviceOperations(Operations):
         )
 
     def _window(self, window: int | Sequence[int | None] | None) -> Window | None:
-        by_layer = window if isinstance(window, Sequence) else [window] * self._layers.stop
+        by_layer = window if isinstance(window, Sequence) else [window] * (self._layers[-1] + 1)
         sizes = [size if size and size < self._methods.longest_row else NO_WINDOW for size in by_layer]
         own = tuple(sizes[layer] for layer in self._layers)
         return None if set(own) == {NO_WINDOW} else Window(own, self.of_this_layer(sizes))
+
+    def recur(self, step: Step, arrays: Sequence[Array], weights: Sequence[Parameter] = ()) -> Array:
+        return self._methods.recur(step, self.positions == 0, list(arrays), [_value(it) for it in weights])
 
     def run_experts(self, experts: nnx.Module, x_bsd: Array, chosen_bsc: Array, gates_bsc: Array) -> Array:
         return self._methods.experts.run(self._methods.projections.matmul, experts, x_bsd, chosen_bsc, gates_bsc)

@@ -61,8 +61,7 @@ class Placement:
         for name, split in self.layout.splits.items():
             weight, key = split.weight, jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
             if weight.group:
-                slots = self.layout.stackings[weight.group].slot_layers
-                layers = np.array([-1 if layer is None else layer for layer in slots])
+                layers = self.layout.layer_slots[weight.group].layers.ravel()
                 values = jax.vmap(weight.initial_value)(jax.vmap(jax.random.fold_in, (None, 0))(key, layers.clip(0)))
                 values = jnp.where(layers.reshape(-1, *[1] * (values.ndim - 1)) >= 0, values, 0.0)
             elif name.endswith(ROWS):
@@ -177,9 +176,8 @@ class Placement:
 
     def _slot_rows(self, group: str) -> list[int | None]:
         """For each slot, its layer's row in the group's one-device form."""
-        slots = self.layout.stackings[group].slot_layers
-        first = min(layer for layer in slots if layer is not None)
-        return [None if layer is None else layer - first for layer in slots]
+        rows = {layer: row for row, layer in enumerate(self.layout.blueprint.layers_by_group[group])}
+        return [rows.get(layer) for layer in self.layout.layer_slots[group].layers.flat]
 
     def _slots_are_layers(self, group: str) -> bool:
         return all(row == slot for slot, row in enumerate(self._slot_rows(group)))

@@ -1,11 +1,13 @@
-"""Runs a model on one device, a few tokens at a time, with a key/value cache.
+"""Runs a model on one device, a few tokens at a time, with a cache of keys, values and recurrent states.
 
 In the names, b is batch, s the new tokens, t the cache's length, g key/value heads, r the query heads of each, and k a
 head's width.
 """
 
+import dataclasses
 import functools
-import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,81 +15,148 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxtrain.errors import InputError
-from jaxtrain.kernels.attention import MASKED, Options, Window
+from jaxtrain.kernels.attention import MASKED, NO_WINDOW, Options, Window
 from jaxtrain.model.blueprint import Blueprint, Group
+from jaxtrain.model.decoder import Stream
+from jaxtrain.model.operations import Step
 from jaxtrain.model.weights import Weights
-from jaxtrain.parallel.one_rule import mixing
+from jaxtrain.parallel import stream
+from jaxtrain.parallel.context import recurrence
+from jaxtrain.parallel.one_rule import mixing, probes
+from jaxtrain.parallel.one_rule.model_parts import parts_of, recurs
 from jaxtrain.parallel.operations import Methods, Tokens, run_layer
-from jaxtrain.parallel.traced.layer_costs import trace_costs
+from jaxtrain.parallel.pipeline.stages import bands_of, slots_of
+from jaxtrain.tracing.loops import Index, at, put_at
 
-# For each attention call of a group's layer, the keys and the values: [layers, b, t, g, k].
-GroupCache = list[tuple[Array, Array]]
-Cache = dict[str, GroupCache]
+# By group, an entry for each of its layer's calls of `attend` and `recur`, stacked over the group's layers:
+# the keys and values, [layers, b, t, g, k], or the step's state.
+Cache = dict[str, list[Any]]
 
 
 def check_can_decode(blueprint: Blueprint, length: int) -> None:
-    """The cache holds keys and values, so a new token knows the earlier ones through `attend` alone."""
-    if fault := mixing.first_fault(blueprint, length, mixing.in_decoding):
+    """A new token knows the earlier ones only through the cache of `attend` and `recur`."""
+    for part in parts_of(blueprint, length):
+        if fault := mixing.in_decoding(part):
+            cause = fault.explained()
+        elif recurs(part) and not probes.recurs_alike_by_token(part):
+            cause = (
+                f"In `{part.name}`, the step of `ops.recur` then differs from its result on a whole row. It must "
+                "look only at earlier tokens, and carry all that it needs of them in its state."
+            )
+        else:
+            continue
         raise InputError(
-            f"this model cannot generate, since that runs it on one new token at a time.\n{fault.explained()}\n"
+            f"this model cannot generate, since that runs it on one new token at a time.\n{cause}\n"
             "With the model as it is, `jaxtrain evaluate` would work, since it runs whole rows."
         )
 
 
 def empty_cache(blueprint: Blueprint, batch: int, length: int, dtype: DTypeLike) -> Cache:
     check_can_decode(blueprint, length)
+    sizes = stream.DeviceSizes(1, 1, batch)
 
-    def blank(group: Group, heads: int, width: int) -> Array:
-        return jnp.zeros((len(group.layers), batch, length, heads, width), dtype)
+    def of_group(group: Group) -> list[Any]:
+        def first_token(weights: Weights, x: Stream) -> list[Any]:
+            layer = _CachedLayer([], index=0, start=0, count=1, blank=(len(group.layers), length))
+            layer.run(group, weights, x)
+            return layer.entries
 
-    return {
-        group.name: [
-            (blank(group, call.kv_heads, call.head_dim), blank(group, call.kv_heads, call.value_dim))
-            for call in trace_costs(blueprint, group, length=length).attention
-        ]
-        for group in blueprint.groups
-    }
+        weights = {name: sizes.struct(blueprint.weights[name], dtype) for name in group.layer.names}
+        return jax.eval_shape(first_token, weights, stream.stream_shapes(blueprint, sizes, jnp.dtype(dtype)))
+
+    return jax.tree.map(jnp.zeros_like, {group.name: of_group(group) for group in blueprint.groups})
 
 
 @functools.partial(jax.jit, static_argnames="blueprint", donate_argnames="cache")
-def extend(blueprint: Blueprint, weights: Weights, cache: Cache, ids_bs: Array, start: int) -> tuple[Array, Cache]:
+def extend(
+    blueprint: Blueprint, weights: Weights, cache: Cache, ids_bs: Array, start: int, count: int | None = None
+) -> tuple[Array, Cache]:
     """The fp32 logits of tokens that stand from position `start` on, and the cache with them in it.
 
-    No token sees a later slot, so padding at the end of `ids_bs` is harmless: later tokens overwrite it first.
+    Those after the first `count` are padding. No token sees their keys, since later tokens overwrite them first.
     """
-    x_bsd, cache = weights[blueprint.embedding][ids_bs] * blueprint.embedding_scale, dict(cache)
-    for group in blueprint.groups:
-        stacked = {name: weights[name] for name in group.layer.names}
-        layer, steps = functools.partial(_one_layer, group, start), (jnp.arange(len(group.layers)), stacked)
-        (x_bsd, cache[group.name]), _ = lax.scan(layer, (x_bsd, cache[group.name]), steps)
-    x_bsd = blueprint.final_norm.bind(weights)(x_bsd).astype(x_bsd.dtype)
+    rows, length = ids_bs.shape
+    looked_up = {name: weights[name][ids_bs] for name in blueprint.tables}
+    sizes = stream.DeviceSizes(length, length, rows)
+    carry = stream.enter(blueprint, sizes, weights, looked_up, _positions(start, rows, length)), cache
+    groups = {group.name: group for group in blueprint.groups}
+    slots = slots_of(blueprint.layers_by_group, {(0, 0): range(blueprint.model.layers)})
+
+    def one_layer(group: Group, index: Array, carry: tuple[Stream, Cache]) -> tuple[Stream, Cache]:
+        x, cache = carry
+        layer = _CachedLayer(list(cache[group.name]), index, start, length if count is None else count)
+        y = layer.run(group, {name: at(weights[name], index) for name in group.layer.names}, x)
+        return y, cache | {group.name: layer.entries}
+
+    def one_round(band: list[str], number: Array, carry: tuple[Stream, Cache]) -> tuple[Stream, Cache]:
+        for name in band:
+            edges = jnp.array([0, *slots[name].per_round[0, 0].cumsum()])
+            carry = lax.fori_loop(edges[number], edges[number + 1], functools.partial(one_layer, groups[name]), carry)
+        return carry
+
+    for band in bands_of(blueprint.layers_by_group):
+        carry = lax.fori_loop(0, slots[band[0]].rounds, functools.partial(one_round, band), carry)
+    x_bsd = stream.leave(blueprint, weights, carry[0])
     logits = jnp.einsum("bsd,vd->bsv", x_bsd, weights[blueprint.head], preferred_element_type=jnp.float32)
-    return _capped(logits, blueprint.logit_cap), cache
+    return _capped(logits, blueprint.logit_cap), carry[1]
 
 
-def _one_layer(
-    group: Group, start: int, carry: tuple[Array, GroupCache], step: tuple[Array, Weights]
-) -> tuple[tuple[Array, GroupCache], None]:
-    x_bsd, cache, (index, weights) = carry[0], list(carry[1]), step
-    positions_s, calls = start + jnp.arange(x_bsd.shape[1]), itertools.count()
+def _positions(start: Index, rows: int, length: int) -> Array:
+    return jnp.broadcast_to(start + jnp.arange(length), (rows, length))
 
-    def attend(
-        q: Array, k: Array, v: Array, _: Array | None, window: Window | None, options: Options, sinks: Array | None
+
+@dataclasses.dataclass
+class _CachedLayer:
+    """One run of a layer, whose calls of `attend` and `recur` take its group's entries of the cache in turn."""
+
+    entries: list[Any]
+    index: Index
+    """Of the layer in its group."""
+    start: Index
+    count: Index
+    blank: tuple[int, int] | None = None
+    """To make the entries in place of taking them: the group's layers, and the cache's length."""
+    _calls: int = 0
+
+    def run(self, group: Group, weights: Weights, x: Stream) -> Stream:
+        positions = _positions(self.start, *jax.tree.leaves(x)[0].shape[:2])
+        tokens = Tokens(positions, None, jnp.ones(positions.shape, bool), jnp.zeros(()))
+        methods = Methods(self._attend, NO_WINDOW, recur=self._recur)
+        return run_layer(group, methods, weights, at(jnp.array(group.layers), self.index), tokens, x)[0][0]
+
+    def _attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        _: Array | None,
+        window: Window | None,
+        options: Options,
+        sinks: Array | None,
     ) -> Array:
-        call, where = next(calls), (index, 0, start, 0, 0)
-        keys, values = cache[call] = jax.tree.map(
-            lambda old, new: lax.dynamic_update_slice(old, new[None].astype(old.dtype), where), cache[call], (k, v)
-        )
-        distance_st = positions_s[:, None] - jnp.arange(keys.shape[2])
+        if self.blank:
+            layers, length = self.blank
+            self.entries.append([jnp.zeros((layers, len(it), length, *it.shape[2:]), it.dtype) for it in (k, v)])
+        where = self.index, 0, self.start, 0, 0
+        keys, values = self.entries[self._calls] = [
+            lax.dynamic_update_slice(old, new[None].astype(old.dtype), where)
+            for old, new in zip(self.entries[self._calls], (k, v), strict=True)
+        ]
+        self._calls += 1
+        distance_st = self.start + jnp.arange(q.shape[1])[:, None] - jnp.arange(keys.shape[2])
         visible_st = (distance_st >= 0) & (distance_st < window.size) if window else distance_st >= 0
-        return _attention(q, keys[index], values[index], visible_st, options, sinks)
+        return _attention(q, at(keys, self.index), at(values, self.index), visible_st, options, sinks)
 
-    tokens = Tokens(
-        jnp.broadcast_to(positions_s, x_bsd.shape[:2]), None, jnp.ones(x_bsd.shape[:2], bool), jnp.zeros(())
-    )
-    methods = Methods(attend, longest_row=cache[0][0].shape[2] if cache else 0)
-    (x_bsd, _), _ = run_layer(group, methods, weights, group.layers.start + index, tokens, x_bsd)
-    return (x_bsd, cache), None
+    def _recur(self, step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:
+        if blank := self.blank:
+            state = recurrence.blank_state(step, starts_bs, arrays, weights)
+            self.entries.append(jax.tree.map(lambda it: jnp.broadcast_to(it, (blank[0], *it.shape)), state))
+        stacked = self.entries[self._calls]
+        before = jax.tree.map(lambda it: at(it, self.index), stacked)
+        after, out = recurrence.by_token(step, before, self.count, starts_bs, arrays, weights)
+        self.entries[self._calls] = jax.tree.map(lambda old, new: put_at(old, self.index, new), stacked, after)
+        self._calls += 1
+        return out
 
 
 def _attention(

@@ -1,23 +1,27 @@
 """The model as one device's pipeline stage: what the executor calls for in each tick."""
 
 import abc
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxtrain.model.decoder import Stream
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.objectives.registry import rows_hold_many_documents
+from jaxtrain.parallel import collectives, stream
 from jaxtrain.parallel.data.zero import Zero
-from jaxtrain.parallel.executor.layer_stack import Stack, layers_of
-from jaxtrain.parallel.executor.ticks import Index, Turn
+from jaxtrain.parallel.executor.layer_loop import LoopState, PassName, loop_of, run_pass
+from jaxtrain.parallel.executor.ticks import PP, Turn
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Methods, Tokens
+from jaxtrain.parallel.pipeline.stages import bands_of
 from jaxtrain.parallel.placement import DTYPES
-from jaxtrain.parallel.tensor import vocabulary
-from jaxtrain.tracing.loops import at
+from jaxtrain.parallel.tensor import sequence, vocabulary
+from jaxtrain.tracing.loops import Index, at
 
 Batch = dict[str, Array]
 
@@ -25,8 +29,8 @@ Batch = dict[str, Array]
 class StageState(NamedTuple):
     """What a stage carries from tick to tick."""
 
-    stacks: tuple[Stack, ...]
-    """One for each group of layers."""
+    loops: dict[str, LoopState]
+    """By group of layers."""
     outer_sums: Weights
     """The gradients so far of the weights outside the layers."""
     losses: Array
@@ -52,39 +56,30 @@ class ModelStage(abc.ABC):
         self.zero = Zero(layout, DTYPES[config.train.precision])
         self.weights = self.zero.for_step(master)
         count, rows, length = micro_batches["inputs"].shape
-        self.activations = jax.ShapeDtypeStruct((rows, length // config.mesh.tp, config.model.hidden), self.zero.dtype)
-        self.groups = {
-            group.name: layers_of(
-                group,
-                self.zero,
-                self.weights,
-                methods,
-                self._tokens,
-                self.activations,
-                defer=defer,
-                single_pass=count == 1,
-            )
-            for group in self.blueprint.groups
+        self._sizes = stream.DeviceSizes.under_tp(self.blueprint, rows, length, config.mesh.tp)
+        self.activations = stream.stream_shapes(self.blueprint, self._sizes, jnp.dtype(self.zero.dtype))
+        common = self.zero, self.weights, methods, self._tokens, self.activations
+        self._loops = {
+            it.name: loop_of(it, *common, defer=defer, single_pass=count == 1) for it in self.blueprint.groups
         }
+        self._bands = [{name: self._loops[name] for name in band} for band in bands_of(self.blueprint.layers_by_group)]
 
     def start(self, sums: Weights, losses: Array, saved_slots: int = 0, deferred_slots: int = 0) -> StageState:
         """`sums` are the gradients' accumulators. There are none, and no slots, if nothing trains."""
-        outer = dict(sums)
-        stacks = tuple(
-            layers.start(
-                {name: outer.pop(name) for name in layers.weights if name in outer}, saved_slots, deferred_slots
-            )
-            for layers in self.groups.values()
-        )
-        return StageState(stacks, outer, losses)
+        outer, loops = dict(sums), {}
+        for group, loop in self._loops.items():
+            own = {name: outer.pop(name) for name in loop.weights if name in outer}
+            loops[group] = loop.start(own, saved_slots, deferred_slots)
+        return StageState(loops, outer, losses)
 
     def gradients(self, done: StageState) -> Weights:
-        """This device's shards of the step's."""
-        summed = {name: total for stack in done.stacks for name, total in stack.sums.items()} | done.outer_sums
-        return self.zero.reduce_all(summed) | {name: it for stack in done.stacks for name, it in stack.reduced.items()}
+        """This device's shards of the step's gradients."""
+        summed = {name: total for loop in done.loops.values() for name, total in loop.sums.items()} | done.outer_sums
+        reduced = {name: shard for loop in done.loops.values() for name, shard in loop.reduced.items()}
+        return self.zero.reduce_all(summed) | reduced
 
     def reports(self, done: StageState) -> dict[str, Reports]:
-        return {name: stack.reports for name, stack in zip(self.groups, done.stacks, strict=True)}
+        return {group: loop.reports for group, loop in done.loops.items()}
 
     def column(self, key: str, micro_batch: Index) -> Array:
         return at(self.micro_batches[key], micro_batch)
@@ -100,17 +95,27 @@ class ModelStage(abc.ABC):
     def _table(self, name: str) -> vocabulary.Table:
         return vocabulary.Table(self._use(name), self.blueprint.trained_tokens, self.weights.get(name + ROWS))
 
-    def _scaled(self, x: Array) -> Array:
-        return x if self.blueprint.embedding_scale == 1 else x * self.blueprint.embedding_scale
+    def _dense(self, *modules: str) -> Weights:
+        return {name: self._use(name) for name in self.blueprint.dense_names(*modules)}
 
-    def embed(self, micro_batch: Index) -> Array:
-        return self._scaled(vocabulary.embed(self._table(self.blueprint.embedding), self.column("inputs", micro_batch)))
+    def _look_up(self, micro_batch: Index) -> Weights:
+        ids = self.column("inputs", micro_batch)
+        shares = {name: vocabulary.embed(self._table(name), ids) for name in self.blueprint.tables}
+        return collectives.all_reduce(shares, PP)
 
-    def forward(self, state: StageState, turn: Turn, x: Array) -> tuple[StageState, Array]:
-        stacks = list(state.stacks)
-        for index, layers in enumerate(self.groups.values()):
-            stacks[index], x = layers.forward(stacks[index], turn, x)
-        return state._replace(stacks=tuple(stacks)), x
+    def _positions(self, micro_batch: Index) -> Array:
+        return sequence.own_piece(self.column("positions", micro_batch))
+
+    def embed(self, micro_batch: Index) -> Stream:
+        tokens = self._look_up(micro_batch), self._positions(micro_batch)
+        return stream.enter(self.blueprint, self._sizes, self._dense("embed"), *tokens)
+
+    def _run(self, name: PassName, state: StageState, turn: Turn, x: Stream) -> tuple[StageState, Stream]:
+        loops, y = run_pass(name, self._bands, state.loops, turn, x)
+        return state._replace(loops=loops), y
+
+    def forward(self, state: StageState, turn: Turn, x: Stream) -> tuple[StageState, Stream]:
+        return self._run("forward", state, turn, x)
 
     @abc.abstractmethod
     def add_losses(
@@ -118,39 +123,44 @@ class ModelStage(abc.ABC):
     ) -> tuple[Array, Array | None, Array | None]:
         """`losses` with this micro-batch's; and if it trains, its share of x's gradient, and `d_table` with its own."""
 
-    def head(self, state: StageState, micro_batch: Index, x: Array) -> tuple[StageState, Array | None]:
+    def head(self, state: StageState, micro_batch: Index, x: Stream) -> tuple[StageState, Stream | None]:
         blueprint = self.blueprint
         head = vocabulary.Head(self._table(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
-        norm = {name: self._use(name) for name in blueprint.final_norm.names}
-        normed, pull_back = jax.vjp(lambda norm, x: blueprint.final_norm.bind(norm)(x).astype(x.dtype), norm, x)
+        normed, pull_back = jax.vjp(functools.partial(stream.leave, blueprint), self._dense("final_norm", "head"), x)
         trained = blueprint.trained_part(blueprint.head)
         d_table = self._table_sum(state, trained) if trained and trained in state.outer_sums else None
         losses, d_normed, d_table = self.add_losses(state.losses, head, normed, micro_batch, d_table)
         if d_normed is None:
             return state._replace(losses=losses), None
         # This is linear in the stage's share, so summing its results over stages later gives the whole.
-        d_norm, dx = pull_back(d_normed)
-        sums = self._with_table_sum(state, trained, d_table).outer_sums
-        sums = sums | {name: sums[name] + self.zero.for_sum(name, d_norm[name]) for name in d_norm if name in sums}
-        return state._replace(outer_sums=sums, losses=losses), dx
+        d_dense, dx = pull_back(d_normed)
+        state = self._with_dense_sums(self._with_table_sum(state, trained, d_table), d_dense)
+        return state._replace(losses=losses), dx
 
-    def backward(self, state: StageState, turn: Turn, dy: Array) -> tuple[StageState, Array]:
-        stacks = list(state.stacks)
-        for index, layers in reversed(list(enumerate(self.groups.values()))):
-            stacks[index], dy = layers.backward(stacks[index], turn, dy)
-        return state._replace(stacks=tuple(stacks)), dy
+    def backward(self, state: StageState, turn: Turn, dy: Stream) -> tuple[StageState, Stream]:
+        return self._run("backward", state, turn, dy)
 
     def weight(self, state: StageState, turn: Turn) -> StageState:
-        pairs = zip(self.groups.values(), state.stacks, strict=True)
-        return state._replace(stacks=tuple(layers.weight(stack, turn) for layers, stack in pairs))
+        return self._run("weight", state, turn, None)[0]
 
-    def embed_gradient(self, state: StageState, micro_batch: Index, dx: Array) -> StageState:
+    def embed_gradient(self, state: StageState, micro_batch: Index, share: Stream) -> StageState:
         blueprint, ids = self.blueprint, self.column("inputs", micro_batch)
-        if not (name := blueprint.trained_part(blueprint.embedding)):
+        if not blueprint.embedding_trains:
             return state
-        so_far, rows = self._table_sum(state, name), self.zero.layout.splits[blueprint.embedding].working_shape[0]
-        total = vocabulary.add_embed_gradient(so_far, rows, blueprint.trained_tokens, ids, self._scaled(dx))
-        return self._with_table_sum(state, name, total)
+        tokens = functools.partial(self._look_up, micro_batch), self._positions(micro_batch)
+        d_dense, d_rows = stream.pull_back_entry(blueprint, self._sizes, self._dense("embed"), *tokens, share)
+        for table in blueprint.tables:
+            if name := blueprint.trained_part(table):
+                rows, d_x = self.zero.layout.splits[table].working_shape[0], collectives.all_reduce(d_rows[table], PP)
+                trained_ids = blueprint.trained_tokens if name.endswith(ROWS) else ()
+                total = vocabulary.add_embed_gradient(self._table_sum(state, name), rows, trained_ids, ids, d_x)
+                state = self._with_table_sum(state, name, total)
+        return self._with_dense_sums(state, d_dense)
+
+    def _with_dense_sums(self, state: StageState, gradients: Weights) -> StageState:
+        sums = state.outer_sums
+        added = {name: sums[name] + self.zero.for_sum(name, it) for name, it in gradients.items() if name in sums}
+        return state._replace(outer_sums=sums | added)
 
     def _table_sum(self, state: StageState, name: str) -> Array:
         """What to add a table's gradient to: the step's sum itself, unless ZeRO keeps only a shard of that."""

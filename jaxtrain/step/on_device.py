@@ -9,7 +9,6 @@ from jax import Array
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor import ticks
-from jaxtrain.parallel.executor.ticks import Index
 from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
 from jaxtrain.parallel.operations import Methods
 from jaxtrain.parallel.tensor import vocabulary
@@ -17,7 +16,7 @@ from jaxtrain.schedules import assign_slots
 from jaxtrain.step import weighing
 from jaxtrain.step.losses import WEIGHT, Losses
 from jaxtrain.step.model_stage import Batch, ModelStage
-from jaxtrain.tracing.loops import add_at
+from jaxtrain.tracing.loops import Index, add_at
 
 # The axes whose ranks hold different tokens. Between blocks, `tp` ranks do too.
 TOKENS = (*BATCH, "cp")

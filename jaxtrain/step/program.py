@@ -274,14 +274,17 @@ class StepProgram:
 
     def _over_layers(self, reports: dict[str, Reports], tokens: Array) -> Reports:
         """A scalar as its mean per token, summed over layers; anything else layer by layer."""
-        by_name: dict[str, list[Array]] = {}
-        for group in self.layout.stackings:
-            for name, by_slot in reports[group].items():
-                value = by_slot.sum() / tokens if by_slot.ndim == 1 else self.placement.in_layer_order(group, by_slot)
-                by_name.setdefault(name, []).append(value)
-        return {
-            name: jnp.concatenate(parts) if parts[0].ndim else sum(parts, jnp.zeros(()))
-            for name, parts in by_name.items()
+        scalars: Reports = {}
+        by_layer: dict[str, dict[tuple[int, ...], Array]] = {}
+        for group in self.layout.blueprint.groups:
+            for name, by_slot in reports[group.name].items():
+                if by_slot.ndim == 1:
+                    scalars[name] = scalars.get(name, 0) + by_slot.sum() / tokens
+                else:
+                    by_layer.setdefault(name, {})[group.layers] = self.placement.in_layer_order(group.name, by_slot)
+        return scalars | {
+            name: jnp.concatenate(list(parts.values()))[np.argsort(np.concatenate(list(parts)))]
+            for name, parts in by_layer.items()
         }
 
     def _step(self, state: State, batch: Batch, lr: Array) -> tuple[State, Metrics]:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 Carry = TypeVar("Carry")
+Index = Array | int
 
 
 def repeat(

@@ -23,7 +23,7 @@ from jaxtrain.tracing.equations import inputs_of, needed_equations, scan_operand
 from jaxtrain.tracing.sources import Line, is_own, line_at_fault
 from jaxtrain.tracing.split_rules import Arange, EquationPair, Partial, Sharded, Spread, Where, Whole, Wrong
 
-TERM = -1
+TERM, WHOLE = -1, -2
 _PREFIX = "exchange: "
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint", "xla_metadata_call")
 _WITH_OWN_GRADIENT = ("custom_jvp_call", "custom_vjp_call")
@@ -51,7 +51,7 @@ def exchange_at(where: Where) -> str | None:
 @dataclasses.dataclass(frozen=True)
 class Proof:
     exchanges: Mapping[str, int]
-    """The collectives over this axis, and what each takes: the dimension that is split, or a `TERM` of a sum."""
+    """The collectives over this axis, and what each takes: a split dimension, a `TERM` of a sum, or a `WHOLE` value."""
     of_gradients: bool = True
     """Whether hand-written gradients must hold too."""
     takes_whole: bool = False
@@ -135,7 +135,7 @@ class Proof:
             fits = state.dimension == takes and len(state.runs or ()) < 2
         else:
             fits = takes == TERM and (isinstance(state, Partial) or state == Whole(is_zero=True))
-        if fits or (self.takes_whole and isinstance(state, Whole)):
+        if fits or ((self.takes_whole or takes == WHOLE) and isinstance(state, Whole)):
             return split_rules.by_shape(pair.one.outvars[0], pair.other.outvars[0])
         return split_rules.as_wrong(state, pair.where)
 

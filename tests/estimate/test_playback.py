@@ -229,7 +229,7 @@ def test_a_compiled_pipeline_names_its_actions_and_the_models_lines(monkeypatch)
         options = program.compiler_options | {"xla_backend_optimization_level": 0, "xla_cpu_prefer_vector_width": 128}
         schedule = GpuProgram(program.trace_step().lower().compile(options).as_text(), program.mesh.shape)
     table = config.table_for(config.train.global_batch)
-    stages = Stages(table, {place: len(held) for place, held in program.layout.layers_by_place.items()})
+    stages = Stages(table, {place: len(held) for place, held in program.layout.layers_by_chunk.items()})
     (ticks,) = (op for op in schedule.instructions.values() if stages.is_tick_loop(schedule, op))
     assert sorted(stages.action_of(schedule, op) for op in schedule.body(ticks) if op.opcode == "while") == sorted(
         ACTIONS

@@ -66,9 +66,9 @@ def test_dense_layers_before_expert_layers_match(mesh, dense, settings):
 
 def test_only_the_chunks_that_hold_a_group_have_slots_for_it():
     settings = f"{DENSE_FIRST} model.layers=8 model.dense_layers=3 parallel.schedule=interleaved"
-    stackings = Layout(small_config("pp=2", settings)).stackings
-    assert stackings["dense"].slot_layers == (0, 1, 2, None)
-    assert stackings["layers"].slot_layers == (None, None, 4, 5, 3, None, 6, 7)
+    slots = Layout(small_config("pp=2", settings)).layer_slots
+    assert slots["dense"].layers.tolist() == [[[0, 1]], [[2, -1]]]
+    assert slots["layers"].layers.tolist() == [[[-1, -1], [4, 5]], [[3, -1], [6, 7]]]
 
 
 @pytest.mark.slow

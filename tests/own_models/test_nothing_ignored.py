@@ -81,12 +81,13 @@ class WideEmbedding(Embedding):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (
-            lambda sizes, _: {"head": ScaledHead(sizes)},
-            r"ScaledHead.__call__ \(.*ignored.py:\d+\) would never be called",
-        ),
-        (lambda sizes, _: {"embed": NormedEmbedding(sizes)}, "NormedEmbedding.__call__ .* would never be called"),
-        (lambda sizes, _: {"embed": InheritsCall(sizes)}, "InheritsCall.__call__ .* would never be called"),
+        (lambda sizes, _: {"head": ScaledHead(sizes)}, "the table `head` is split over the devices"),
+        (lambda sizes, _: {"embed": NormedEmbedding(sizes)}, r"gets its rows from `ops.look_up\(table\)`"),
+        (lambda sizes, _: {"embed": InheritsCall(sizes)}, "the table `embed` is split over the devices"),
+        (lambda *_: {"enter": lambda x, zeros: (x, 1.0)}, "must be an array of floats"),
+        (lambda sizes, _: {"layers": Layers(MLP(sizes), 2, at=[0])}, "layers has 2 layers, but its `at` lists 1"),
+        (lambda sizes, _: {"layers": Layers(MLP(sizes), 2, at=[0, 2])}, "a layer at 2: they run from 0 to 1"),
+        (lambda sizes, _: {"layers": Layers(MLP(sizes), 2, at=[1, 1])}, "another layer is there"),
         (lambda sizes, _: {"head": AsInPyTorch(sizes)}, "head has the attribute `forward`"),
         (lambda sizes, _: {"layers": Layers(nnx.Module(), 2)}, "needs a `__call__` method"),
         (lambda sizes, _: {"kind": OwnForward}, "OwnForward.__call__ .* would never be called"),
@@ -110,8 +111,8 @@ def test_a_part_that_would_be_ignored_is_refused(change, said):
 def test_a_subclass_that_only_chooses_arguments_is_taken_and_so_is_an_epsilon_of_zero():
     config = built(lambda sizes, _: {"embed": WideEmbedding(sizes), "final_norm": RMSNorm(sizes, eps=0.0)})
     blueprint = Layout(config).blueprint
-    normed = blueprint.final_norm.bind({"final_norm": jnp.ones(16)})(jnp.full((1, 16), 1e-4))
-    assert blueprint.embedding_scale == 4 and normed == pytest.approx(1)
+    normed = blueprint.outer["final_norm"].run({"final_norm": jnp.ones(16)}, jnp.full((1, 16), 1e-4))
+    assert blueprint.outer["embed"].bind({"embed": jnp.ones(1)}).scale == 4 and normed == pytest.approx(1)
 
 
 def test_a_key_that_only_the_check_reads_still_has_no_effect():
@@ -155,7 +156,7 @@ def test_a_call_that_would_be_ignored_or_misread_is_refused(function, said):
 
 
 def test_a_layers_reports_of_one_name_add_up():
-    ops = PlainOperations(None, 0, range(1), None, None, (0, 0))
+    ops = PlainOperations(None, 0, range(1), None, None, None, 0)
     for total in (2.0, 3.0):
         ops.report("size", total, loss_weight=0.5)
     assert (ops.reports["size"], ops.extra_loss) == (5, 2.5)

@@ -7,13 +7,14 @@ import pytest
 
 from jaxtrain.errors import InputError
 from jaxtrain.schedules import NAMES
-from tests.families import own  # noqa: F401  (It registers them.)
+from tests.families import hybrids, own  # noqa: F401  (They register families.)
 from tests.layouts import assert_matches, small_config
 from tests.objectives.own import TILTED, assert_objective_matches
 
 # Each draw compiles a program. Set this higher for a longer search.
 DRAWS = int(os.environ.get("JAXTRAIN_LAYOUT_DRAWS", 12))
 FAMILIES = {"heron": {"model.local_window": 7}, "dense-first": {"model.experts": 4, "model.sliding_window": 9}}
+FAMILIES |= {"plover": {"model.pattern": "RARRA"}}
 TUNINGS = (
     "lora.rank=3 lora.alpha=5 lora.targets=attention,mlp",
     "train.freeze=embed,q_proj,*_norm",

@@ -43,8 +43,8 @@ def test_weight_shards_are_those_that_jax_gives_each_device(mesh, settings):
         for device, slices in sharding.devices_indices_map(split.padded_shape).items():
             drawn = devices[device.id].weight(name).stored
             for axis, size, cut in zip(drawn, split.weight.shape, slices, strict=True):
-                whole = layout.stackings[split.weight.group].slot_layers if axis == "layer" else range(size)
-                assert indices(drawn[axis]) == sorted(set(whole[cut]) - {None}), (name, device, axis)
+                whole = layout.layer_slots[split.weight.group].layers.ravel() if axis == "layer" else range(size)
+                assert indices(drawn[axis]) == sorted(set(whole[cut]) - {-1}), (name, device, axis)
 
 
 @pytest.mark.parametrize(("mesh", "settings"), LAYOUTS)

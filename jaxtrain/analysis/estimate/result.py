@@ -115,7 +115,7 @@ def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster, skewed
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
     routing = Routing.skewed(model.experts, mesh.ep, model.layers) if skewed else Routing()
     if mesh.pp > 1:
-        layers = {place: len(held) for place, held in Layout(config).layers_by_place.items()}
+        layers = {chunk: len(held) for chunk, held in Layout(config).layers_by_chunk.items()}
         stages = Stages(config.table_for(config.train.global_batch), layers)
         stages.check(schedule, actions_without_work(Layout(config).blueprint))
     tokens = config.train.global_batch * length / mesh.devices

@@ -25,7 +25,7 @@ def actions_without_work(blueprint: Blueprint) -> list[str]:
     """The actions that would only compute gradients of frozen weights. The compiler removes them."""
     has_work = {
         "weight": any(map(defers_gradient, blueprint.trained.values())),
-        "embed_gradient": bool(blueprint.trained_part(blueprint.embedding)),
+        "embed_gradient": blueprint.embedding_trains,
     }
     return [action for action, works in has_work.items() if not works]
 

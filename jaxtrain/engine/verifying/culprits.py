@@ -89,22 +89,20 @@ def origin_of(
     """The last weight of the model whose gradient differs: backward spoils all that come before the fault."""
     blueprint = blueprint_of(config.model, config.tuning)
     names = [name for name in blueprint.weights if name in found and name in right]
-    outer = [name for name in names if not blueprint.weights[name].group]
+    entry = [name for name in names if name.partition(".")[0] == "embed"]
     # A tied table also has the embedding's gradient, which comes last.
-    order: list[tuple[str, Any, int | None]] = [(name, ..., None) for name in outer if name == blueprint.embedding]
-    for group in blueprint.groups:
-        own = [name for name in names if blueprint.weights[name].group == group.name]
-        order += [(name, index, layer) for index, layer in enumerate(group.layers) for name in own]
-    order += [(name, ..., None) for name in outer if name != blueprint.embedding]
+    order: list[tuple[str, Any, int | None]] = [(name, ..., None) for name in entry]
+    layers = sorted((layer, index, it.name) for it in blueprint.groups for index, layer in enumerate(it.layers))
+    for layer, index, group in layers:
+        order += [(name, index, layer) for name in names if blueprint.weights[name].group == group]
+    order += [(name, ..., None) for name in names if not blueprint.weights[name].group and name not in entry]
     return next(((name, layer) for name, at, layer in order[::-1] if differs(found[name][at], right[name][at])), None)
 
 
 def _own_line(config: Config, weight: str) -> str | None:
     """Of the `__call__` of the innermost module, on the way to that weight, that is the user's."""
     blueprint, (part, *path) = blueprint_of(config.model), weight.split(".")
-    templates = {group.name: group.layer for group in blueprint.groups} | {"final_norm": blueprint.final_norm}
-    if part not in templates:
-        return None
+    templates = {group.name: group.layer for group in blueprint.groups} | blueprint.outer
     blank: Any = np.zeros(())
     module, line = templates[part].bind(dict.fromkeys(templates[part].names, blank)), None
     while isinstance(module, nnx.Module):

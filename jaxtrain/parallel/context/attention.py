@@ -20,17 +20,15 @@ from jax import Array, lax
 
 from jaxtrain.kernels.attention import NO_WINDOW, AttentionKernel, Documents, Mask, Options, Window
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.context import halo
-from jaxtrain.parallel.layout import zigzag_pieces
-from jaxtrain.tracing.loops import add_at, at, put_at, unwritten, when
+from jaxtrain.parallel.context import by_heads, halo
+from jaxtrain.parallel.layout import CP, zigzag_pieces
+from jaxtrain.tracing.loops import Index, add_at, at, put_at, unwritten, when
 from jaxtrain.tracing.saving import keep
 
-CP = ("cp",)
 SEQUENCE, HEADS, WIDTH = 1, 2, -1
 EARLY, LATE = 0, 1
 State = TypeVar("State")
 Pair = tuple[Array, Array]
-Index = Array | int
 
 
 class Keys(NamedTuple):
@@ -270,22 +268,12 @@ def _gathered_backward(own: Keys, start: Callable[[], Pair], visit: Callable[[Ar
 
 
 def _ulysses(method: _Method, q: Array, own: Keys, window: Window | None, sinks: Array | None) -> Array:
-    """Trades a piece of the sequence with all heads for the whole sequence with some heads, and back."""
-    (k, v, document_ids), ranks = own, collectives.ranks(CP)
-    held = np.ravel(zigzag_pieces(ranks))
-
-    def reorder(x: Array, order: np.ndarray) -> Array:
-        pieces = jnp.split(x, 2 * ranks, SEQUENCE)
-        return jnp.concatenate([pieces[index] for index in order], SEQUENCE)
-
-    def by_heads(x: Array) -> Array:
+    def whole_rows(x: Array) -> Array:
         # Key/value heads are repeated until the ranks divide them.
-        x = jnp.repeat(x, math.lcm(x.shape[HEADS], ranks) // x.shape[HEADS], HEADS)
-        return keep(reorder(collectives.all_to_all(x, CP, split=HEADS, join=SEQUENCE), np.argsort(held)), "costly")
+        heads = x.shape[HEADS]
+        return by_heads.to_whole_rows(jnp.repeat(x, math.lcm(heads, collectives.ranks(CP)) // heads, HEADS))
 
-    if document_ids is not None:
-        document_ids = keep(reorder(collectives.all_gather(document_ids, CP, SEQUENCE), np.argsort(held)), "costly")
-    if sinks is not None:
-        sinks = at(sinks.reshape(ranks, -1), collectives.rank(CP))
-    out = _attention(method, by_heads(q), Keys(by_heads(k), by_heads(v), document_ids), window, sinks)
-    return keep(collectives.all_to_all(reorder(out, held), CP, split=SEQUENCE, join=HEADS), "costly")
+    ids = None if own.document_ids is None else by_heads.gather_rows(own.document_ids)
+    sinks = None if sinks is None else by_heads.own_heads(sinks)
+    out = _attention(method, whole_rows(q), Keys(whole_rows(own.k), whole_rows(own.v), ids), window, sinks)
+    return by_heads.to_pieces(out)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxtrain.errors import InputError
+from jaxtrain.model.decoder import Stream
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.tracing.editions import running_own_code
 from jaxtrain.tracing.equations import inputs_of, multiplies, needed_equations, outputs_of
@@ -25,7 +26,7 @@ from jaxtrain.tracing.sources import blaming_own_code
 
 Shapes = list[jax.ShapeDtypeStruct]
 # (weights, the layer's number, what is known of the micro-batch, x) → (y, a scalar added to the loss), reports
-Layer = Callable[[Weights, Array, Any, Array], tuple[tuple[Array, Array], Reports]]
+Layer = Callable[[Weights, Array, Any, Stream], tuple[tuple[Stream, Array], Reports]]
 # A saved value that is this many times smaller than the layer's input does not repay a copy to the host.
 SMALLEST_OFFLOADED = 16
 
@@ -34,9 +35,9 @@ SMALLEST_OFFLOADED = 16
 class Passes:
     prepare: Callable[[Any], Any]
     """what is known of the micro-batch → the context: that, with the values that all layers share"""
-    forward: Callable[[Weights, Array, Any, Array], tuple[Array, Reports, list[Array]]]
+    forward: Callable[[Weights, Array, Any, Stream], tuple[Stream, Reports, list[Array]]]
     """(weights, layer, context, x) → y, reports, saved"""
-    backward: Callable[[Weights, Array, Any, list[Array], Array], tuple[Array, Weights, list[Array]]]
+    backward: Callable[[Weights, Array, Any, list[Array], Stream], tuple[Stream, Weights, list[Array]]]
     """(weights, layer, context, saved, dy) → dx, the gradients not deferred, what the weight pass needs"""
     weight: Callable[[list[Array]], Weights]
     """what backward left → the deferred gradients"""
@@ -79,10 +80,10 @@ class TracedLayer:
         x: Any,
         widen: Callable[[Weights], Weights] = dict,
     ) -> None:
-        def whole(held: Weights, number: Array, batch: Any, x: Array, dy: Array) -> tuple[Any, ...]:
+        def whole(held: Weights, number: Array, batch: Any, x: Stream, dy: Stream) -> tuple[Any, ...]:
             weights = widen(held)
 
-            def forward(varied: Weights, x: Array) -> Any:
+            def forward(varied: Weights, x: Stream) -> Any:
                 return layer(weights | varied, number, batch, x)
 
             varied = {name: weights[name] for name in trained}
@@ -104,7 +105,7 @@ class TracedLayer:
         """The gradients named in `defer` go to the weight pass."""
         now = {name: var for name, var in self._gradients.items() if name not in defer}
         later = {name: var for name, var in self._gradients.items() if name in defer}
-        shared, savable = self._marked(["shared"]), [self._x, *self._marked(SAVED[recompute])]
+        shared, savable = self._marked(["shared"]), [*jax.tree.leaves(self._x), *self._marked(SAVED[recompute])]
         if "costly" in SAVED[recompute]:
             # A matmul is never run again, marked or not. Where a mark follows one, backward stops at the mark.
             savable += outputs_of(filter(multiplies, needed_equations(self._eqns, (self._y, self._reports), shared)))
@@ -130,7 +131,7 @@ class TracedLayer:
 
     def is_worth_offloading(self, saved: Any) -> bool:
         """Those no larger than the layer's input travel to the host within its forward pass. The MLP's would not."""
-        value, most = saved.aval, self._x.aval.size
+        value, most = saved.aval, max(leaf.aval.size for leaf in jax.tree.leaves(self._x))
         return jnp.issubdtype(value.dtype, jnp.floating) and most / SMALLEST_OFFLOADED <= value.size <= most
 
     def passes(self, recompute: str, defer: Collection[str]) -> Passes:

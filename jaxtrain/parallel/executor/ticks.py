@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxtrain.model.decoder import Stream
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor.timetable import Columns, timetable, wires
 from jaxtrain.schedules import Slots, Table
 from jaxtrain.tracing import loops
+from jaxtrain.tracing.loops import Index
 
 PP = ("pp",)
-Index = Array | int
 
 
 class Turn(NamedTuple):
@@ -44,41 +45,40 @@ class Turn(NamedTuple):
 class Stage(Protocol):
     """The work that the executor calls for. `state` is the stage's own.
 
-    Each stage holds part of the vocabulary, so `embed` and `head` return a share, which the executor sums over stages.
+    Each stage holds part of the vocabulary, so all of them run `embed`, `head` and `embed_gradient` together. A *share*
+    is one term of a sum over the stages.
     """
 
-    def embed(self, micro_batch: Index) -> Array:
-        """A share of the first layer's input."""
+    def embed(self, micro_batch: Index) -> Stream: ...
 
-    def forward(self, state: Any, turn: Turn, x: Array) -> tuple[Any, Array]: ...
+    def forward(self, state: Any, turn: Turn, x: Stream) -> tuple[Any, Stream]: ...
 
-    def head(self, state: Any, micro_batch: Index, x: Array) -> tuple[Any, Array | None]:
-        """A share of the gradient of the last layer's output; None when evaluating."""
+    def head(self, state: Any, micro_batch: Index, x: Stream) -> tuple[Any, Stream | None]:
+        """Returns a share of the gradient of `x`; None when evaluating."""
 
-    def backward(self, state: Any, turn: Turn, dy: Array) -> tuple[Any, Array]: ...
+    def backward(self, state: Any, turn: Turn, dy: Stream) -> tuple[Any, Stream]: ...
 
     def weight(self, state: Any, turn: Turn) -> Any: ...
 
-    def embed_gradient(self, state: Any, micro_batch: Index, dx: Array) -> Any: ...
+    def embed_gradient(self, state: Any, micro_batch: Index, share: Stream) -> Any:
+        """Takes a share of the gradient of what `embed` returned."""
 
 
 class _Carry(NamedTuple):
     state: Any
-    forward_inbox: Array
-    backward_inbox: Array
-    y: Array
+    forward_inbox: Stream
+    backward_inbox: Stream
+    y: Stream
     """The latest forward result. It is sent in the next tick, to travel during the backward work."""
-    dx: Array
+    dx: Stream
 
 
-def run(
-    table: Table, slots: Slots, stage: Stage, state: Any, x: jax.ShapeDtypeStruct, *, backward: bool, last_apart: bool
-) -> Any:
+def run(table: Table, slots: Slots, stage: Stage, state: Any, x: Stream, *, backward: bool, last_apart: bool) -> Any:
     """Runs the table over activations shaped like `x`. With `last_apart`, the last tick gets code of its own."""
     columns = timetable(table, slots, backward)
 
-    def unwritten(*count: int) -> Array:
-        return loops.unwritten((*count, *x.shape), x.dtype)
+    def unwritten(*count: int) -> Stream:
+        return jax.tree.map(lambda leaf: loops.unwritten((*count, *leaf.shape), leaf.dtype), x)
 
     carry = _Carry(
         state,
@@ -150,50 +150,42 @@ class _Ticks:
         carry = carry._replace(y=y, dx=dx, backward_inbox=_receive(carry.backward_inbox, returning, row))
         return when("embed_gradient", self._embed_gradient, carry)
 
-    def _send(self, kind: str, value: Array, row: dict[str, Any]) -> dict[str, Array]:
+    def _send(self, kind: str, value: Stream, row: dict[str, Any]) -> dict[str, Stream]:
         """Outside every condition: a `ppermute` that some stages skip would deadlock."""
         names = {wire: f"{kind}<{wire}>" for wire in wires(self.table, kind)}
         return {name: collectives.shift(value, PP, wire) for wire, name in names.items() if name in row}
 
     def _turn(self, kind: str, row: dict[str, Any]) -> Turn:
-        turn = Turn(**{name: row.get(f"{kind}.{name}", 0) for name in Turn._fields[:6]}, active=None, last=self.last)
-        if not self.table.aligned:
-            return turn
-        # A stage with nothing to do works in a spare slot at the end of each buffer.
-        active = jnp.asarray(row[kind], bool)
-        return turn._replace(
-            active=active,
-            saved=jnp.where(active, turn.saved, self.slots.activations.depth),
-            deferred=jnp.where(active, turn.deferred, self.slots.deferred.depth),
-        )
+        active = jnp.asarray(row[kind], bool) if self.table.aligned else None
+        return Turn(**{name: row.get(f"{kind}.{name}", 0) for name in Turn._fields[:6]}, active=active, last=self.last)
 
-    def _from_stage(self, place: int, value: Array) -> Array:
-        """Gives every stage the value that the stage holding that group of layers has."""
-        if self.table.stages == 1:
-            return value
-        return collectives.all_reduce(jnp.where(collectives.rank(PP) == self.table.placement[place][0], value, 0), PP)
+    def _holds(self, chunk: int) -> Array | int:
+        """Whether this stage holds the model's first chunk (0), or its last (-1)."""
+        return collectives.rank(PP) == self.table.placement[chunk][0]
 
-    def _to_stage(self, place: int, inbox: Array, slot: Index, share: Array) -> Array:
-        here = collectives.rank(PP) == self.table.placement[place][0]
-        return _put_if(here, inbox, slot, collectives.all_reduce(share, PP))
+    def _share(self, chunk: int, value: Stream) -> Stream:
+        """Zero on all stages but the one that holds that chunk."""
+        return value if self.table.stages == 1 else jax.tree.map(lambda x: jnp.where(self._holds(chunk), x, 0), value)
 
     def _embed(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        share = self.stage.embed(row["embed.micro_batch"])
-        return carry._replace(forward_inbox=self._to_stage(0, carry.forward_inbox, row["embed.slot"], share))
+        x = self.stage.embed(row["embed.micro_batch"])
+        return carry._replace(forward_inbox=_put_if(self._holds(0), carry.forward_inbox, row["embed.slot"], x))
 
     def _forward(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        x = loops.at(carry.forward_inbox, row["forward.inbox"])
+        x = _take(carry.forward_inbox, row["forward.inbox"])
         state, y = self.stage.forward(carry.state, self._turn("forward", row), x)
         return carry._replace(state=state, y=y)
 
     def _head(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        state, share = self.stage.head(carry.state, row["head.micro_batch"], self._from_stage(-1, carry.y))
+        y = collectives.all_reduce(self._share(-1, carry.y), PP)
+        state, share = self.stage.head(carry.state, row["head.micro_batch"], y)
         if share is not None:
-            carry = carry._replace(backward_inbox=self._to_stage(-1, carry.backward_inbox, row["head.slot"], share))
+            dy = collectives.all_reduce(share, PP)
+            carry = carry._replace(backward_inbox=_put_if(self._holds(-1), carry.backward_inbox, row["head.slot"], dy))
         return carry._replace(state=state)
 
     def _backward(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        dy = loops.at(carry.backward_inbox, row["backward.inbox"])
+        dy = _take(carry.backward_inbox, row["backward.inbox"])
         state, dx = self.stage.backward(carry.state, self._turn("backward", row), dy)
         return carry._replace(state=state, dx=dx)
 
@@ -201,17 +193,23 @@ class _Ticks:
         return carry._replace(state=self.stage.weight(carry.state, self._turn("weight", row)))
 
     def _embed_gradient(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        dx = self._from_stage(0, carry.dx)
+        dx = self._share(0, carry.dx)
         return carry._replace(state=self.stage.embed_gradient(carry.state, row["embed_gradient.micro_batch"], dx))
 
 
-def _receive(inbox: Array, messages: dict[str, Array], row: dict[str, Any]) -> Array:
+def _receive(inbox: Stream, messages: dict[str, Stream], row: dict[str, Any]) -> Stream:
     for name, message in messages.items():
         inbox = _put_if(row[name], inbox, row[f"{name}.slot"], message)
     return inbox
 
 
-def _put_if(condition: Array | int, buffer: Array, slot: Index, value: Array) -> Array:
-    if isinstance(condition, int):
-        return loops.put_at(buffer, slot, value) if condition else buffer
-    return loops.put_at(buffer, slot, jnp.where(condition, value, loops.at(buffer, slot)))
+def _take(inbox: Stream, slot: Index) -> Stream:
+    return jax.tree.map(lambda buffer: loops.at(buffer, slot), inbox)
+
+
+def _put_if(condition: Array | int, inbox: Stream, slot: Index, value: Stream) -> Stream:
+    if not isinstance(condition, int):
+        value = jax.tree.map(lambda new, old: jnp.where(condition, new, old), value, _take(inbox, slot))
+    elif not condition:
+        return inbox
+    return jax.tree.map(lambda buffer, leaf: loops.put_at(buffer, slot, leaf), inbox, value)

@@ -1,6 +1,6 @@
 """Finds where a model breaks the one rule: outside `ops`, treat each row, token, head and expert by itself.
 
-Each layer is traced with `PlainOperations` at its real sizes, and again with one axis at another size.
+Each part is traced with `PlainOperations` at its real sizes, and again with one axis at another size.
 `tracing.splits` then proves that the axis may be split, or names the first equation that stands in the way.
 """
 
@@ -9,111 +9,39 @@ import itertools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax import Array
 
-from jaxtrain.errors import InputError
-from jaxtrain.model.blueprint import Blueprint, Group
-from jaxtrain.parallel.layout import RULES, TENSOR, axes_split_by_tp, tensor_axis_sizes
+from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.parallel.layout import axes_split_by_tp, tensor_axis_sizes
+from jaxtrain.parallel.one_rule import model_parts
 from jaxtrain.parallel.one_rule.mixing_faults import Fault, Mixed
-from jaxtrain.parallel.one_rule.plain_operations import EXPERT_OUTPUT, PlainOperations
+from jaxtrain.parallel.one_rule.model_parts import (
+    OUTPUTS,
+    ModelPart,
+    exchanges_in,
+    parts_of,
+    recurs,
+    traced,
+    traced_whole,
+)
+from jaxtrain.parallel.one_rule.plain_operations import EXPERT_OUTPUT
+from jaxtrain.parallel.stream import DeviceSizes
 from jaxtrain.tracing import sources, splits
 from jaxtrain.tracing.editions import running_own_code
-from jaxtrain.tracing.equations import all_equations
-from jaxtrain.tracing.splits import TERM, Proof, exchange
+from jaxtrain.tracing.splits import TERM, WHOLE, Proof
 
-ROW, SEQUENCE = 0, 1
+ROW, SEQUENCE, HEADS = 0, 1, 2
 
 # For each way to split: the exchanges that act along it, and what each takes.
-_ROWS = {"output": ROW, "report": TERM}
-_DECODING = {"output": SEQUENCE}
-_CP = _DECODING | {"report": TERM, "sum_over sequence": TERM}
+_ROWS = dict.fromkeys(OUTPUTS, ROW) | {"report": TERM}
+_DECODING = dict.fromkeys([*OUTPUTS, "recur starts", "recur input"], SEQUENCE) | {"recur output": WHOLE}
+_TOKEN_SUMS = {"report": TERM, "sum_over sequence": TERM}
+_CP = _DECODING | _TOKEN_SUMS
+_RECURRENCE = {"recur input": WHOLE, "recur weight": WHOLE, "recur output": HEADS}
 _FEATURES = dict.fromkeys(["project_out", "sum_over heads", "run_experts"], TERM)
-_KV_COPY = _CP | _FEATURES | {"gather": SEQUENCE}
-_TP = _KV_COPY | {"sum_over kv_heads": TERM}
-
-
-class DeviceSizes(NamedTuple):
-    """Of what one device holds. The fractions are of a weight's axis."""
-
-    length: int
-    piece: int
-    rows: int = 1
-    heads: Fraction = Fraction(1)
-    kv_heads: Fraction = Fraction(1)
-    experts: Fraction = Fraction(1)
-    expert_rows: int = 2
-
-
-class ModelPart(NamedTuple):
-    """A group's layer, or the final norm, on rows of this length."""
-
-    blueprint: Blueprint
-    group: Group | None
-    length: int
-
-    @property
-    def name(self) -> str:
-        return self.group.name if self.group else "final_norm"
-
-    @property
-    def whole(self) -> DeviceSizes:
-        return DeviceSizes(self.length, self.length)
-
-    def arguments(self, sizes: DeviceSizes) -> tuple[Any, ...]:
-        """The shapes that `run` takes."""
-        shares = {TENSOR: sizes.heads, RULES["kv_heads"]: sizes.kv_heads, RULES["expert"]: sizes.experts}
-        weights = {}
-        for name in self.template.names:
-            weight = self.blueprint.weights[name]
-            axes = list(zip(weight.axes, weight.shape, strict=True))[weight.stacked :]
-            shape = [math.ceil(size * shares.get(RULES.get(axis, ()), 1)) for axis, size in axes]
-            weights[name] = jax.ShapeDtypeStruct(shape, jnp.float32)
-        number, positions = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (sizes.rows, sizes.length)))
-        stream = jax.ShapeDtypeStruct((sizes.rows, sizes.piece, self.blueprint.model.hidden), jnp.float32)
-        return weights, number, positions, jax.ShapeDtypeStruct((sizes.rows, sizes.piece), bool), stream
-
-    def run(
-        self,
-        sizes: DeviceSizes,
-        weights: dict[str, Array],
-        number: Array,
-        positions: Array,
-        is_token: Array,
-        stream: Any,
-    ) -> tuple[Any, list[Array]]:
-        """The stream that it passes on, and its reports."""
-        module, model = self.template.bind(weights), self.blueprint.model
-        layers, experts = self.group.layers if self.group else range(0), (sizes.experts, sizes.expert_rows)
-        ops = PlainOperations(model, number, layers, positions, is_token, experts)
-        if not callable(module):
-            raise InputError(f"`{self.name}` is of the class {type(module).__name__}, which needs a `__call__` method.")
-        before = _values_of(module)
-        result = module(stream, ops) if self.group else module(stream)
-        for name, value in _values_of(module).items():
-            if before.get(name) is not value:
-                raise InputError(
-                    f"{self.name}.{name} is set while the model runs, and the new value would be lost. Only the "
-                    "optimizer changes a weight. Use `ops.report` to log a value."
-                )
-        if (given := jax.tree.map(jnp.shape, stream)) != (made := jax.tree.map(jnp.shape, result)):
-            raise InputError(
-                f"`{self.name}` turns an input of shape {given} into {made}. It must return its own piece of the "
-                "sequence, so each `project_in` needs a `project_out`."
-            )
-        return jax.tree.map(lambda x: exchange("output", x), result), [*ops.totals, exchange("report", ops.extra_loss)]
-
-    @property
-    def template(self) -> Any:
-        return self.group.layer if self.group else self.blueprint.final_norm
-
-
-def parts_of(blueprint: Blueprint, length: int) -> list[ModelPart]:
-    return [ModelPart(blueprint, group, length) for group in (*blueprint.groups, None)]
+_KV_COPY = _TOKEN_SUMS | _FEATURES | {"output": SEQUENCE, "gather": SEQUENCE, "output heads": HEADS}
+_TP = _KV_COPY | {"sum_over kv_heads": TERM, "output kv_heads": HEADS}
 
 
 @functools.lru_cache(maxsize=64)
@@ -131,8 +59,7 @@ def first_fault(blueprint: Blueprint, length: int, find: Callable[..., Fault | N
 @functools.lru_cache(maxsize=1024)
 def in_any_layout(part: ModelPart) -> Fault | None:
     """An expert is given whatever rows chose it, so it may never mix them."""
-    traced = traced_whole(part)
-    if not any(splits.exchange_at((eqn,)) == "expert rows" for eqn in all_equations(traced.jaxpr)):
+    if not exchanges_in(traced_whole(part), "expert rows"):
         return None
     return _compare(part, "expert rows", Proof({"expert rows": ROW}), part.whole, part.whole._replace(expert_rows=3))
 
@@ -150,6 +77,11 @@ def across_tokens(part: ModelPart) -> Fault | None:
     return _compare(part, "tokens", proof, part.whole, DeviceSizes(few, few), reports=False)
 
 
+def works_along_rows(part: ModelPart) -> bool:
+    """Whether its own code is given a row's tokens together, and so may cut them into chunks or pad them."""
+    return recurs(part) or bool(across_tokens(part))
+
+
 def in_decoding(part: ModelPart) -> Fault | None:
     """The same for a model that has trained, and so can only fail by needing rows of its own length."""
     return of_this_length(part) or across_tokens(part)
@@ -159,9 +91,24 @@ def of_this_length(part: ModelPart) -> Fault | None:
     return _failure(part, "tokens", part.whole)
 
 
-def under_cp(part: ModelPart, cp: int) -> Fault | None:
+def under_cp(part: ModelPart, cp: int, tp: int) -> Fault | None:
     # What may be cut between any two tokens may be cut anywhere, so all meshes share one proof.
-    return _cut_into(part, part.length) and _cut_into(part, 2 * cp) if cp > 1 else None
+    return (_cut_into(part, part.length) and _cut_into(part, 2 * cp)) or _recurring_by_heads(part, cp, tp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _recurring_by_heads(part: ModelPart, cp: int, tp: int) -> Fault | None:
+    """Under `cp`, a rank runs the step of `ops.recur` on a share of the heads that `tp` leaves it."""
+    sizes = DeviceSizes.under_tp(part.blueprint, 1, part.length, tp)
+    if not recurs(part) or _failure(part, "features", sizes):  # Then `tp` is at fault.
+        return None
+    for name, dimension in (("recur input", HEADS), ("recur weight", 0)):
+        for eqn in exchanges_in(traced(part, sizes), name):
+            if (heads := eqn.invars[0].aval.shape[dimension]) % cp:
+                line = splits.line_of((eqn,), model_parts.__file__)
+                return Fault("recurring heads", "does not divide", part.name, line, str(heads))
+    other = part.whole._replace(recurring_heads=Fraction(_other_count(cp), cp))
+    return _compare(part, "recurring heads", Proof(_RECURRENCE), part.whole, other)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,12 +169,12 @@ def _compare(
     traced_whole(part)
     if failure := _failure(part, mixed, one) or _failure(part, mixed, other):
         return failure  # The layer works at its real sizes, so the fault lies in needing those.
-    streams = len(jax.tree.leaves(part.arguments(one)[-1]))
+    streams = len(jax.tree.leaves(part.arguments(one)[-1])) if part.group and not reports else None
     with running_own_code(), sources.blaming_own_code(f"tracing the gradient of `{part.name}`"):
-        wrong = proof.first_fault(_traced(part, one), _traced(part, other), slice(None if reports else streams))
+        wrong = proof.first_fault(traced(part, one), traced(part, other), slice(streams))
     if not wrong:
         return None
-    line, last = splits.line_of(wrong.where, __file__), wrong.where[-1] if wrong.where else None
+    line, last = splits.line_of(wrong.where, model_parts.__file__), wrong.where[-1] if wrong.where else None
     if last and str(last.source_info.name_stack).endswith(EXPERT_OUTPUT):
         return Fault(mixed, "misplaced", part.name, line, "run_experts")
     operation = splits.exchange_at(wrong.where) or (last.primitive.name if last else "")
@@ -237,25 +184,8 @@ def _compare(
 def _failure(part: ModelPart, mixed: Mixed, sizes: DeviceSizes) -> Fault | None:
     try:
         with running_own_code():
-            _traced(part, sizes)
+            traced(part, sizes)
     except Exception as error:
         line = sources.line_at_fault(sources.lines_of(error)[::-1])
         return Fault(mixed, "fails", part.name, line, sources.summary_of(error))
     return None
-
-
-def traced_whole(part: ModelPart) -> Any:
-    """Any error in the user's code raises here."""
-    adapted = " and with adapters, under which only `weight[...]` is an array," * bool(part.template.adapted)
-    with running_own_code(), sources.blaming_own_code(f"tracing `{part.name}` on {part.length:,} tokens{adapted}"):
-        return _traced(part, part.whole)
-
-
-@functools.lru_cache(maxsize=64)
-def _traced(part: ModelPart, sizes: DeviceSizes) -> Any:
-    return jax.make_jaxpr(functools.partial(part.run, sizes))(*part.arguments(sizes))
-
-
-def _values_of(module: nnx.Module) -> dict[str, Any]:
-    variables = nnx.to_flat_state(nnx.state(module, nnx.Variable))
-    return {".".join(map(str, path)): next(iter(jax.tree.leaves(variable)), None) for path, variable in variables}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from jaxtrain.tracing.sources import Line
 
 # `tp` splits the tokens into pieces between the blocks, and the `features` inside them: heads and MLP columns.
-Mixed = Literal["rows", "tokens", "piece", "features", "both", "experts", "expert rows"]
+Mixed = Literal["rows", "tokens", "piece", "features", "both", "experts", "expert rows", "recurring heads"]
 
 
 class _Words(NamedTuple):
@@ -33,7 +33,7 @@ _WORDS: dict[Mixed, _Words] = {
         "tokens",
         "treat each token by itself, since it may be given only some of a row's",
         {
-            "mixes": "Mix tokens with `ops.attend`.",
+            "mixes": "Mix tokens with `ops.attend` or `ops.recur`.",
             "depends on size": "Mix tokens with `ops.attend`, and take a token's place from `ops.positions`.",
         },
     ),
@@ -64,6 +64,14 @@ _WORDS: dict[Mixed, _Words] = {
         "leave weights with an `expert` axis alone, since an `ep` rank has only some of the experts",
         {"mixes": "Put them in a module that `ops.run_experts` calls, and use them through its `ops`."},
     ),
+    "recurring heads": _Words(
+        "heads in the step of `ops.recur`",
+        "treat each head of a recurrence by itself, since a `cp` rank runs only some of them",
+        {
+            "mixes": "Do that before or after `ops.recur`.",
+            "fails": "Give `ops.recur` every array and weight that has heads, and take their number from those.",
+        },
+    ),
     "expert rows": _Words(
         "the rows that an expert is given",
         "treat each row of an expert's input by itself, since those are whichever tokens chose it",
@@ -82,8 +90,10 @@ _MISPLACED = {
     "sum over `sequence` only what has the length of the layer's input.",
     "run_experts": "is in an expert that does more after its `project_out`, whose result `tp` has yet to sum. Do that "
     "outside the experts.",
-    "output": "returns its rows or tokens in another order than it was given them. Use `swapaxes`, not `reshape`, "
-    "to exchange two axes.",
+    "output": "returns its rows, tokens or heads in another order than it was given them. Use `swapaxes`, not "
+    "`reshape`, to exchange two axes, and make joined arrays separate values of the stream.",
+    "recur": "gives `ops.recur` an array that is not [rows, tokens, heads, ...], or a step that uses an array of the "
+    "layer's without being given it.",
 }
 
 
@@ -91,9 +101,9 @@ _MISPLACED = {
 class Fault:
     mixed: Mixed
     cause: str
-    """One of `split_rules.Wrong`'s, or `fails`."""
+    """One of `split_rules.Wrong`'s, `fails`, or `does not divide`."""
     part: str
-    """The name of the group of layers, or `final_norm`."""
+    """The name of the group of layers, `embed` or `final_norm`."""
     line: Line | None
     detail: str = ""
     """The error, if it fails; otherwise the operation or the primitive at fault."""
@@ -104,7 +114,7 @@ class Fault:
     def explained(self) -> str:
         """In a few lines."""
         words, place = _WORDS[self.mixed], self.line.quoted() if self.line else f"  `{self.part}`"
-        if self._is_misplaced:
+        if self._is_misplaced or self.cause == "does not divide":
             return f"{place}\nThis {self._deed}"
         remedy = next(words.remedies[key] for key in (self.detail, self.cause, "mixes") if key in words.remedies)
         error = (
@@ -121,6 +131,10 @@ class Fault:
         things = _WORDS[self.mixed].things
         if self._is_misplaced:
             return _MISPLACED[self.detail.partition(" ")[0]]
+        if self.cause == "does not divide":
+            return (
+                f"gives `ops.recur` {self.detail} heads on each `tp` rank. `cp` splits those, so it must divide them."
+            )
         if self.cause == "gradient":
             return f"has a hand-written gradient that mixes {things}"
         if self.mixed == "both":

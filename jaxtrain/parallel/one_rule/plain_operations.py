@@ -1,11 +1,10 @@
 """A layer's operations in plain JAX, for finding out what the layer does outside them.
 
-Each treats tokens apart, since what it mixes in earnest is jaxtrain's to get right. An `exchange` stands where the real
+Each treats tokens apart: what the real one mixes is jaxtrain's to get right. An `exchange` stands where the real
 one communicates. They also refuse the arguments that the real ones would take wrongly.
 """
 
-from collections.abc import Sequence
-from fractions import Fraction
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +13,28 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.model.operations import Operations, Parameter, Projections, SplitAxis
+from jaxtrain.model.operations import Operations, Parameter, Projections, SplitAxis, Step
+from jaxtrain.parallel.stream import DeviceSizes
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.tracing.splits import exchange
 
 EXPERT_OUTPUT = "expert_output"
 _SUMS = {"heads": "heads", "mlp": "heads", "shared_mlp": "heads", "kv_heads": "kv_heads", "sequence": "sequence"}
+
+
+# (step, starts, arrays, weights) → output
+RunStep = Callable[[Step, Array, Sequence[Array], Sequence[Array]], Array]
+
+
+def on_whole_rows(step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:
+    result = step(None, starts_bs, *arrays, *weights)
+    out = result[1] if isinstance(result, tuple | list) and len(result) == 2 else None
+    if not isinstance(out, Array) or out.ndim < 3 or out.shape[:2] != starts_bs.shape:
+        raise InputError(
+            f"the step of `ops.recur` returns {jax.tree.map(jnp.shape, result)}. It must return its state, and one "
+            "array of [rows, tokens, heads, ...]."
+        )
+    return out
 
 
 class PlainOperations(Operations):
@@ -29,14 +44,16 @@ class PlainOperations(Operations):
         self,
         model: ModelConfig,
         layer: Array,
-        layers: range,
+        layers: Sequence[int],
         positions: Array,
         is_token: Array,
-        experts: tuple[Fraction, int],
+        sizes: DeviceSizes,
+        row_length: int,
+        run_step: RunStep = on_whole_rows,
     ) -> None:
-        """`experts` is the share of them that this device holds, and how many rows they are given."""
         super().__init__(layer, layers, positions)
-        self._model, self._is_token, (self._share, self._expert_rows) = model, is_token, experts
+        self._model, self._is_token, self._sizes = model, is_token, sizes
+        self._row_length, self._run_step = row_length, run_step
         self.totals: list[Array] = []
         """What was reported, as the devices sum it."""
 
@@ -99,14 +116,33 @@ class PlainOperations(Operations):
             return out_bshk.cumsum(1)
         return jnp.where(self.positions[..., None, None] >= 0, out_bshk, 0)
 
+    def recur(self, step: Step, arrays: Sequence[Array], weights: Sequence[Parameter] = ()) -> Array:
+        """The step gets whole rows of a share of the heads, as under `cp`."""
+        (rows, length), share = self.positions.shape, self._sizes.recurring_heads
+        values, whole = [weight[...] for weight in weights], (rows, self._row_length)
+        if (
+            not arrays
+            or any(it.ndim < 3 or it.shape[:2] != (rows, length) for it in arrays)
+            or not all(it.ndim for it in values)
+        ):
+            raise InputError(
+                f"`ops.recur` is given arrays of {[it.shape for it in arrays]} and weights of "
+                f"{[it.shape for it in values]}. It takes arrays of [rows, tokens, heads, ...], made from "
+                "`project_in`'s results, and weights of [heads, ...]."
+            )
+        inputs = [exchange("recur input", it, (*whole, int(it.shape[2] * share), *it.shape[3:])) for it in arrays]
+        own = [exchange("recur weight", it, (int(len(it) * share), *it.shape[1:])) for it in values]
+        out = self._run_step(step, exchange("recur starts", self.positions == 0, whole), inputs, own)
+        return exchange("recur output", out, (rows, length, int(out.shape[2] / share), *out.shape[3:]))
+
     def run_experts(self, experts: nnx.Module, x_bsd: Array, chosen_bsc: Array, gates_bsc: Array) -> Array:
         path, first = nnx.to_flat_state(nnx.state(experts))[0]
-        if len(first[...]) != self._model.experts * self._share:
+        if len(first[...]) != self._model.experts * self._sizes.experts:
             name = ".".join(map(str, path))
             raise InputError(
                 f'the experts\' weight {name} needs `expert` as its first axis, as in "expert hidden mlp".'
             )
-        rows = jnp.ones((self._expert_rows, x_bsd.shape[-1]), x_bsd.dtype)
+        rows = jnp.ones((self._sizes.expert_rows, x_bsd.shape[-1]), x_bsd.dtype)
         out_rd = exchange("run_experts", experts(rows, _ExpertProjections()))
         out_d = exchange("expert rows", out_rd, (1, out_rd.shape[1]))[0]
         return jnp.tanh(x_bsd + out_d + (gates_bsc * (chosen_bsc >= 0)).sum(-1, keepdims=True))

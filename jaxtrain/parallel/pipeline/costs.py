@@ -10,7 +10,7 @@ from jaxtrain.model.blueprint import Group
 from jaxtrain.parallel.costing.distinct import looked_up
 from jaxtrain.parallel.costing.layouts import Layouts, Values
 from jaxtrain.parallel.costing.transfer import Transfer
-from jaxtrain.parallel.pipeline.stacking import deal_layers, stack_group
+from jaxtrain.parallel.pipeline.stages import deal_layers, slots_of
 from jaxtrain.schedules.generators import SCHEDULES, breadth_first, depth_first, down_and_up
 
 # The simulator takes about ten milliseconds for a table of this many passes.
@@ -51,17 +51,16 @@ def chunk_layers(layouts: Layouts) -> Values:
 
 def group_slots(layouts: Layouts, group: Group) -> GroupSlots:
     def find(schedule: int, stages: int, chunks: int) -> tuple[float, ...]:
-        stacking = stack_group(
-            group.layers, deal_layers(layouts.model.layers, schedules.NAMES[schedule], stages, chunks)
-        )
-        entered = sum(layer is not None for layer in stacking.slot_layers[:: stacking.depth]) / stages
-        fetches = stacking.slots_per_stage if stacking.in_every_chunk else entered * (stacking.depth + 1)
-        return stacking.depth, stacking.slots_per_stage, fetches
+        dealt = deal_layers(layouts.model.layers, schedules.NAMES[schedule], stages, chunks)
+        slots = slots_of(layouts.blueprint.layers_by_group, dealt)[group.name]
+        entered = (slots.layers[..., 0] >= 0).sum() / stages
+        fetches = slots.slots_per_stage if slots.in_every_chunk else entered * (slots.depth + 1)
+        return slots.depth, slots.slots_per_stage, fetches
 
     choices = layouts.choices
     if len(layouts.blueprint.groups) == 1:  # This closed form keeps a search fast.
         depth = chunk_layers(layouts)
-        per_stage = prefetches = depth * choices.chunks
+        per_stage = prefetches = depth * np.minimum(choices.chunks, np.ceil(layouts.model.layers / choices.pp))
     else:
         depth, per_stage, prefetches = looked_up(find, choices.schedule, choices.pp, choices.chunks)
     some = np.minimum(np.ceil(choices.recompute_layers / choices.chunks) / depth, 1)

@@ -23,6 +23,10 @@ def _matmuls(layer: LayerCosts, *passes: PassCosts) -> float:
     return sum(part.flops.per_token + layer.choices * part.flops.per_row for part in passes)
 
 
+def _needed_matmuls(layer: LayerCosts) -> float:
+    return _matmuls(layer, *layer.by_recompute["none"][:3]) - layer.checkpointed_flops
+
+
 def attention_calls(model: ModelConfig, length: int | None = None) -> list[AttentionCall]:
     return [call for _, layer in _groups(model, length) for call in layer.attention]
 
@@ -56,10 +60,12 @@ def model_flops_per_token(
 ) -> float:
     """Forward and backward. Packed documents see fewer keys than `keys_in_a_full_row`."""
     groups = _groups(model, length, tuning)
-    layers = sum(len(group.layers) * _matmuls(it, *it.by_recompute["none"][:3]) for group, it in groups)
+    layers = sum(len(group.layers) * _needed_matmuls(it) for group, it in groups)
     attention = 3 * sum(attention_flops_by_window(model, length).values()) * keys_per_query
     blueprint = blueprint_of(model, tuning)
     trained = blueprint.trained_part(blueprint.head)
+    outer = [blueprint.weights[name] for name in blueprint.dense_names(*blueprint.outer)]
+    layers += sum((4 + 2 * weight.trains) * weight.size for weight in outer if weight.role == "matrix")
     return layers + attention + 4 * model.vocab * model.hidden + (2 * blueprint.weights[trained].size if trained else 0)
 
 
@@ -70,7 +76,7 @@ def hardware_flops_per_token(
     again = 0.0
     for group, layer in _groups(model, length, tuning):
         run: Costs = layer.by_recompute[recompute]
-        more = _matmuls(layer, *run[:3]) - _matmuls(layer, *layer.by_recompute["none"][:3])
+        more = _matmuls(layer, *run[:3]) - _needed_matmuls(layer)
         for call in layer.attention:
             width = call.head_dim + run.backward.attention_forward * (call.head_dim + call.value_dim)
             more += 2 * call.heads * width * keys_per_query

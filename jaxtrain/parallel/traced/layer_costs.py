@@ -21,9 +21,11 @@ from jaxtrain.model.blueprint import Blueprint, Group
 from jaxtrain.parallel.collectives import KINDS
 from jaxtrain.parallel.context.attention import attend
 from jaxtrain.parallel.executor.passes import Pass, TracedLayer
-from jaxtrain.parallel.layout import RULES, TENSOR, defers_gradient, tensor_axis_sizes
+from jaxtrain.parallel.layout import defers_gradient, tensor_axis_sizes
 from jaxtrain.parallel.one_rule import mixing
+from jaxtrain.parallel.one_rule.model_parts import ModelPart
 from jaxtrain.parallel.operations import Methods, Tokens, run_layer
+from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.tensor.fp8_projections import Fp8TensorParallel
 from jaxtrain.parallel.tensor.projections import TensorParallel
 from jaxtrain.parallel.traced.stand_ins import ROWS, TOKENS, AttentionCall, StandIns, stand_in
@@ -106,6 +108,8 @@ class LayerCosts:
     choices: float
     """The rows that a token sends to experts."""
     products: tuple[Product, ...]
+    checkpointed_flops: float
+    """For each token, those that backward repeats under any `train.recompute`, as for the step of `ops.recur`."""
 
 
 def trace_costs(
@@ -116,9 +120,9 @@ def trace_costs(
     in_fp8: bool = False,
     length: int | None = None,
 ) -> LayerCosts:
-    """`length` is that of the run's rows. It matters only to a layer that mixes tokens outside `ops`."""
-    part = mixing.ModelPart(blueprint, group, length or USUAL_LENGTH)
-    if not mixing.across_tokens(part):
+    """`length` is that of the run's rows. It matters only to a layer that recurs, or mixes tokens outside `ops`."""
+    part = ModelPart(blueprint, group.name, length or USUAL_LENGTH)
+    if not mixing.works_along_rows(part):
         return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1, TOKENS * tp)
     # One that mixes rows too only ever runs on one row, so all its sizes may count as growing with the tokens.
     return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1 if mixing.across_rows(part) else TOKENS, part.length)
@@ -131,15 +135,7 @@ def _trace_costs(
     sizes = tensor_axis_sizes(tp, blueprint.model.kv_heads)
     declared = {name: blueprint.weights[name] for name in group.layer.names}
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
-
-    def local(name: str) -> jax.ShapeDtypeStruct:
-        weight, shape = declared[name], []
-        for axis, size in zip(weight.axes[1:], weight.shape[1:], strict=True):
-            for mesh_axis in set(RULES.get(axis, ())) & set(TENSOR):
-                size //= sizes[mesh_axis]
-            shape.append(size)
-        return jax.ShapeDtypeStruct(shape, dtype if weight.low_precision else jnp.float32)
-
+    local = DeviceSizes.under_tp(blueprint, rows, length, tp)
     stand_ins, traces = StandIns(len(group.layers)), []
     across_ranks = functools.partial(attend, stand_ins, "ring")
     methods = Methods(
@@ -147,11 +143,13 @@ def _trace_costs(
     )
     positions, is_token = (jax.ShapeDtypeStruct((rows, length), kind) for kind in (jnp.int32, bool))
     tokens: Any = Tokens._make([positions, None, is_token, jax.ShapeDtypeStruct((), jnp.float32)])
-    x = jax.ShapeDtypeStruct((rows, length // tp, blueprint.model.hidden), dtype)
+    x = stream_shapes(blueprint, local, dtype)
 
     def trace() -> None:
         layer, trained = functools.partial(run_layer, group, methods), declared.keys() & blueprint.trained.keys()
-        traces.append(TracedLayer(layer, {name: local(name) for name in declared}, trained, tokens, x))
+        traces.append(
+            TracedLayer(layer, {name: local.struct(it, dtype) for name, it in declared.items()}, trained, tokens, x)
+        )
 
     jax.eval_shape(jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False))
     deferred, counter = [name for name, weight in declared.items() if defers_gradient(weight)], _Counter(rows * length)
@@ -164,10 +162,12 @@ def _trace_costs(
         narrow = (var for var in cut.saved if traces[0].is_worth_offloading(var) and var.aval.size % ROWS)
         by_recompute[recompute] = Costs._make([*passes, *map(counter.of_values, (cut.saved, cut.deferred, narrow))])
         runs.append([_matmuls(part) for part in parts])
+        backward = cut.backward
     matmuls = dict.fromkeys(eqn for by_pass in runs for counts in by_pass for eqn in counts)
     products = (counter.of_matmul(eqn, tuple(tuple(it[eqn] for it in by_pass) for by_pass in runs)) for eqn in matmuls)
     choices = stand_ins.assignments * tp / counter.tokens
-    return LayerCosts(by_recompute, tuple(stand_ins.calls), choices, tuple(products) or (_NO_MATMUL,))
+    repeated = counter.amount(_checkpointed_flops(backward)).per_token
+    return LayerCosts(by_recompute, tuple(stand_ins.calls), choices, tuple(products) or (_NO_MATMUL,), repeated)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,6 +229,12 @@ def _matmuls(part: Pass) -> collections.Counter[JaxprEqn]:
         if eqn.primitive.name in MATMULS:
             counts[eqn] += trips
     return counts
+
+
+def _checkpointed_flops(backward: Pass) -> Iterator[int]:
+    for eqn, trips in _with_trips(backward.eqns):
+        if "rematted_computation" in str(eqn.source_info.name_stack):
+            yield from (matmul_flops(it) * n for it, n in _with_trips([eqn], trips) if it.primitive.name in MATMULS)
 
 
 def _with_trips(eqns: Iterable[JaxprEqn], trips: int = 1) -> Iterator[tuple[JaxprEqn, int]]:

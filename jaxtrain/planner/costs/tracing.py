@@ -35,8 +35,8 @@ class Traces(NamedTuple):
 
     def can_have(self, tp: int) -> bool:
         """Whether the layer can be traced at this size of `tp`, which no layout of the search need have."""
-        part = mixing.ModelPart(self.blueprint, self.group, self.length)
-        return not mixing.across_tokens(part) and not mixing.under_tp(part, tp, 1)
+        part = mixing.ModelPart(self.blueprint, self.group.name, self.length)
+        return not mixing.works_along_rows(part) and not mixing.under_tp(part, tp, 1)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,8 +54,8 @@ class Device:
     def _layers(self, groups: Iterable[str | None]) -> Spans:
         """Those of these groups' layers that this device has."""
         wanted = {layer for group in self.layout.blueprint.groups if group.name in groups for layer in group.layers}
-        stage, places = self.rank(("pp",)), self.layout.layers_by_place
-        return _spans(layer for place, held in places.items() if place[0] == stage for layer in held if layer in wanted)
+        stage, chunks = self.rank(("pp",)), self.layout.layers_by_chunk
+        return _spans(layer for chunk, held in chunks.items() if chunk[0] == stage for layer in held if layer in wanted)
 
     def weight(self, name: str) -> Holding:
         split = self.layout.splits[name]

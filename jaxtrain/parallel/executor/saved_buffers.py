@@ -7,14 +7,14 @@ import jax
 from jax import Array
 
 from jaxtrain.parallel.executor.passes import Shapes
-from jaxtrain.parallel.executor.ticks import Index
 from jaxtrain.tracing import loops
+from jaxtrain.tracing.loops import Index
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 @dataclasses.dataclass(frozen=True)
-class Shelf:
+class SavedBuffers:
     """One buffer for each of a layer's values, with a row for each layer of each micro-batch that waits."""
 
     shapes: Shapes

@@ -1,0 +1,312 @@
+"""Runs a pass over a stage's chunk of layers: prefetches their weights, saves activations and sums gradients.
+
+Nothing is differentiated through these loops. That would save every gathered weight for backward.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxtrain.model.blueprint import Group
+from jaxtrain.model.decoder import Stream
+from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.parallel import collectives
+from jaxtrain.parallel.data.zero import SCALE, Zero, widen
+from jaxtrain.parallel.executor.interleaving import beside_the_layer, interleaved
+from jaxtrain.parallel.executor.passes import Passes, TracedLayer
+from jaxtrain.parallel.executor.saved_buffers import SavedBuffers
+from jaxtrain.parallel.executor.ticks import PP, Turn
+from jaxtrain.parallel.layout import defers_gradient
+from jaxtrain.parallel.operations import Methods, run_layer
+from jaxtrain.parallel.pipeline.stages import LayerSlots
+from jaxtrain.tracing import loops
+from jaxtrain.tracing.loops import Index
+
+PassName = Literal["forward", "backward", "weight"]
+
+
+class RecomputeSpan(NamedTuple):
+    """Consecutive slots of a chunk, whose layers recompute alike. Each span is a loop with buffers of its own."""
+
+    slots: range
+    passes: Passes
+    offloads: bool
+
+    @property
+    def key(self) -> int:
+        return self.slots.start
+
+    @property
+    def saved(self) -> SavedBuffers:
+        return SavedBuffers(self.passes.saved, self.passes.offloadable if self.offloads else ())
+
+    @property
+    def deferred(self) -> SavedBuffers:
+        return SavedBuffers(self.passes.deferred)
+
+    def row(self, buffers: list[Array], micro_batch_slot: Index, slot: Index, active: Array | None) -> Index:
+        """In one of its buffers. Work that is thrown away uses the last row, which an aligned table leaves spare."""
+        row = micro_batch_slot * len(self.slots) + slot - self.slots.start
+        return row if active is None or not buffers else jnp.where(active, row, len(buffers[0]) - 1)
+
+
+class LoopState(NamedTuple):
+    """What a group's layers on one stage carry through a step."""
+
+    sums: Weights
+    """The gradients so far."""
+    reduced: Weights
+    """The gradients that the last micro-batch has already reduced, moved here from `sums`."""
+    saved: dict[int, list[Array]]
+    """By each span's `key`."""
+    deferred: dict[int, list[Array]]
+    fetched: Weights
+    """ZeRO-3's prefetch: the weights of the next layer to run, gathered while the one before it ran."""
+    brought: dict[int, dict[int, Array]]
+    """The same for offloaded activations, during backward."""
+    reports: Reports
+
+
+class _Layer(NamedTuple):
+    """One trip of a loop over layers."""
+
+    span: RecomputeSpan
+    slot: Index
+    row: Index
+    """Among the stage's stacked weights."""
+    weights: Weights
+    active: Array | None
+    """False if its results are to be thrown away. None if they never are."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerLoop:
+    """One group's layers on this stage."""
+
+    zero: Zero
+    slots: LayerSlots
+    weights: Weights
+    """The stage's stacked layers, from `Zero.for_step`."""
+    spans: list[RecomputeSpan]
+    tokens: Callable[[Index, Array | None], Any]
+    """What the layers need to know about a micro-batch. In a turn that is not active, all of it is padding."""
+    single_pass: bool
+    """Whether the step has one micro-batch, so that its gradients need no adding up."""
+
+    def start(self, sums: Weights, saved_slots: int, deferred_slots: int) -> LoopState:
+        rows, reports = self.slots.slots_per_stage, self.spans[0].passes.reports
+        return LoopState(
+            sums=sums,
+            reduced={},
+            saved={span.key: span.saved.buffers(saved_slots * len(span.slots)) for span in self.spans},
+            deferred={span.key: span.deferred.buffers(deferred_slots * len(span.slots)) for span in self.spans},
+            fetched=self.fetch(0) if self.slots.in_every_chunk else {},
+            brought={},
+            reports=jax.tree.map(lambda value: jnp.zeros((rows, *value.shape), value.dtype), reports),
+        )
+
+    @beside_the_layer
+    def fetch(self, row: Index) -> Weights:
+        names = filter(self.zero.gathers_at_use, self.weights)
+        return {name: self.zero.for_use(name, loops.at(self.weights[name], row)) for name in names}
+
+    @beside_the_layer
+    def add_gradients(self, state: LoopState, layer: _Layer, gradients: Weights) -> LoopState:
+        sums, reduced = dict(state.sums), dict(state.reduced)
+        for name, gradient in gradients.items():
+            total = self.zero.for_sum(name, _select(layer.active, gradient))
+            if name not in reduced:
+                sums[name] = loops.add_at(sums[name], layer.row, total)
+                continue
+            if not self.single_pass:
+                total += loops.at(sums.get(name, reduced[name]), layer.row)
+            reduced[name] = loops.put_at(reduced[name], layer.row, self.zero.reduce(name, total))
+        return state._replace(sums=sums, reduced=reduced)
+
+
+def run_pass(
+    name: PassName, bands: Sequence[Mapping[str, LayerLoop]], states: dict[str, LoopState], turn: Turn, stream: Stream
+) -> tuple[dict[str, LoopState], Stream]:
+    """Over the turn's chunk. `stream` is the activations, or their gradient; None for the weight pass."""
+    direction = 1 if name == "forward" else -1
+    for band in bands[::direction]:
+        walks = {group: _Walk(loop, name, turn) for group, loop in list(band.items())[::direction]}
+        rounds = next(iter(band.values())).slots.rounds
+
+        def one_round(done: Index, carry: Any, walks: dict[str, _Walk] = walks, rounds: int = rounds) -> Any:
+            own, stream = dict(carry[0]), carry[1]
+            for group, walk in walks.items():
+                own[group], stream = walk.run_round(done if direction > 0 else rounds - 1 - done, own[group], stream)
+            return own, stream
+
+        carry = {group: walk.begin(states[group]) for group, walk in walks.items()}, stream
+        own, stream = lax.fori_loop(0, rounds, one_round, carry) if rounds > 1 else one_round(0, carry)
+        states = states | {group: walk.finish(own[group]) for group, walk in walks.items()}
+    return states, stream
+
+
+class _Walk:
+    """One pass over one group's layers in a chunk. Backward and the weight pass go from the last slot to the first."""
+
+    def __init__(self, loop: LayerLoop, name: PassName, turn: Turn) -> None:
+        self._loop, self._slots, self._name, self._turn = loop, loop.slots, name, turn
+        self._ends_the_step = turn.last and name == "backward"
+        self._count = self._own(loop.slots.per_round.sum(2), turn.chunk)
+        if name != "weight":
+            self._context = loop.spans[0].passes.prepare(loop.tokens(turn.micro_batch, turn.active))
+
+    def begin(self, state: LoopState) -> LoopState:
+        first = 0 if self._name == "forward" else self._count - 1
+        if not self._slots.in_every_chunk and self._name != "weight":
+            state = state._replace(fetched=self._fetch_first(self._row(self._turn.chunk, first)))
+        if self._slots.rounds > 1:
+            state = functools.reduce(lambda state, span: self._bring_back(span, state, first), self._loop.spans, state)
+        return self._reducing_as_it_goes(state) if self._ends_the_step else state
+
+    def finish(self, state: LoopState) -> LoopState:
+        sums = {name: total for name, total in state.sums.items() if name not in state.reduced}
+        return state._replace(sums=sums, brought={}, fetched=state.fetched if self._slots.in_every_chunk else {})
+
+    def run_round(self, number: Index, state: LoopState, stream: Stream) -> tuple[LoopState, Stream]:
+        for span in self._loop.spans[:: 1 if self._name == "forward" else -1]:
+            state, stream = self._run_span(span, number, state, stream)
+        return state, stream
+
+    def _run_span(self, span: RecomputeSpan, number: Index, state: LoopState, stream: Stream) -> tuple[Any, Stream]:
+        turn, per_round, direction = self._turn, self._slots.per_round, 1 if self._name == "forward" else -1
+        ends = per_round.cumsum(2)
+        starts, stops = (edges.clip(span.slots.start, span.slots.stop) for edges in (ends - per_round, ends))
+        counts = stops - starts
+        # Every stage must enter a `ppermute`, so in an aligned table all make as many trips as the fullest chunk.
+        trips = counts if turn.active is None else np.broadcast_to(counts.max((0, 1)), counts.shape)
+        first = self._own(starts if direction > 0 else stops - 1, turn.chunk, number)
+        count = self._own(counts, turn.chunk, number)
+
+        def one_layer(trip: Array, carry: tuple[LoopState, Stream]) -> tuple[LoopState, Stream]:
+            (state, stream), slot, active = carry, first + direction * trip, turn.active
+            following = slot + direction
+            if active is not None and (trips != counts).any():
+                active, following = active & (trip < count), first + direction * jnp.minimum(trip + 1, count)
+            fetched = state.fetched if self._name == "weight" else self._loop.fetch(self._row_or_upcoming(following))
+            brought, row = self._bring_back(span, state, following).brought, self._row(turn.chunk, slot)
+            held = {name: loops.at(it, row) for name, it in self._loop.weights.items() if name not in state.fetched}
+            visit = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[self._name]
+            state, stream = visit(state, _Layer(span, slot, row, held | state.fetched, active), stream)
+            return state._replace(fetched=fetched, brought=brought), stream
+
+        if self._slots.rounds == 1:
+            state = self._bring_back(span, state._replace(brought={}), first)
+        stop = self._own(trips, turn.chunk, number)
+        if isinstance(stop, int):
+            return lax.fori_loop(0, stop, interleaved(one_layer), (state, stream))
+        return loops.repeat(0, stop, interleaved(one_layer), (state, stream), expected=trips.mean())
+
+    def _forward(self, state: LoopState, layer: _Layer, x: Stream) -> tuple[LoopState, Stream]:
+        span, buffers = layer.span, state.saved[layer.span.key]
+        y, reports, saved = span.passes.forward(layer.weights, self._number(layer), self._context, x)
+        totals = jax.tree.map(
+            lambda total, value: loops.add_at(total, layer.row, _select(layer.active, value)), state.reports, reports
+        )
+        buffers = span.saved.store(buffers, span.row(buffers, self._turn.saved, layer.slot, layer.active), saved)
+        return state._replace(saved=state.saved | {span.key: buffers}, reports=totals), _select(layer.active, y, x)
+
+    def _backward(self, state: LoopState, layer: _Layer, dy: Stream) -> tuple[LoopState, Stream]:
+        span, turn, waiting, left = layer.span, self._turn, state.saved[layer.span.key], state.deferred[layer.span.key]
+        saved = span.saved.load(
+            waiting, span.row(waiting, turn.saved, layer.slot, layer.active), state.brought[span.key]
+        )
+        dx, gradients, deferred = span.passes.backward(layer.weights, self._number(layer), self._context, saved, dy)
+        left = span.deferred.store(left, span.row(left, turn.deferred, layer.slot, layer.active), deferred)
+        state = state._replace(deferred=state.deferred | {span.key: left})
+        return self._loop.add_gradients(state, layer, gradients), _select(layer.active, dx, dy)
+
+    def _weight(self, state: LoopState, layer: _Layer, _: None) -> tuple[LoopState, None]:
+        span, left = layer.span, state.deferred[layer.span.key]
+        deferred = span.deferred.load(left, span.row(left, self._turn.deferred, layer.slot, layer.active), {})
+        return self._loop.add_gradients(state, layer, span.passes.weight(deferred)), None
+
+    def _reducing_as_it_goes(self, state: LoopState) -> LoopState:
+        """In a step's last backward, each layer's gradient is reduced while the layers below still compute."""
+        zero, sums, reduced = self._loop.zero, dict(state.sums), {}
+        for name in (name for name in state.sums if not zero.is_small(name)):
+            shape = zero.layout.splits[name].shard_shape
+            in_place = sums[name].shape == shape and not self._loop.single_pass
+            reduced[name] = sums.pop(name) if in_place else loops.unwritten(shape, jnp.float32)
+        return state._replace(sums=sums, reduced=reduced)
+
+    def _fetch_first(self, row: Index) -> Weights:
+        """The turn before may have had no layer of this group, and so could prefetch none."""
+        shapes, has_layers = jax.eval_shape(self._loop.fetch, 0), self._slots.per_round.any(2)
+        if self._turn.active is not None or not shapes:
+            return self._loop.fetch(row)
+        unused = jax.tree.map(lambda it: loops.unwritten(it.shape, it.dtype), shapes)
+        return loops.when(self._count > 0, lambda _: self._loop.fetch(row), unused, chance=has_layers.mean())
+
+    def _bring_back(self, span: RecomputeSpan, state: LoopState, slot: Index) -> LoopState:
+        if self._name != "backward":
+            return state
+        slot, buffers = _clip(slot, span.slots.start, span.slots.stop - 1), state.saved[span.key]
+        row = span.row(buffers, self._turn.saved, slot, self._turn.active)
+        return state._replace(brought=state.brought | {span.key: span.saved.bring_back(buffers, row)})
+
+    def _row_or_upcoming(self, slot: Index) -> Index:
+        """Past the chunk's end, the first layer of the stage's next turn."""
+        turn = self._turn
+        upcoming = turn.next_is_backward * (self._own(self._slots.per_round.sum(2), turn.next_chunk) - 1)
+        is_inside = (slot >= 0) & (slot < self._count)
+        return jnp.where(is_inside, self._row(turn.chunk, slot), self._row(turn.next_chunk, upcoming))
+
+    def _row(self, chunk: Index, slot: Index) -> Index:
+        """Work that is thrown away may ask for a slot that is not there, and gets another."""
+        slots = self._slots
+        return _clip((chunk - slots.chunks.start) * slots.depth + slot, 0, slots.slots_per_stage - 1)
+
+    def _number(self, layer: _Layer) -> Array:
+        by_row = self._slots.layers.reshape(len(self._slots.layers), -1)
+        return loops.at(loops.at(jnp.asarray(by_row), collectives.rank(PP)), layer.row)
+
+    @staticmethod
+    def _own(table: np.ndarray, *index: Index) -> Index:
+        """This stage's entry. Where all are equal it is a Python int, which lets the compiler know a loop's length."""
+        if (table == table.flat[0]).all():
+            return int(table.flat[0])
+        return functools.reduce(loops.at, (collectives.rank(PP), *index), jnp.asarray(table, jnp.int32))
+
+
+def loop_of(
+    group: Group,
+    zero: Zero,
+    held: Weights,
+    methods: Methods,
+    tokens: Callable[[Index, Array | None], Any],
+    stream: Stream,
+    *,
+    defer: bool,
+    single_pass: bool,
+) -> LayerLoop:
+    """Traces the group's layer for a stream of those shapes. With `defer`, backward leaves a weight pass to do."""
+    layout, config, trained = zero.layout, zero.layout.config, zero.layout.blueprint.trained
+    stacked = {name: it for name, it in held.items() if name.removesuffix(SCALE) in group.layer.names}
+    shapes = {name: layout.splits[name].working_shape[1:] for name in group.layer.names}
+    one_layer = {name: jax.ShapeDtypeStruct(shapes.get(name, ()), it.dtype) for name, it in stacked.items()}
+    layer, names = functools.partial(run_layer, group, methods), [name for name in stacked if name in trained]
+    traced = TracedLayer(layer, one_layer, names, jax.eval_shape(lambda: tokens(0, None)), stream, widen)
+    deferred = [name for name in names if defer and defers_gradient(trained[name])]
+    slots, offloads = layout.layer_slots[group.name], config.train.offloads("activations")
+    spans = [RecomputeSpan(span, traced.passes(mode, deferred), offloads) for mode, span in slots.recomputation(config)]
+    return LayerLoop(zero, slots, stacked, spans, tokens, single_pass)
+
+
+def _clip(index: Index, least: int, most: int) -> Index:
+    return min(max(index, least), most) if isinstance(index, int) else jnp.clip(index, least, most)
+
+
+def _select(active: Array | None, value: Any, otherwise: Any = 0) -> Any:
+    """Work that is thrown away may have computed NaN from unwritten memory, so multiplying by zero would not do."""
+    return value if active is None else jax.tree.map(functools.partial(jnp.where, active), value, otherwise)
