@@ -73,6 +73,9 @@ class LoopState(NamedTuple):
     reports: Reports
 
 
+_BandCarry = tuple[dict[str, LoopState], Stream]
+
+
 class _Layer(NamedTuple):
     """One trip of a loop over layers."""
 
@@ -134,28 +137,39 @@ def run_pass(
     name: PassName, bands: Sequence[Mapping[str, LayerLoop]], states: dict[str, LoopState], turn: Turn, stream: Stream
 ) -> tuple[dict[str, LoopState], Stream]:
     """Over the turn's chunk. `stream` is the activations, or their gradient; None for the weight pass."""
-    direction = 1 if name == "forward" else -1
-    for band in bands[::direction]:
-        walks = {group: _Walk(loop, name, turn) for group, loop in list(band.items())[::direction]}
-        rounds = next(iter(band.values())).slots.rounds
-
-        def one_round(done: Index, carry: Any, walks: dict[str, _Walk] = walks, rounds: int = rounds) -> Any:
-            own, stream = dict(carry[0]), carry[1]
-            for group, walk in walks.items():
-                own[group], stream = walk.run_round(done if direction > 0 else rounds - 1 - done, own[group], stream)
-            return own, stream
-
-        carry = {group: walk.begin(states[group]) for group, walk in walks.items()}, stream
-        own, stream = lax.fori_loop(0, rounds, one_round, carry) if rounds > 1 else one_round(0, carry)
-        states = states | {group: walk.finish(own[group]) for group, walk in walks.items()}
+    for band in bands[:: 1 if name == "forward" else -1]:
+        own, stream = _run_band(name, band, turn, ({group: states[group] for group in band}, stream))
+        states = states | own
     return states, stream
+
+
+def _run_band(name: PassName, band: Mapping[str, LayerLoop], turn: Turn, carry: _BandCarry) -> _BandCarry:
+    """A chunk that has none of the band's layers skips it, unless the table is aligned."""
+    direction, rounds = 1 if name == "forward" else -1, next(iter(band.values())).slots.rounds
+    entered = np.any([loop.slots.per_round for loop in band.values()], (0, 3)) | (turn.active is not None)
+    walks = {group: _Walk(loop, name, turn, entered) for group, loop in list(band.items())[::direction]}
+
+    def one_round(done: Index, carry: _BandCarry) -> _BandCarry:
+        states, stream = dict(carry[0]), carry[1]
+        for group, walk in walks.items():
+            states[group], stream = walk.run_round(done if direction > 0 else rounds - 1 - done, states[group], stream)
+        return states, stream
+
+    def all_rounds(carry: _BandCarry) -> _BandCarry:
+        carry = {group: walk.begin(carry[0][group]) for group, walk in walks.items()}, carry[1]
+        states, stream = lax.fori_loop(0, rounds, one_round, carry) if rounds > 1 else one_round(0, carry)
+        return {group: walk.finish(states[group]) for group, walk in walks.items()}, stream
+
+    runs = 1 if entered.all() else _of_this_stage(entered, turn.chunk)
+    return loops.when(runs, all_rounds, carry, chance=entered.mean())
 
 
 class _Walk:
     """One pass over one group's layers in a chunk. Backward and the weight pass go from the last slot to the first."""
 
-    def __init__(self, loop: LayerLoop, name: PassName, turn: Turn) -> None:
-        self._loop, self._slots, self._name, self._turn = loop, loop.slots, name, turn
+    def __init__(self, loop: LayerLoop, name: PassName, turn: Turn, entered: np.ndarray) -> None:
+        """`entered`, [stage, chunk], says where it runs at all."""
+        self._loop, self._slots, self._name, self._turn, self._entered = loop, loop.slots, name, turn, entered
         self._ends_the_step = turn.last and name == "backward"
         self._count = self._own(loop.slots.per_round.sum(2), turn.chunk)
         if name != "weight":
@@ -164,7 +178,8 @@ class _Walk:
     def begin(self, state: LoopState) -> LoopState:
         first = 0 if self._name == "forward" else self._count - 1
         if not self._slots.in_every_chunk and self._name != "weight":
-            state = state._replace(fetched=self._fetch_first(self._row(self._turn.chunk, first)))
+            # The turn before may have had no layer of this group, and so could prefetch none.
+            state = state._replace(fetched=self._loop.fetch(self._row(self._turn.chunk, first)))
         if self._slots.rounds > 1:
             state = functools.reduce(lambda state, span: self._bring_back(span, state, first), self._loop.spans, state)
         return self._reducing_as_it_goes(state) if self._ends_the_step else state
@@ -205,7 +220,7 @@ class _Walk:
         stop = self._own(trips, turn.chunk, number)
         if isinstance(stop, int):
             return lax.fori_loop(0, stop, interleaved(one_layer), (state, stream))
-        return loops.repeat(0, stop, interleaved(one_layer), (state, stream), expected=trips.mean())
+        return loops.repeat(0, stop, interleaved(one_layer), (state, stream), expected=trips[self._entered].mean())
 
     def _forward(self, state: LoopState, layer: _Layer, x: Stream) -> tuple[LoopState, Stream]:
         span, buffers = layer.span, state.saved[layer.span.key]
@@ -240,14 +255,6 @@ class _Walk:
             reduced[name] = sums.pop(name) if in_place else loops.unwritten(shape, jnp.float32)
         return state._replace(sums=sums, reduced=reduced)
 
-    def _fetch_first(self, row: Index) -> Weights:
-        """The turn before may have had no layer of this group, and so could prefetch none."""
-        shapes, has_layers = jax.eval_shape(self._loop.fetch, 0), self._slots.per_round.any(2)
-        if self._turn.active is not None or not shapes:
-            return self._loop.fetch(row)
-        unused = jax.tree.map(lambda it: loops.unwritten(it.shape, it.dtype), shapes)
-        return loops.when(self._count > 0, lambda _: self._loop.fetch(row), unused, chance=has_layers.mean())
-
     def _bring_back(self, span: RecomputeSpan, state: LoopState, slot: Index) -> LoopState:
         if self._name != "backward":
             return state
@@ -268,15 +275,16 @@ class _Walk:
         return _clip((chunk - slots.chunks.start) * slots.depth + slot, 0, slots.slots_per_stage - 1)
 
     def _number(self, layer: _Layer) -> Array:
-        by_row = self._slots.layers.reshape(len(self._slots.layers), -1)
-        return loops.at(loops.at(jnp.asarray(by_row), collectives.rank(PP)), layer.row)
+        return _of_this_stage(self._slots.layers.reshape(len(self._slots.layers), -1), layer.row)
 
-    @staticmethod
-    def _own(table: np.ndarray, *index: Index) -> Index:
+    def _own(self, table: np.ndarray, *index: Index) -> Index:
         """This stage's entry. Where all are equal it is a Python int, which lets the compiler know a loop's length."""
-        if (table == table.flat[0]).all():
-            return int(table.flat[0])
-        return functools.reduce(loops.at, (collectives.rank(PP), *index), jnp.asarray(table, jnp.int32))
+        entries = np.unique(table[self._entered])
+        return int(entries[0]) if len(entries) == 1 else _of_this_stage(table, *index)
+
+
+def _of_this_stage(table: np.ndarray, *index: Index) -> Array:
+    return functools.reduce(loops.at, (collectives.rank(PP), *index), jnp.asarray(table, jnp.int32))
 
 
 def loop_of(
