@@ -21,7 +21,7 @@ LENGTH = 320
 SHORT_WINDOW = 5
 
 # Given a kernel, the results of `PARTS`.
-Trial = Callable[[AttentionKernel], tuple[Array, ...]]
+_Case = Callable[[AttentionKernel], tuple[Array, ...]]
 
 
 def disagreement(kernel: AttentionKernel, use: Use) -> str | None:
@@ -40,7 +40,7 @@ def reduced(use: Use) -> Use:
     return dataclasses.replace(use, windows=tuple(sorted(set(use.windows))), rows=2, length=LENGTH, heads=4, kv_heads=2)
 
 
-def _trials(use: Use) -> Iterator[tuple[str, Trial]]:
+def _trials(use: Use) -> Iterator[tuple[str, _Case]]:
     small = reduced(use)
     if NO_WINDOW in use.windows:
         # Each row's second half opens with the document that its first half ends with. The second row has so many
@@ -54,7 +54,7 @@ def _trials(use: Use) -> Iterator[tuple[str, Trial]]:
             yield from _windowed(dataclasses.replace(small, windows=(SHORT_WINDOW,), halo=min(use.halo, SHORT_WINDOW)))
 
 
-def _windowed(use: Use) -> Iterator[tuple[str, Trial]]:
+def _windowed(use: Use) -> Iterator[tuple[str, _Case]]:
     keys, inputs = use.halo + use.length, _inputs(use)
     ids = _ids(keys, [20, keys - 30], [35, *range(keys - 280, keys, 13)])
     for size in sorted(set(use.windows)):

@@ -80,5 +80,5 @@ def shift(x: Tree, axes: Axes, distance: int = 1) -> Tree:
 
 
 def during(message: Tree, work: Any) -> tuple[Tree, Any]:
-    """Ties a collective's result to that of other work. Otherwise XLA often waits for one, then starts the other."""
+    """Overlaps a collective with other work, by awaiting both at one barrier. XLA would often run them in turn."""
     return lax.optimization_barrier((message, work)) if jax.tree.leaves(message) else (message, work)

@@ -99,9 +99,10 @@ class Placement:
         return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=self._portable_shardings(name)[1])
 
     def _portable_shardings(self, name: str) -> tuple[NamedSharding, NamedSharding]:
-        """Over the factors that can stay on their own dimension; and with the others spread where they fit.
+        """Two shardings of the true shape: by the mesh factors that divide their own dimension, and by all that fit.
 
-        A conversion passes through the first, so that it only gathers and cuts. JAX 0.12 aborts on some direct moves.
+        A conversion passes through the first, so that it only all-gathers and slices.
+        JAX 0.12 aborts on some direct moves.
         """
         split, mesh = self.layout.splits[name], self._factored_mesh
         left, moved = list(split.weight.shape), []

@@ -92,8 +92,8 @@ class ModelStage(abc.ABC):
     def _use(self, name: str) -> Array:
         return self.zero.for_use(name, self.weights[name])
 
-    def _table(self, name: str) -> vocabulary.Table:
-        return vocabulary.Table(self._use(name), self.blueprint.trained_tokens, self.weights.get(name + ROWS))
+    def _table(self, name: str) -> vocabulary.TableSlice:
+        return vocabulary.TableSlice(self._use(name), self.blueprint.trained_tokens, self.weights.get(name + ROWS))
 
     def _dense(self, *modules: str) -> Weights:
         return {name: self._use(name) for name in self.blueprint.dense_names(*modules)}
@@ -119,13 +119,13 @@ class ModelStage(abc.ABC):
 
     @abc.abstractmethod
     def add_losses(
-        self, losses: Array, head: vocabulary.Head, x_bsd: Array, micro_batch: Index, d_table: Array | None
+        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, Array | None, Array | None]:
         """`losses` with this micro-batch's; and if it trains, its share of x's gradient, and `d_table` with its own."""
 
     def head(self, state: StageState, micro_batch: Index, x: Stream) -> tuple[StageState, Stream | None]:
         blueprint = self.blueprint
-        head = vocabulary.Head(self._table(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
+        head = vocabulary.SplitHead(self._table(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
         normed, pull_back = jax.vjp(functools.partial(stream.leave, blueprint), self._dense("final_norm", "head"), x)
         trained = blueprint.trained_part(blueprint.head)
         d_table = self._table_sum(state, trained) if trained and trained in state.outer_sums else None

@@ -112,7 +112,7 @@ class _Stage(ModelStage):
     per_label: Array
 
     def add_losses(
-        self, losses: Array, head: vocabulary.Head, x_bsd: Array, micro_batch: Index, d_table: Array | None
+        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, Array | None, Array | None]:
         targets = self.column("targets", micro_batch)
         if self.losses is None:
@@ -124,7 +124,7 @@ class _Stage(ModelStage):
 
 class _ScoringStage(ModelStage):
     def add_losses(
-        self, losses: Array, head: vocabulary.Head, x_bsd: Array, micro_batch: Index, d_table: Array | None
+        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, None, None]:
         scores = head.log_probabilities(x_bsd, self.column("targets", micro_batch))
         return add_at(losses, micro_batch, scores), None, None

@@ -27,8 +27,8 @@ from jaxtrain.tracing.saving import keep
 
 SEQUENCE, HEADS, WIDTH = 1, 2, -1
 EARLY, LATE = 0, 1
-State = TypeVar("State")
-Pair = tuple[Array, Array]
+_Carry = TypeVar("_Carry")
+_Pair = tuple[Array, Array]
 
 
 class Keys(NamedTuple):
@@ -76,7 +76,7 @@ def _own_mask(own: Keys, window: Window | None = None) -> Mask:
 
 
 def _visits(own: Keys, keys: Keys, source: Array) -> Iterator[tuple[Index, Index, Keys, Mask]]:
-    """Each visible pair of halves between this rank and `source`: which they are, that half's keys, and the mask."""
+    """For each query piece that sees a key piece of rank `source`: the two indices, those keys, and the mask."""
     for q_half, k_half in _pairs(source):
         visible, query_ids = _half(keys, k_half), _half(own.document_ids, q_half)
         documents = (
@@ -129,7 +129,9 @@ def _backward(method: _Method, saved: Any, d_out: Array) -> tuple[Array, Keys, N
 _attention.defvjp(_forward, _backward)
 
 
-def _by_reach(variant: str, window: Window | None, near: Callable[[Window], State], far: Callable[[], State]) -> State:
+def _by_reach(
+    variant: str, window: Window | None, near: Callable[[Window], _Carry], far: Callable[[], _Carry]
+) -> _Carry:
     """`near` in a layer with a window, and `far` in one without."""
     if window is None:
         return far()
@@ -142,7 +144,7 @@ def _by_reach(variant: str, window: Window | None, near: Callable[[Window], Stat
     stages = ("pp",) if variant == "ring" else ()
     needed = collectives.all_max(jnp.stack([is_near, ~is_near]).astype(jnp.int32), stages)
 
-    def then_far(so_far: State) -> State:
+    def then_far(so_far: _Carry) -> _Carry:
         if collectives.ranks(stages) == 1:
             return far()
         return jax.tree.map(functools.partial(jnp.where, is_near), so_far, far())
@@ -152,14 +154,14 @@ def _by_reach(variant: str, window: Window | None, near: Callable[[Window], Stat
     return when(needed[1], then_far, result, chance=1 - share)
 
 
-def _forward_over_all(method: _Method, q: Array, own: Keys) -> Pair:
+def _forward_over_all(method: _Method, q: Array, own: Keys) -> _Pair:
     kernel, options, variant = method
 
-    def start() -> Pair:
+    def start() -> _Pair:
         out, lse = kernel.forward(q, own.k, own.v, _own_mask(own), options)
         return _halves(out.astype(jnp.float32)), _halves(lse.mT)
 
-    def attend_other(running: Pair, keys: Keys, source: Array) -> Pair:
+    def attend_other(running: _Pair, keys: Keys, source: Array) -> _Pair:
         outs, lses = running
         for q_half, _, visible, mask in _visits(own, keys, source):
             out, lse = kernel.forward(_half(q, q_half), visible.k, visible.v, mask, options)
@@ -178,7 +180,7 @@ def _backward_over_all(
 ) -> tuple[Array, Array, Array]:
     kernel, options, variant = method
 
-    def other_gradients(d_q: Array, keys: Keys, source: Array) -> Pair:
+    def other_gradients(d_q: Array, keys: Keys, source: Array) -> _Pair:
         d_kv = _halves(jnp.zeros_like(jnp.concatenate([own.k, own.v], WIDTH), jnp.float32))
         for q_half, k_half, visible, mask in _visits(own, keys, source):
             queries, outs, lses, d_outs = _half((q, out, lse.mT, d_out), q_half)
@@ -186,7 +188,7 @@ def _backward_over_all(
             d_q, d_kv = add_at(d_q, q_half, parts[0]), add_at(d_kv, k_half, jnp.concatenate(parts[1:], WIDTH))
         return d_q, d_kv
 
-    def start() -> Pair:
+    def start() -> _Pair:
         parts = kernel.backward(q, own.k, own.v, _own_mask(own), options, out, lse, d_out)
         d_q, d_k, d_v = (_halves(part.astype(jnp.float32)) for part in parts)
         return d_q, jnp.concatenate([d_k, d_v], WIDTH)
@@ -210,7 +212,7 @@ def _whole(halves: Array) -> Array:
     return jnp.concatenate([halves[EARLY], halves[LATE]], SEQUENCE)
 
 
-def _half(arrays: State, which: Array | int) -> State:
+def _half(arrays: _Carry, which: Array | int) -> _Carry:
     return jax.tree.map(lambda x: at(x.reshape(len(x), 2, -1, *x.shape[2:]), which, SEQUENCE), arrays)
 
 
@@ -218,11 +220,11 @@ def _source(hop: Array | int) -> Array:
     return jnp.asarray((collectives.rank(CP) - hop) % collectives.ranks(CP))
 
 
-def _ring(own: Keys, start: Callable[[], State], visit: Callable[[State, Keys, Array], State]) -> State:
+def _ring(own: Keys, start: Callable[[], _Carry], visit: Callable[[_Carry, Keys, Array], _Carry]) -> _Carry:
     """Each hop sends the keys on before it uses them, so that the transfer overlaps the work."""
     last = collectives.ranks(CP) - 1
 
-    def hop(index: Array, carry: tuple[State, Keys]) -> tuple[State, Keys]:
+    def hop(index: Array, carry: tuple[_Carry, Keys]) -> tuple[_Carry, Keys]:
         state, keys = carry
         arriving, state = collectives.during(collectives.shift(keys, CP), visit(state, keys, _source(index)))
         return state, arriving
@@ -233,33 +235,33 @@ def _ring(own: Keys, start: Callable[[], State], visit: Callable[[State, Keys, A
     return visit(state, keys, _source(last))
 
 
-def _ring_backward(own: Keys, start: Callable[[], Pair], visit: Callable[[Array, Keys, Array], Pair]) -> Pair:
+def _ring_backward(own: Keys, start: Callable[[], _Pair], visit: Callable[[Array, Keys, Array], _Pair]) -> _Pair:
     """The keys' gradient follows them round the ring, one hop behind, so no rank keeps another's keys."""
 
-    def hop(sums: Pair, keys: Keys, source: Array) -> Pair:
+    def hop(sums: _Pair, keys: Keys, source: Array) -> _Pair:
         earlier, (d_q, d_kv) = collectives.during(collectives.shift(sums[1], CP), visit(sums[0], keys, source))
         return d_q, earlier + d_kv
 
     d_q, d_kv = _ring(own, start, hop)
-    # Nothing is left to hide this last transfer, and the sum is complete, so it travels in the keys' type.
+    # No compute is left to hide the last hop. The keys' gradient is complete, so it travels in their narrower type.
     return d_q, collectives.shift(d_kv.astype(own.k.dtype), CP)
 
 
-def _gathered(own: Keys, start: Callable[[], State], visit: Callable[[State, Keys, Array], State]) -> State:
+def _gathered(own: Keys, start: Callable[[], _Carry], visit: Callable[[_Carry, Keys, Array], _Carry]) -> _Carry:
     everyone = jax.tree.map(lambda x: collectives.all_gather(x[None], CP, 0), own)
 
-    def hop(index: Array, state: State) -> State:
+    def hop(index: Array, state: _Carry) -> _Carry:
         return visit(state, jax.tree.map(lambda x: at(x, _source(index)), everyone), _source(index))
 
     return lax.fori_loop(1, collectives.ranks(CP), hop, start())
 
 
-def _gathered_backward(own: Keys, start: Callable[[], Pair], visit: Callable[[Array, Keys, Array], Pair]) -> Pair:
-    def start_all() -> Pair:
+def _gathered_backward(own: Keys, start: Callable[[], _Pair], visit: Callable[[Array, Keys, Array], _Pair]) -> _Pair:
+    def start_all() -> _Pair:
         d_q, d_kv = start()
         return d_q, put_at(jnp.zeros((collectives.ranks(CP), *d_kv.shape), d_kv.dtype), _source(0), d_kv)
 
-    def hop(sums: Pair, keys: Keys, source: Array) -> Pair:
+    def hop(sums: _Pair, keys: Keys, source: Array) -> _Pair:
         d_q, d_kv = visit(sums[0], keys, source)
         return d_q, put_at(sums[1], source, d_kv)
 

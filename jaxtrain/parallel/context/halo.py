@@ -111,7 +111,7 @@ def _from_neighbours(pieces: Array, halo: int) -> Array:
 
 
 def _from_everyone(pieces: Array, halo: int) -> Array:
-    """With no `ppermute`, so that the stages of a pipeline need not keep step."""
+    """The halos from an all-gather. Unlike a `ppermute`, that lets an idle pipeline stage skip the layer."""
     ends = collectives.all_gather(jnp.stack(jnp.split(pieces[:, -halo:], 2)), CP, 0)
     order = np.argsort(np.ravel(zigzag_pieces(collectives.ranks(CP))))
     blank = jnp.zeros((ends.shape[1], halo, *ends.shape[3:]), ends.dtype)

@@ -1,8 +1,9 @@
-"""Gives each of ZeRO's transfers for a layer its place among the layer's matmuls.
+"""Orders ZeRO's all-gathers and reduce-scatters among a layer's matmuls, so that they overlap.
 
 A GPU runs one collective at a time. Left alone, XLA puts ZeRO's at the end of the layer, where no work is left to hide
-them. So they form a queue: first the next layer's gathers, then each gradient as it is made. The layer's own exchanges,
-over `tp` say, cut it into stretches of work. Each stretch has a queue, which must be empty when the stretch ends.
+them. So barriers queue them: first the prefetch of the next layer's weights, then each gradient as it is made. The
+collectives that the layer waits for, such as `tp`'s, cut it into stretches of work. Each stretch has a queue of its
+own, which must be empty when the stretch ends.
 """
 
 import bisect
@@ -26,12 +27,12 @@ _SCOPE = "beside_the_layer"
 
 
 def beside_the_layer(function: Function) -> Function:
-    """Marks work that the layer does not wait for."""
+    """Marks ZeRO's prefetch and gradient reduction, which the layer does not wait for."""
     return jax.named_call(function, name=_SCOPE)
 
 
 def interleaved(one_layer: Function) -> Function:
-    """The same function. Use it inside `shard_map`."""
+    """`one_layer`, with those barriers. Use it inside `shard_map`."""
     if collectives.ranks(ZERO) == 1:
         return one_layer
 
@@ -47,7 +48,7 @@ def interleaved(one_layer: Function) -> Function:
 
 
 def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
-    """Pairs in the order in which they run. The second waits for the first, which are collectives."""
+    """Pairs of some collectives and the equations that must wait for them, in program order."""
     beside = [eqn for eqn in eqns if _is_beside(eqn)]
     own = [eqn for eqn in eqns if not _is_beside(eqn)]
     place = {id(eqn): index for index, eqn in enumerate(own)}
@@ -65,11 +66,11 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
     gathered: Equations = []
     sums: Equations = []
     for stretch, end in itertools.zip_longest(stretches, ends):
-        # Nothing else waits for a statistic's sum. Started during a gather, it would hold up the work that hides that.
+        # An all-reduce of statistics must end before an all-gather starts, or it would stall the matmuls above that.
         if sums and stretch.gathers:
             yield sums, stretch.gathers
             sums = []
-        # XLA would join the gathers of all stretches into one, if none waited for another.
+        # XLA would combine the all-gathers of all stretches into one, if none waited for another.
         if gathered and stretch.gathers:
             yield gathered, stretch.gathers
         if stretch.gathers and end is not None and (counting := stretch.counting_for(own[end])):
@@ -82,7 +83,7 @@ def _waits(eqns: Equations) -> Iterator[tuple[Equations, Equations]]:
 
 
 def _ends(eqns: Equations) -> Iterator[int]:
-    """A gather that needs none of a stretch's kernels does not end it: XLA joins it to the gather before."""
+    """Where each stretch ends. An all-gather that needs none of its matmuls is no end: XLA merges it with the last."""
     start = 0
     for index, eqn in enumerate(eqns):
         if _is_an_exchange(eqn):
@@ -102,15 +103,15 @@ class _Stretch:
         self.reductions: Equations = []
 
     def add_reduction(self, reduction: JaxprEqn, last_needed: JaxprEqn) -> None:
-        """Only the work that comes before the first gradient is left to hide the gathers."""
+        """The all-gathers go first in the queue, so only the work before the first gradient can hide them."""
         if not self.reductions:
             self._over_gathers = [*itertools.takewhile(lambda eqn: eqn is not last_needed, self._eqns), last_needed]
         self.reductions.append(reduction)
 
     def counting_for(self, exchange: JaxprEqn) -> Equations:
-        """If it exchanges counts, such as each expert's tokens: the work that follows the last matmul before them.
+        """For a collective of token counts: the equations that start to count, just after the router's matmul.
 
-        XLA takes a running count for very slow, and would hide a gather under that and not under the matmuls.
+        XLA's scheduler overestimates a cumsum's time, and would overlap an all-gather with it in place of the matmuls.
         """
         if not all(jnp.issubdtype(var.aval.dtype, jnp.integer) for var in variables(exchange.invars)):
             return []
@@ -119,7 +120,7 @@ class _Stretch:
         return [eqn for eqn in needed if results & set(variables(eqn.invars))]
 
     def work_a_byte(self, further: JaxprEqn) -> float:
-        """Whatever kernel multiplies, its work goes with the sizes of what it reads and writes."""
+        """How well it could hide one more all-gather. A kernel's work is taken to be the size of its operands."""
         kernels = (eqn for eqn in self._over_gathers if _is_a_kernel(eqn) and not _is_an_exchange(eqn))
         work = sum(var.aval.size for eqn in kernels for var in variables([eqn.invars, eqn.outvars]))
         return work / sum(map(_bytes, [*self.gathers, further]))
@@ -130,12 +131,12 @@ def _is_beside(eqn: JaxprEqn) -> bool:
 
 
 def _is_a_kernel(eqn: JaxprEqn) -> bool:
-    """A matmul, or a call of one of ours. JAX's own small functions are `jit` calls."""
+    """A matmul, or a call of a fused kernel. A plain `jit` call is only one of JAX's small functions."""
     return multiplies(eqn) or (eqn.primitive.name != "jit" and any(jaxprs_in_params(eqn.params)))
 
 
 def _is_an_exchange(eqn: JaxprEqn) -> bool:
-    """A ring's hops are meant to overlap the work between them, so they cut nothing."""
+    """A collective that the layer waits for. A ring's `ppermute` overlaps with compute, so it is none."""
     return collectives.communicates(eqn) and eqn.primitive.name != "ppermute"
 
 

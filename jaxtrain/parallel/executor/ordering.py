@@ -22,13 +22,13 @@ from jaxtrain.tracing.replay import Replay
 
 
 def in_order(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function. Use it inside `shard_map`."""
+    """`function`, with the baton passed through it. Use it inside `shard_map`."""
 
     def ordered(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         relay = _Relay(jnp.int32(0))
         results = relay.run(traced, jax.tree.leaves(arguments))
-        # The compiler adds collectives of its own to what follows.
+        # The optimizer's collectives, which XLA inserts, must wait for the baton too.
         return jax.tree.unflatten(jax.tree.structure(shapes), map(relay.hold, results))
 
     return ordered
@@ -94,7 +94,7 @@ class _Relay:
             operands[unscanned - carried : unscanned],
             operands[unscanned:],
         )
-        if length == 1:  # The compiler would take the loop away.
+        if length == 1:  # XLA inlines a loop of one trip, so this is no loop to wait for.
             results = self.run(body, [*constants, *start, *(x[0] for x in xs)])
             return [*results[:carried], *(jnp.expand_dims(y, 0) for y in results[carried:])]
 

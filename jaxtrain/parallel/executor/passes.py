@@ -98,7 +98,7 @@ class TracedLayer:
         self._eqns, self._constants = jaxpr.eqns, list(jaxpr.constvars)
         self.weights, self._number, self._batch, self._x, self._dy = _arranged(arguments, jaxpr.invars)
         self._y, self._reports, self._dx, gradients = _arranged(shapes, jaxpr.outvars)
-        # A gradient that was made in fp32 goes to its fp32 sum as it is, and not through the weight's own type.
+        # A gradient that a matmul made in fp32 is accumulated as it is, without a round trip through bf16.
         self._gradients = before_rounding(self._eqns, gradients)
 
     def cut(self, recompute: str, defer: Collection[str]) -> Cut:
@@ -110,7 +110,7 @@ class TracedLayer:
             # A matmul is never run again, marked or not. Where a mark follows one, backward stops at the mark.
             savable += outputs_of(filter(multiplies, needed_equations(self._eqns, (self._y, self._reports), shared)))
         by_backward = outputs_of(needed_equations(self._eqns, (self._dx, now), given=savable + shared))
-        # Backward also makes the inputs of the deferred matmuls, since what those are made from is larger.
+        # Backward leaves the weight pass the operands of its matmuls, which are smaller than what they are made from.
         weight_eqns = needed_equations(self._eqns, later, given=savable + self._marked(get_args(Kind)) + by_backward)
         deferred = [var for var in inputs_of(weight_eqns, later) if var not in self._constants]
         results = self._dx, now, deferred
@@ -130,7 +130,7 @@ class TracedLayer:
         )
 
     def is_worth_offloading(self, saved: Any) -> bool:
-        """Those no larger than the layer's input travel to the host within its forward pass. The MLP's would not."""
+        """Forward hides a copy to the host only up to the size of the layer's input. The MLP's values are larger."""
         value, most = saved.aval, max(leaf.aval.size for leaf in jax.tree.leaves(self._x))
         return jnp.issubdtype(value.dtype, jnp.floating) and most / SMALLEST_OFFLOADED <= value.size <= most
 

@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     deferred: Index
     """The slot for what backward leaves to the weight pass."""
     next_chunk: Index
-    """Of this stage's next pass, so that ZeRO-3 can gather that pass's first layer ahead."""
+    """Of this stage's next pass, so that ZeRO-3 can prefetch that pass's first layer."""
     next_is_backward: Index
     active: Array | None
     """In an aligned table, False where the stage has no work but runs the pass anyway, since the pass holds a
@@ -131,7 +131,7 @@ class _Ticks:
 
         carry = when("head", self._head, carry)
         carry = when("embed", self._embed, carry)
-        # Sends keep clear of the all-reduces over `pp`: two collectives at once among the same GPUs can deadlock.
+        # A send waits for the all-reduces over `pp`: two collectives at once among the same GPUs can deadlock.
         if self.table.stages > 1:
             y, (forward, backward) = collectives.during(carry.y, (carry.forward_inbox, carry.backward_inbox))
             carry = carry._replace(y=y, forward_inbox=forward, backward_inbox=backward)
@@ -142,7 +142,7 @@ class _Ticks:
         carry = when("weight.runs", self._weight, carry)
         carry = carry._replace(forward_inbox=_receive(carry.forward_inbox, arriving, row))
         if chances.get("forward.runs") == 1 and 0 < chances.get("backward.runs", 0) < 1:
-            # Nothing else puts this forward after the backward, so XLA would copy the saved values that it overwrites.
+            # Forward overwrites activations that this tick's backward reads. Without a barrier, XLA would copy them.
             inbox, dx = collectives.during(carry.forward_inbox, carry.dx)
             carry = carry._replace(forward_inbox=inbox, dx=dx)
         carry = when("forward.runs", self._forward, carry)
@@ -151,7 +151,7 @@ class _Ticks:
         return when("embed_gradient", self._embed_gradient, carry)
 
     def _send(self, kind: str, value: Stream, row: dict[str, Any]) -> dict[str, Stream]:
-        """Outside every condition: a `ppermute` that some stages skip would deadlock."""
+        """Every stage sends in every tick, since a `ppermute` that some stages skip would deadlock."""
         names = {wire: f"{kind}<{wire}>" for wire in wires(self.table, kind)}
         return {name: collectives.shift(value, PP, wire) for wire, name in names.items() if name in row}
 

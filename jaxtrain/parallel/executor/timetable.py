@@ -62,7 +62,7 @@ def timetable(table: Table, slots: Slots, backward: bool = True) -> Columns:
 
 
 def _with_lookahead(columns: Columns, aligned: bool) -> Columns:
-    """Adds the chunk and direction of each pass's successor on its stage, whose first layer ZeRO-3 fetches ahead."""
+    """Adds the chunk and direction of each stage's next pass, so that ZeRO-3 can prefetch that pass's first layer."""
     kinds = [kind for kind in ("backward", "forward") if kind in columns]
     ticks, stages = columns["forward"].shape
     for kind in kinds:

@@ -41,7 +41,7 @@ class Experts:
 
 
 class Inputs(NamedTuple):
-    """All that has a gradient."""
+    """The arguments that get a gradient."""
 
     weights: Any
     x_td: Array
@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
 class _Queue(NamedTuple):
     chosen_tc: Array
     round_tc: Array
-    """When the token leaves for the choice's rank; `NEVER` if an earlier choice already takes it there."""
+    """The round that sends the token to that choice's rank; `NEVER` if an earlier choice already takes it there."""
     later_rounds: Array
 
 
@@ -63,7 +63,7 @@ def apply_experts(experts: Experts, inputs: Inputs, chosen_tc: Array) -> Array:
     whole = _buffers(experts, tokens, chosen_tc.shape[1])
     parts = parts_of(tokens, ranks * whole.even * inputs.x_td.nbytes / tokens, experts.halves_from_bytes)
     first, window = _buffers(experts, tokens // parts, chosen_tc.shape[1]), math.ceil(LATER_SHARE * whole.rows)
-    # A token belongs to the window that holds its last row, so its other rows may come on top.
+    # A token is sent in the round that has room for its last choice, so its other choices may exceed the window.
     later = whole._replace(received=min(window, ranks * tokens), rows=window + chosen_tc.shape[1] - 1)
 
     queue = keep(_line_up(chosen_tc, experts.here, parts, first, window), "decision")
@@ -82,7 +82,7 @@ def _buffers(experts: Experts, tokens: int, choices: int) -> Buffers:
 
 
 def _line_up(chosen_tc: Array, here: int, parts: int, first: Buffers, window: int) -> _Queue:
-    """Each rank takes the front of each part's queue. The rest form one queue, and go a `window` of rows at a time."""
+    """Gives each token its round. The first takes what fits a rank's buffers, and each later one `window` more rows."""
     ranks = collectives.ranks(EP)
     rank_tc = chosen_tc // here
     rows_tr = count_choices(rank_tc, ranks)
@@ -96,7 +96,7 @@ def _line_up(chosen_tc: Array, here: int, parts: int, first: Buffers, window: in
 
 
 def _running_totals(counts_tr: Array) -> tuple[Array, Array]:
-    """Over the tokens of all ranks in their order: up to and with each of this rank's, and to the end."""
+    """The cumulative sum over all `ep` ranks' tokens, at each of this rank's; and the total."""
     own_tr = jnp.cumsum(counts_tr, -2)
     by_sender = collectives.all_gather(own_tr[None, ..., -1:, :], EP, 0)
     return own_tr + at(jnp.cumsum(by_sender, 0) - by_sender, collectives.rank(EP)), by_sender.sum(0)
@@ -134,7 +134,7 @@ def _on_this_rank(experts: Experts, inputs: Inputs, chosen: Array, most_rows: in
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _later_rounds(experts: Experts, buffers: Buffers, inputs: Inputs, queue: _Queue) -> tuple[Inputs, Array]:
-    """It hands its inputs on to the first round. So backward gets that round's gradients, and adds to them in place."""
+    """The overflow's result. Returning the inputs too lets backward add to the first round's gradients in place."""
 
     def add_round(index: Array, out: Array) -> Array:
         return out + _round(experts, buffers, inputs, queue.chosen_tc, queue.round_tc == index)
@@ -145,7 +145,7 @@ def _later_rounds(experts: Experts, buffers: Buffers, inputs: Inputs, queue: _Qu
 def _later_rounds_forward(
     experts: Experts, buffers: Buffers, inputs: Inputs, queue: _Queue
 ) -> tuple[tuple[Inputs, Array], tuple[Inputs, Inputs, _Queue]]:
-    # None stands for a frozen weight. Handing its gradient on would make the first round save the tokens for it.
+    # None stands for a frozen weight. Passing its gradient through would make the first round save activations for it.
     trained = jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, inputs)
     inputs, queue = custom_vjp_primal_tree_values((inputs, queue))
     return (inputs, _later_rounds(experts, buffers, inputs, queue)[1]), (inputs, trained, queue)

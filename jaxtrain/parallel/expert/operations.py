@@ -1,4 +1,4 @@
-"""Runs a family's experts: the module, on rows that `expert` brings to it sorted by expert."""
+"""Runs a family's experts: the module, on rows that `dispatch` brings to it sorted by expert."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class ExpertMethods:
 
 
 class _ExpertProjections(Projections):
-    """For rows that are sorted by expert. `expert` gathers them over `tp`, and sums the results."""
+    """For rows that are sorted by expert. `dispatch` all-gathers them over `tp`, and reduce-scatters the results."""
 
     def __init__(
         self, grouped_matmul: Callable[[Array, list[Array], Blocks, int], list[Array]], blocks: Blocks
@@ -97,6 +97,6 @@ class _ExpertProjections(Projections):
         return ((x.reshape(len(a), -1, x.shape[-1]) @ a * adapter.scale) @ b).reshape(len(x), -1)
 
     def _of_each_row(self, bias: Parameter, rows: int) -> Array:
-        """A block that is not in use names no expert, so its garbage stays out of the bias's gradient."""
+        """The bias of each row's expert. Unused rows get none, so their garbage stays out of the bias's gradient."""
         of_block = bias[...].at[self._blocks.group].get(mode="fill", fill_value=0)
         return jnp.repeat(of_block, rows // len(of_block), 0)

@@ -14,7 +14,7 @@ LATER_SHARE = 0.5
 # On a GPU, an expert with this many rows multiplies them in this many plain matmuls, each large enough for cuBLAS's
 # full speed. One with fewer takes the grouped kernel.
 PLAIN_MATMULS_FROM_ROWS, PLAIN_BLOCKS = 16384, 8
-# Halves double the small kernels and add a pass over the weights' gradients. A shorter exchange costs less than that.
+# Sending in two halves doubles the small kernels and adds a pass over the gradients, so only large exchanges do it.
 HALVES_FROM_BYTES = 48 * 2**20
 
 
@@ -32,17 +32,17 @@ class Buffers(NamedTuple):
 
 
 def headroom(experts_here: Any) -> Any:
-    """A rank's buffers over the even share. The more experts it holds, the more their loads even out."""
+    """A rank's capacity, as a multiple of its load under even routing. More experts on a rank even its load out."""
     return np.minimum(1 + experts_here**-0.5, MOST_HEADROOM)
 
 
 def updates_a_peer(ranks: Any) -> Any:
-    """Of a ragged exchange. XLA gives each update one block of threads, and NVLink takes hundreds of those to fill."""
+    """The pieces of a ragged all-to-all. XLA gives each one thread block, and filling NVLink takes hundreds."""
     return np.maximum(32, 256 // ranks)
 
 
 def skewed_loads(experts: int, layers: int) -> np.ndarray:
-    """[layer, expert], over the even share, as estimates and trials take them: falling linearly, in a seeded order."""
+    """What estimates assume, [layer, expert]: multiples of the even load, falling linearly in a seeded order."""
     random, loads = np.random.default_rng(0), np.linspace(HEAVIEST, LIGHTEST, experts)
     return np.array([random.permutation(loads) for _ in range(layers)])
 
@@ -66,5 +66,5 @@ def parts_of(tokens: Any, sent_bytes: Any, halves_from_bytes: float) -> Any:
 
 
 def _whole(rows: Any) -> Any:
-    """Rounded up, but not for the last bit of a float."""
+    """Rounded up, ignoring float error."""
     return np.ceil(rows - 1e-6).astype(int)

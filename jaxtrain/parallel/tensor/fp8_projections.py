@@ -22,7 +22,7 @@ from jaxtrain.tracing.saving import keep
 
 @dataclasses.dataclass(frozen=True)
 class Fp8TensorParallel(TensorParallel):
-    """Its `matmul` rounds both operands, for the matmuls that are not a block's ends."""
+    """`matmul`, for `ops.project` and the experts, quantises both operands itself."""
 
     matmul_of_rounded: Matmul = fp8.matmul_of_rounded
 

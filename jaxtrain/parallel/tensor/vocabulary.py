@@ -17,7 +17,7 @@ from jaxtrain.parallel.tensor import sequence
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class TableSlice:
     """This rank's slice of the embedding or of the head."""
 
     slice_vd: Array
@@ -47,7 +47,7 @@ def _among(trained_ids: Sequence[int], rows: int, ids: Array) -> Array:
     return jnp.where(is_own, places, len(trained_n))
 
 
-def embed(table: Table, ids_bs: Array) -> Array:
+def embed(table: TableSlice, ids_bs: Array) -> Array:
     """This stage's share of the embeddings, for this rank's piece of the sequence."""
     ids, rows = sequence.by_rank(ids_bs), len(table.slice_vd)
     partial = table.slice_vd.at[_own_rows(rows, ids)].get(mode="fill", fill_value=0)
@@ -65,10 +65,10 @@ def add_embed_gradient(total: Array, rows: int, trained_ids: Sequence[int], ids_
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class SplitHead:
     """Its losses are sums, and the same on all ranks that share the vocabulary."""
 
-    table: Table
+    table: TableSlice
     vocab: int
     soft_cap: float | None
 

@@ -12,7 +12,7 @@ from jaxtrain.parallel.layout import Axes
 from jaxtrain.step.program import StepProgram
 
 
-class Exchange(NamedTuple):
+class AxisTraffic(NamedTuple):
     """All of a step's collectives of one kind over the same axes."""
 
     kind: str
@@ -37,7 +37,7 @@ class _Absent:
     platform = device_kind = "absent"
 
 
-def exchanges(config: Config) -> list[Exchange]:
+def exchanges(config: Config) -> list[AxisTraffic]:
     """The largest first."""
     program = StepProgram(config, [_Absent(index) for index in range(config.mesh.devices)], Lineup())
     sizes: dict[tuple[str, Axes], float] = collections.defaultdict(float)
@@ -49,5 +49,5 @@ def exchanges(config: Config) -> list[Exchange]:
             sizes[key] += trips * counting.buffer_bytes(eqn)
             for source, target in eqn.params.get("perm", ()):
                 hops[key] |= {(target - source) % ranks, (source - target) % ranks}
-    found = [Exchange(*key, size, tuple(sorted(hops[key]))) for key, size in sizes.items()]
+    found = [AxisTraffic(*key, size, tuple(sorted(hops[key]))) for key, size in sizes.items()]
     return sorted(found, key=lambda exchange: -exchange.bytes)

@@ -110,7 +110,7 @@ class _Drawing:
                     frame = shards.Frame(x + 9, y + 18, side - 14, side - 22)
                     shards.draw_part(self._shards, Device(self.layout, index).weight(name), frame, "#1f3f6b")
 
-    def add_exchange(self, exchange: links.Exchange, line: int) -> None:
+    def add_exchange(self, exchange: links.AxisTraffic, line: int) -> None:
         view, ranks = len(self.views), self.layout.ranks(exchange.axes)
         group, rank = self._group(exchange.axes), self._rank(exchange.axes)
         self.views.append(
