@@ -1,22 +1,142 @@
 """Measure the held-out loss and perplexity of a checkpoint or a Hugging Face model. Neither depends on the mesh."""
 
-import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.cli import command, command_parser
-from jaxtrain.engine.checkpoint_evaluation import evaluate
-from jaxtrain.job import exits, user_code
+from jaxtrain.config import Config, MeshShape, load_config
+from jaxtrain.config.load import stated_keys, with_usual_objective
+from jaxtrain.engine import devices
+from jaxtrain.engine.published_model import is_published, published_config
+from jaxtrain.errors import InputError
+from jaxtrain.job import backend, exits, user_code
+from jaxtrain.job.launchers import Process, find_process
+from jaxtrain.objectives.registry import rows_for
+from jaxtrain.text import Notify, to_json
 
-__all__ = ["evaluate", "main"]
+# What has a bearing on an evaluation: keys, and whole sections.
+SETTINGS = (
+    *("data.eval", "data.seq_len", "data.packing", "data.long_documents", "data.text_field", "data.text_documents"),
+    *("data.tokenizer", "data.chat_template", "data.bad_rows", "data.encoding", "data.accept_dropped"),
+    *("model.rope_base", "model.rope_scaling", "train.precision", "train.fp8_scaling", "train.attention"),
+    *("train.global_batch", "train.micro_batch", "train.pad_batch", "train.objective", "parallel", "cluster", "mesh"),
+)
 
 
-def _finite_or_null(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite_or_null(item) for key, item in value.items()}
-    return value if math.isfinite(value) else None
+def evaluate(
+    run: str | Path,
+    *settings: str | Path | dict[str, Any],
+    step: int | None = None,
+    mesh: str | None = None,
+    platform: str | None = None,
+    process: Process | None = None,
+    notify: Notify = to_stderr,
+) -> dict[str, Any]:
+    """The `step`, and `loss`, `perplexity` and `tokens` over all held-out data and for each of its `sources`.
+
+    `run` is a run's folder, or a Hugging Face folder or name. `settings` are as for `load_config`, and
+    override the run's own.
+    """
+    process = process or find_process()
+    notify = notify if process.rank == 0 else lambda message: None
+    if is_published(run):
+        return _evaluate_published(run, settings, step, mesh, platform, process, notify)
+    # The processes check the files together, so they must start first, with the settings of a readable manifest.
+    likely = find_checkpoint(run, step, notify=lambda message: None, verify=False)
+    config = devices.start(_config_for(likely, settings, mesh), platform, notify, process)
+
+    from jaxtrain.checkpoints.arrays import load_weights
+    from jaxtrain.job.coordination import all_processes
+
+    checkpoint = find_checkpoint(run, step, notify=notify, team=all_processes())
+    if config.data.tokenizer == likely.tokenizer_spec:
+        config = config.replace(data={"tokenizer": checkpoint.tokenizer_spec})
+    # A length that the user has not given may grow, unless the run says what becomes of long documents.
+    may_grow = not (likely.config.data.long_documents or "data.seq_len" in stated_keys(*settings))
+    return _measure(config, may_grow, checkpoint.step, lambda program: load_weights(checkpoint, program), notify)
+
+
+def _evaluate_published(
+    run: str | Path,
+    settings: Sequence[Any],
+    step: int | None,
+    mesh: str | None,
+    platform: str | None,
+    process: Process,
+    notify: Notify,
+) -> dict[str, Any]:
+    usual = {"parallel": {"zero": 3}, "train": {"precision": "fp32"}}
+    base, config = published_config(run, step, usual), published_config(run, step, usual, *settings, mesh=mesh)
+    config = devices.start(_checked(base, config), platform, notify, process)
+
+    from jaxtrain.checkpoints.importing import import_weights
+
+    return _measure(config, "data.seq_len" in config.unset, 0, lambda program: import_weights(program, notify), notify)
+
+
+def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
+    """`load` gives the weights for a `StepProgram`."""
+    from jaxtrain.engine.running.settling import settle_evaluation
+    from jaxtrain.step.evaluation import evaluate_sources, scores_of
+    from jaxtrain.step.program import StepProgram
+
+    config, held_out = settle_evaluation(config, may_grow, notify)
+    for name, source in held_out.items():
+        for note in source.notes:
+            notify(f"{name}: {note}")
+    program = StepProgram(config, backend.ordered(config))
+    for notice in program.notices:
+        notify(notice)
+    sources = evaluate_sources(program, load(program), held_out)
+    summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
+    return {"step": step, **scores_of(summed, sum(source["tokens"] for source in sources.values())), "sources": sources}
+
+
+def _config_for(checkpoint: Checkpoint, settings: Sequence[Any], mesh: str | None) -> Config:
+    """The run's settings less its layout, which suited another machine. ZeRO-3 needs the least memory."""
+    # Held-out loss is the cross-entropy, so it needs only the kind of rows, and not the code of the user's objective.
+    rows = checkpoint.own_code.get("objective", {}).get("rows") or rows_for(checkpoint.config.train.objective)
+    saved = with_usual_objective(checkpoint.config, rows).model_dump(
+        mode="json", exclude={"mesh", "parallel", "cluster"}
+    )
+    saved["model"] |= {"preset": None, "init_from": None}
+    saved["checkpoint"] = {"load": str(checkpoint.folder)}  # YaRN then stretches this run's context.
+    saved["lora"] |= {"init_from": None}
+    saved["train"] |= {"micro_batch": None, "attention": "auto"}
+    template = None if checkpoint.manifest["tokenizer"]["stored"] else checkpoint.config.data.chat_template
+    saved["data"] |= {"tokenizer": checkpoint.tokenizer_spec, "chat_template": template, "phases": ()}
+    saved["parallel"] = {"zero": 3}
+    return _checked(load_config(saved), load_config(saved, *settings, mesh=mesh))
+
+
+def _checked(base: Config, config: Config) -> Config:
+    from jaxtrain.data.loader.sources import rows_in
+
+    changes = changes_between(base, config)
+    for key in changes:
+        if key not in SETTINGS and key.partition(".")[0] not in (*SETTINGS, config.train.objective):
+            raise InputError(f"{key} cannot be set for an evaluation. These can: {', '.join(SETTINGS)}.")
+    if "data.eval" in changes:
+        config = config.replace(data={"holdout": 0})  # The training data may not be here any more.
+    if not config.data.evaluates:
+        raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl.")
+    if "data.eval" in changes and "train.objective" not in changes:
+        # Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on.
+        config = with_usual_objective(config, rows_in(config.data.eval_sources, config))
+    if "train.global_batch" not in changes:
+        config = config.replace(train={"global_batch": _rows_that_fit(config, config.mesh)})
+    return config
+
+
+def _rows_that_fit(config: Config, mesh: MeshShape) -> int:
+    """The run's batch, rounded up to what the mesh divides. The result is the same at any size."""
+    multiple = abs(mesh.batch_ranks * mesh.pp) * (config.train.micro_batch or 1)
+    return math.ceil(config.train.global_batch / multiple) * multiple
 
 
 def _table(result: dict[str, Any]) -> str:
@@ -46,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.run, *args.settings, step=args.step, mesh=args.mesh, platform=args.platform, process=process
         )
     if process.rank == 0:
-        print(json.dumps(_finite_or_null(result), indent=2) if args.json else _table(result))
+        print(to_json(result, indent=2) if args.json else _table(result))
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.job import backend, user_code
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
-from jaxtrain.text import Notify
+from jaxtrain.text import Notify, without_controls
 
 DTYPES = ("fp32", "bf16")
 
@@ -83,7 +82,7 @@ def generate(
 def _show(text: str) -> None:
     """A model's control characters must not steer the terminal."""
     if sys.stdout.isatty():
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+        text = without_controls(text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 

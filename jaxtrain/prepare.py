@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     user_code.import_all(args.imports)
 
     from jaxtrain.data import prepare
-    from jaxtrain.data.raw.files import counted
+    from jaxtrain.text import counted
 
     made = prepare(
         args.files,

@@ -1,7 +1,11 @@
 """Numbers, tables and messages as plain text."""
 
+import json
+import math
+import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 Notify = Callable[[str], None]
 
@@ -19,6 +23,10 @@ def size(count: float) -> str:
     return amount(count, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"), 1024)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
     """`align` has a `<` or a `>` for each column."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -29,4 +37,22 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> s
 
 
 def to_stderr(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(message, file=sys.stderr, flush=True)
+
+
+def without_controls(text: str) -> str:
+    """With control characters escaped, so that data or a model's output cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent, allow_nan=False)

@@ -27,7 +27,7 @@ from jaxtrain.huggingface.weights.origin import describe_origin, is_on_origin
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
-from jaxtrain.step.program import State, StepProgram
+from jaxtrain.step.program import StepProgram, TrainState
 from jaxtrain.text import Notify
 
 
@@ -130,7 +130,7 @@ class RunCheckpoints:
         if self._config.checkpoint.saves:
             self._saver.check_can_save(range(self._bookmark.step + 1, self._data.total_steps() + 1))
 
-    def restore(self) -> tuple[State, Bookmark]:
+    def restore(self) -> tuple[TrainState, Bookmark]:
         """Resumes, or else branches from `checkpoint.load`, or else imports `model.init_from`, or else seeds."""
         program, source = self._program, self._source
         if source is None:
@@ -145,7 +145,7 @@ class RunCheckpoints:
             loss_scale = load_tree(source, program, "loss_scale")
         if before.spike_guard:
             guard = load_tree(source, program, "spike_guard")
-        return State(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self._bookmark
+        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self._bookmark
 
     def use(self, program: StepProgram) -> None:
         """From now on, saves and restores states of `program`: the same model in another layout."""
@@ -161,7 +161,7 @@ class RunCheckpoints:
         """Whether to call `save` now, by this host's clock or after a fault. The processes must still agree."""
         return self._saver.is_overdue()
 
-    def save(self, state: State, bookmark: Bookmark) -> None:
+    def save(self, state: TrainState, bookmark: Bookmark) -> None:
         """Starts a save; `state` may be donated on return. A failure is reported, and only several end the run."""
         contents = {
             "progress": dataclasses.asdict(bookmark),

@@ -9,7 +9,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.place import FAILURES, Displaced
 
 if TYPE_CHECKING:
-    from jaxtrain.step.program import State
+    from jaxtrain.step.program import TrainState
 
 # A run stops once this many saves in a row have failed. One that fails is tried again after at most this long.
 MOST_FAILED_SAVES = 3
@@ -45,7 +45,7 @@ class Saver:
             return True
         return 0 < 60 * writer.program.config.checkpoint.minutes <= waited or bool(writer.destination.moves())
 
-    def save(self, state: "State", contents: dict[str, Any]) -> None:
+    def save(self, state: "TrainState", contents: dict[str, Any]) -> None:
         writer = self._writer
         writer.wait()
         has_moved = self._follow_moves()

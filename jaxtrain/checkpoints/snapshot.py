@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 if TYPE_CHECKING:
-    from jaxtrain.step.program import State, StepProgram
+    from jaxtrain.step.program import StepProgram, TrainState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Snapshots:
         self._program = program
         self._buffers: dict[tuple[str, int], np.ndarray] = {}
 
-    def take(self, state: "State", leave_out: Collection[str] = ()) -> tuple[dict[str, HostShards], dict[str, Any]]:
+    def take(
+        self, state: "TrainState", leave_out: Collection[str] = ()
+    ) -> tuple[dict[str, HostShards], dict[str, Any]]:
         """The arrays, and as plain numbers the single values: step counts, random keys and the loss scale."""
         program = self._program
         large: dict[str, HostShards] = {}

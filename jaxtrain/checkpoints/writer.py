@@ -47,7 +47,7 @@ from jaxtrain.job.team import Team
 from jaxtrain.text import Notify
 
 if TYPE_CHECKING:
-    from jaxtrain.step.program import State, StepProgram
+    from jaxtrain.step.program import StepProgram, TrainState
 
 REHEARSAL = ".rehearsal-"
 # An allowance for each array's entries in the indexes and the manifest.
@@ -156,7 +156,7 @@ class CheckpointWriter:
         deletable = [not manifest["milestone"] for manifest in manifests]
         return Room(free + beside, sum(sizes.values()) - shared + beside, shared, steps, deletable)
 
-    def save(self, state: "State", contents: dict[str, Any]) -> None:
+    def save(self, state: "TrainState", contents: dict[str, Any]) -> None:
         """Returns once the state has been copied to the host. `contents` goes into the manifest."""
         self.wait()
         self._step = step = contents["progress"]["step"]

@@ -22,7 +22,7 @@ DEFAULT_TOP = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer:
+class PlanOutput:
     """One result, for people and for programs."""
 
     text: str
@@ -42,7 +42,7 @@ def search(
     top: int | None,
     imports: Sequence[str] = (),
     compiled: int | None = None,
-) -> Answer:
+) -> PlanOutput:
     """The best layouts for one count of GPUs, or the best for each of several. The arguments are the command's."""
     profile = cluster or config.cluster.profile or DEFAULT_CLUSTER
     hardware = planner.load_cluster(profile)
@@ -83,8 +83,8 @@ def search(
     text = f"{result}\n\n{law}" if found else str(result)
     document = result.to_json() | {"hyperparameters": dataclasses.asdict(law)}
     if again is None:
-        return Answer(text, document, found)
-    return Answer(f"{text}\n\n{again}", document | {"compiled": again.to_json()}, again.rows[0].fits)
+        return PlanOutput(text, document, found)
+    return PlanOutput(f"{text}\n\n{again}", document | {"compiled": again.to_json()}, again.rows[0].fits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _counts(text: str) -> list[int]:
     return counts
 
 
-def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | None, encoding: str) -> Answer:
+def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | None, encoding: str) -> PlanOutput:
     """Fits the cluster's profile to the runs, and writes it to `out`."""
     path = expand_home(out)
     base, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv, encoding)
@@ -127,20 +127,20 @@ def calibrate(csv: str, out: str | Path, cluster: str | None, trainer: str | Non
     planner.save_cluster(fitted, path)
     before, after = (planner.accuracy(runs, profile, trainer) for profile in (base, fitted))
     scores = {"before": before.to_json(), "after": after.to_json()}
-    return Answer(
+    return PlanOutput(
         f"Wrote {path}, fitted to {after.runs} of {len(runs)} runs of {trainer}.\nBefore: {before}\nAfter: {after}",
         {"out": str(path), "trainer": trainer, **scores, "profile": fitted.model_dump()},
     )
 
 
-def predict(csv: str, cluster: str | None, trainer: str | None, encoding: str) -> Answer:
+def predict(csv: str, cluster: str | None, trainer: str | None, encoding: str) -> PlanOutput:
     """The runs again, with predictions added."""
     hardware, runs = planner.load_cluster(cluster or DEFAULT_CLUSTER), planner.read_runs(csv, encoding)
     trainer = trainer_of(runs, hardware, trainer)
     pairs = zip(runs, planner.predict_runs(runs, hardware, trainer), strict=True)
     rows = [run.row.cells | dict(zip(PREDICTED_COLUMNS, it or [None] * 3, strict=True)) for run, it in pairs]
     score = f" Against {planner.accuracy(runs, hardware, trainer)}." if any(map(is_measured, runs)) else ""
-    return Answer(
+    return PlanOutput(
         planner.predicted_csv(runs, hardware, trainer).removesuffix("\n"),
         {"cluster": hardware.name, "trainer": trainer, "runs": rows},
         remark=f"Predicted as runs of {trainer} on {hardware.name}.{score}",

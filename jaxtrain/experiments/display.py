@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxtrain.experiments.folder import Row
+from jaxtrain.experiments.folder import TrialRow
 
 MOST_ROWS = 10
 MEASURED = {
@@ -23,18 +23,18 @@ PREDICTED = {
 }
 
 
-def print_fastest(rows: list[Row], predicted: bool) -> None:
+def print_fastest(rows: list[TrialRow], predicted: bool) -> None:
     if predicted:
         _print_table("Fastest of those predicted to fit", [row for row in rows if row.get("predicted_fits")], PREDICTED)
     else:
         _print_table("Fastest trials", [row for row in rows if row.get("tokens_per_s_per_gpu")], MEASURED)
 
 
-def count_outcomes(rows: list[Row], predicted: bool) -> Counter[str]:
+def count_outcomes(rows: list[TrialRow], predicted: bool) -> Counter[str]:
     return Counter(_outcome(row) if predicted else row["status"] for row in rows)
 
 
-def _outcome(row: Row) -> str:
+def _outcome(row: TrialRow) -> str:
     return {True: "predicted to fit", False: "predicted not to fit", None: row["status"]}[row.get("predicted_fits")]
 
 
@@ -42,7 +42,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _print_table(title: str, rows: list[Row], columns: dict[str, tuple[str, str]]) -> None:
+def _print_table(title: str, rows: list[TrialRow], columns: dict[str, tuple[str, str]]) -> None:
     if not rows:
         return
     speed = next(iter(columns))

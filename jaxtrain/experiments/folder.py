@@ -9,14 +9,14 @@ from typing import Any
 from jaxtrain.checkpoints.resuming import KEPT_KEYS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.sweep_file import Trial
+from jaxtrain.experiments.sweep_file import SweepTrial
 from jaxtrain.files.reading.yaml_file import dump_yaml
 from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing import replacing
 from jaxtrain.files.writing.run_files import versioned
 from jaxtrain.planner import write_csv
 
-Row = dict[str, Any]
+TrialRow = dict[str, Any]
 VERSION = 1
 LOG = "log.txt"
 FIRST_COLUMNS = (
@@ -63,11 +63,11 @@ class SweepFolder:
         if self.index.exists():
             read_record(self.index)
 
-    def list_trials(self, trials: list[Trial], predictions: list[Row], gpus_per_node: int) -> None:
+    def list_trials(self, trials: list[SweepTrial], predictions: list[TrialRow], gpus_per_node: int) -> None:
         rows = [_row(trial, gpus_per_node) | more for trial, more in zip(trials, predictions, strict=True)]
         write_record(self.index, {"gpus_per_node": gpus_per_node, "trials": rows})
 
-    def prepare(self, trial: Trial) -> None:
+    def prepare(self, trial: SweepTrial) -> None:
         """Writes the config that the trial's process will read."""
         folder = self.trial(trial.key)
         if (folder / LOG).exists() and not (folder / "settings.yaml").exists():
@@ -81,23 +81,23 @@ class SweepFolder:
             document["checkpoint"]["store"] = f"{store}/{trial.key}"
         replace_file(folder / "settings.yaml", dump_yaml(document))
 
-    def result(self, key: str) -> Row | None:
+    def result(self, key: str) -> TrialRow | None:
         path = self.trial(key) / "result.json"
         return read_record(path)["result"] if path.exists() else None
 
     def forget(self, key: str) -> None:
         replacing.remove_file(self.trial(key) / "result.json", _MARKS["result.json"])
 
-    def record(self, key: str, result: Row, ran: Config | None) -> None:
+    def record(self, key: str, result: TrialRow, ran: Config | None) -> None:
         """`ran` is the config as the run resolved it, which settles a mesh of -1 or `auto`."""
         layout = layout_columns(ran, read_record(self.index)["gpus_per_node"]) if ran else {}
         write_record(self.trial(key) / "result.json", {"result": layout | result})
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TrialRow]:
         rows = read_record(self.index)["trials"]
         return [row | (self.result(Path(row["folder"]).name) or {}) if "folder" in row else row for row in rows]
 
-    def write_results(self) -> list[Row]:
+    def write_results(self) -> list[TrialRow]:
         # Slurm jobs end at any time, and the last to write must have read last too.
         with alone(self.path / ".results.lock", wait=True):
             rows = self.rows()
@@ -108,11 +108,11 @@ class SweepFolder:
         return rows
 
 
-def _rounded(row: Row) -> Row:
+def _rounded(row: TrialRow) -> TrialRow:
     return row | {name: float(f"{row[name]:.7g}") for name in LAST_COLUMNS if isinstance(row.get(name), float)}
 
 
-def layout_columns(config: Config, gpus_per_node: int) -> Row:
+def layout_columns(config: Config, gpus_per_node: int) -> TrialRow:
     """The columns that say how a resolved config is laid out."""
     gpus = config.mesh.devices
     return {
@@ -123,8 +123,8 @@ def layout_columns(config: Config, gpus_per_node: int) -> Row:
     }
 
 
-def _row(trial: Trial, gpus_per_node: int) -> Row:
-    row: Row = {"name": trial.name, "gpus": trial.gpus}
+def _row(trial: SweepTrial, gpus_per_node: int) -> TrialRow:
+    row: TrialRow = {"name": trial.name, "gpus": trial.gpus}
     if trial.gpus:
         row["nodes"] = math.ceil(trial.gpus / gpus_per_node)
     settings = trial.settings
@@ -144,7 +144,7 @@ def _row(trial: Trial, gpus_per_node: int) -> Row:
     return row | {"status": "pending", "folder": f"trials/{trial.key}"}
 
 
-def _unusual_settings(config: Config) -> Row:
+def _unusual_settings(config: Config) -> TrialRow:
     """What else a reader of the CSV needs to predict the run: where it departs from its preset."""
     usual = load_config({"model": {"preset": config.model.preset}}).model_dump(mode="json")
     actual = config.model_dump(mode="json")
@@ -168,11 +168,11 @@ def replace_file(path: Path, text: str) -> None:
     replacing.write_file(path, text.encode(), _MARKS[".sh" if path.suffix == ".sh" else path.name])
 
 
-def write_record(path: Path, content: Row) -> None:
+def write_record(path: Path, content: TrialRow) -> None:
     replace_file(path, json.dumps({"version": VERSION} | content, indent=1))
 
 
-def read_record(path: Path) -> Row:
+def read_record(path: Path) -> TrialRow:
     try:
         record = json.loads(path.read_bytes())
         version = record["version"]

@@ -12,7 +12,7 @@ from jaxtrain.data.loader.sources import list_source
 from jaxtrain.data.raw.files import MANIFEST, content_digest
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import SweepFolder, read_record, write_record
-from jaxtrain.experiments.sweep_file import Trial
+from jaxtrain.experiments.sweep_file import SweepTrial
 from jaxtrain.files.reading.remote import RemotePath
 from jaxtrain.settings.data import SYNTHETIC, Source
 
@@ -21,7 +21,7 @@ ListFiles = Callable[[], list[Path]]
 _READ_BYTES = 16 << 20
 
 
-def check_and_record(folder: SweepFolder, trials: list[Trial], imports: Sequence[str]) -> None:
+def check_and_record(folder: SweepFolder, trials: list[SweepTrial], imports: Sequence[str]) -> None:
     """Refuses to go on if the data, the imported model or the user's code of a finished trial has changed."""
     file = folder.path / "inputs.json"
     before = read_record(file)["inputs"] if file.exists() else {}
@@ -40,7 +40,7 @@ def check_and_record(folder: SweepFolder, trials: list[Trial], imports: Sequence
         write_record(file, {"inputs": known})
 
 
-def _inputs_of(trial: Trial, imports: Sequence[str]) -> Iterator[tuple[str, ListFiles]]:
+def _inputs_of(trial: SweepTrial, imports: Sequence[str]) -> Iterator[tuple[str, ListFiles]]:
     config = trial.config
     assert config
     for sources, held_out in ((config.data.train_sources, False), (config.data.eval_sources, True)):

@@ -2,11 +2,11 @@
 
 from jaxtrain import planner
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.folder import Row, layout_columns
-from jaxtrain.experiments.sweep_file import SweepFile, Trial
+from jaxtrain.experiments.folder import TrialRow, layout_columns
+from jaxtrain.experiments.sweep_file import SweepFile, SweepTrial
 
 
-def predict_trials(trials: list[Trial], cluster: str, file: SweepFile) -> list[Row]:
+def predict_trials(trials: list[SweepTrial], cluster: str, file: SweepFile) -> list[TrialRow]:
     """The columns to add to each trial's row."""
     profile = planner.load_cluster(cluster)
     if profile.gpus_per_node != file.gpus_per_node:
@@ -17,7 +17,7 @@ def predict_trials(trials: list[Trial], cluster: str, file: SweepFile) -> list[R
     return [{} if trial.problem else _predict(trial, profile) for trial in trials]
 
 
-def _predict(trial: Trial, cluster: planner.Cluster) -> Row:
+def _predict(trial: SweepTrial, cluster: planner.Cluster) -> TrialRow:
     assert trial.config and trial.gpus
     try:
         config = planner.best_config(trial.config, trial.gpus, cluster) if trial.config.mesh.auto else trial.config

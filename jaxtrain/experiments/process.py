@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import threading
@@ -13,9 +14,10 @@ from pathlib import Path
 
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.folder import LOG, Row, SweepFolder
-from jaxtrain.experiments.metrics import read_metrics, summarise
+from jaxtrain.experiments.folder import LOG, SweepFolder, TrialRow
+from jaxtrain.files.writing.run_files import METRICS
 from jaxtrain.job import user_code
+from jaxtrain.monitoring.history import read_history
 
 TRAIN = (sys.executable, "-m", "jaxtrain.train")
 # Time for a run that is told to stop to finish its step and save.
@@ -33,7 +35,7 @@ def run_trial(
     imports: Sequence[str] = (),
     launcher: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
-) -> Row:
+) -> TrialRow:
     """Records the result, unless the sweep itself is interrupted: then the trial stays pending."""
     trial = folder.trial(key).absolute()
     command = [*launcher, *TRAIN, str(trial / "settings.yaml"), "--out", str(trial / "run")]
@@ -45,7 +47,7 @@ def run_trial(
         exit_status = _wait(command, log.fileno(), timeout_s, {**os.environ, **(environment or {})})
         log.seek(max(earlier_attempts, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
         output = log.read().decode(errors="replace")
-    result: Row = {"wall_time_s": round(time.monotonic() - started, 1)}
+    result: TrialRow = {"wall_time_s": round(time.monotonic() - started, 1)}
     if exit_status is None:
         result |= {"status": "timeout", "reason": f"still running after timeout_s={timeout_s:g}"}
     elif exit_status:
@@ -61,10 +63,19 @@ def run_trial(
     return result
 
 
-def _measured(run: Path, gpus: int) -> Row:
-    if not (rows := read_metrics(run)):
+def _measured(run: Path, gpus: int) -> TrialRow:
+    history = read_history(run / METRICS, ["loss"], most=100)
+    if not history.last:
         return {"status": "crash", "reason": "it ended without logging a step"}
-    return {"status": "ok"} | summarise(rows, gpus)
+    speed, held_out = history.medians.get("tokens_per_s"), history.held_out.values()
+    return {
+        "status": "ok",
+        "tokens_per_s_per_gpu": speed and speed / gpus,
+        "peak_reserved_gib": history.peak_memory_gib or None,
+        "mfu": history.medians.get("mfu"),
+        "loss": history.last.get("loss"),
+        "eval_loss": statistics.fmean(held_out) if held_out else None,
+    }
 
 
 def _wait(command: list[str], log: int, timeout_s: float | None, environment: dict[str, str]) -> int | None:
@@ -102,7 +113,7 @@ def _sigterm_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _failure(exit_status: int, output: str) -> Row:
+def _failure(exit_status: int, output: str) -> TrialRow:
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     error = next((line for line in reversed(lines) if ERROR.match(line)), None)
     if line := next((line for line in reversed(lines) if OUT_OF_MEMORY.search(line)), None):

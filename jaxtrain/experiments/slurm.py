@@ -7,22 +7,23 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.cli import command
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import SweepFolder, make_folder, read_record, replace_file, write_record
 from jaxtrain.experiments.process import GRACE_S, run_trial
-from jaxtrain.experiments.sweep_file import SweepFile, Trial
+from jaxtrain.experiments.sweep_file import SweepFile, SweepTrial
 from jaxtrain.job import user_code
+from jaxtrain.text import Notify, counted
 
 # Slurm's default MaxArraySize allows no more.
 LONGEST_ARRAY = 1000
 OWN_OPTIONS = ("array", "nodes", "ntasks", "ntasks-per-node", "output")
 
 
-def check(file: SweepFile, trials: list[Trial]) -> None:
+def check(file: SweepFile, trials: list[SweepTrial]) -> None:
     for option in _user_options(file):
         if option in OWN_OPTIONS:
             raise InputError(f"slurm.{option} is set by the sweep for each job. Leave it out.")
@@ -36,7 +37,7 @@ def check(file: SweepFile, trials: list[Trial]) -> None:
             )
 
 
-def queued(folder: SweepFolder, trials: list[Trial]) -> set[str]:
+def queued(folder: SweepFolder, trials: list[SweepTrial]) -> set[str]:
     """The keys of the trials whose jobs are waiting or running."""
     records = {trial.key: folder.trial(trial.key) / "job.json" for trial in trials}
     jobs = {key: read_record(path)["job"] for key, path in records.items() if path.exists()}
@@ -47,11 +48,11 @@ def queued(folder: SweepFolder, trials: list[Trial]) -> set[str]:
 def submit(
     folder: SweepFolder,
     file: SweepFile,
-    trials: list[Trial],
+    trials: list[SweepTrial],
     platform: str | None,
     imports: Sequence[str],
     dry_run: bool,
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> None:
     scripts = folder.path / "slurm"
     make_folder(scripts)
@@ -70,10 +71,10 @@ def submit(
             job = _slurm(sbatch).strip().partition(";")[0]
             for index, key in enumerate(array):
                 write_record(folder.trial(key) / "job.json", {"job": f"{job}_{index}"})
-            notify(f"Submitted job {job}: {len(array)} trial{'s' * (len(array) > 1)} on {gpus} GPUs each.")
+            notify(f"Submitted job {job}: {counted(len(array), 'trial')} on {gpus} GPUs each.")
 
 
-def _gpus(trial: Trial) -> int:
+def _gpus(trial: SweepTrial) -> int:
     assert trial.gpus
     return trial.gpus
 

@@ -48,7 +48,7 @@ class SweepFile(Section):
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class SweepTrial:
     name: str
     settings: Settings
     """What the grid and the list gave it, by dotted key."""
@@ -73,7 +73,7 @@ class Trial:
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
-def read_sweep(path: str | Path, platform: str | None = None) -> tuple[SweepFile, list[Trial]]:
+def read_sweep(path: str | Path, platform: str | None = None) -> tuple[SweepFile, list[SweepTrial]]:
     path = expand_home(path)
     document = read_yaml(path)
     _check_meshes_are_whole(path)
@@ -190,7 +190,7 @@ def _nested(flat: Settings) -> Settings:
     return nested
 
 
-def _trial(base: list[Settings], settings: Settings, gpus: int | None) -> Trial:
+def _trial(base: list[Settings], settings: Settings, gpus: int | None) -> SweepTrial:
     settings = dict(settings)
     name, layers, config = settings.pop("name"), [*base, settings], None
     mesh: Any = Config.model_fields["mesh"].default
@@ -211,5 +211,5 @@ def _trial(base: list[Settings], settings: Settings, gpus: int | None) -> Trial:
             resolved = resolve(config, gpus)
             config = resolved if gpus else config
     except InputError as error:
-        return Trial(name, settings, config, gpus, " ".join(str(error).splitlines()))
-    return Trial(name, settings, config, gpus)
+        return SweepTrial(name, settings, config, gpus, " ".join(str(error).splitlines()))
+    return SweepTrial(name, settings, config, gpus)

@@ -8,10 +8,10 @@ from pathlib import Path
 from jaxtrain.errors import InputError
 from jaxtrain.experiments import inputs
 from jaxtrain.experiments import slurm as slurm_arrays
-from jaxtrain.experiments.folder import Row, SweepFolder
+from jaxtrain.experiments.folder import SweepFolder, TrialRow
 from jaxtrain.experiments.predictions import predict_trials
 from jaxtrain.experiments.process import run_trial
-from jaxtrain.experiments.sweep_file import SweepFile, Trial, read_sweep
+from jaxtrain.experiments.sweep_file import SweepFile, SweepTrial, read_sweep
 from jaxtrain.files.locks import Busy
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.storage.exclusion import alone
@@ -33,7 +33,7 @@ def sweep(
     platform: str | None = None,
     imports: Sequence[str] = (),
     notify: Notify = print,
-) -> list[Row]:
+) -> list[TrialRow]:
     """Runs the trials that have no result in `out` yet, and returns the rows of `out/results.csv`.
 
     `imports` are modules or files, as for `--import`. They are imported here and in every trial.
@@ -79,7 +79,7 @@ def sweep(
         return folder.write_results()
 
 
-def _check_sizes_are_known(file: str | Path, trials: list[Trial]) -> None:
+def _check_sizes_are_known(file: str | Path, trials: list[SweepTrial]) -> None:
     for trial in trials:
         if trial.config and not trial.problem and not trial.gpus:
             raise InputError(
@@ -88,14 +88,14 @@ def _check_sizes_are_known(file: str | Path, trials: list[Trial]) -> None:
             )
 
 
-def _announce_invalid(trials: list[Trial], notify: Notify) -> None:
+def _announce_invalid(trials: list[SweepTrial], notify: Notify) -> None:
     for trial in trials[:MOST_ANNOUNCED]:
         notify(f"Skipping {trial.name}: {trial.problem}")
     if len(trials) > MOST_ANNOUNCED:
         notify(f"Skipping {len(trials) - MOST_ANNOUNCED} more; results.csv gives the reasons.")
 
 
-def _waiting(folder: SweepFolder, trials: list[Trial], retry: bool, notify: Notify) -> list[Trial]:
+def _waiting(folder: SweepFolder, trials: list[SweepTrial], retry: bool, notify: Notify) -> list[SweepTrial]:
     # What `train` refused, such as a missing data file, may be mended by now and is quick to try again.
     final = ("ok",) if retry else ("ok", "oom", "timeout", "crash")
     unfinished = [trial for trial in trials if (folder.result(trial.key) or {}).get("status") not in final]
@@ -108,7 +108,7 @@ def _waiting(folder: SweepFolder, trials: list[Trial], retry: bool, notify: Noti
 
 
 def _run_here(
-    folder: SweepFolder, settings: SweepFile, trials: list[Trial], imports: Sequence[str], notify: Notify
+    folder: SweepFolder, settings: SweepFile, trials: list[SweepTrial], imports: Sequence[str], notify: Notify
 ) -> None:
     """One at a time, so that no trial slows another."""
     for number, trial in enumerate(trials, 1):

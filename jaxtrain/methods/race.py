@@ -15,7 +15,7 @@ import jax
 from jaxtrain.errors import InputError
 from jaxtrain.methods import rule
 from jaxtrain.methods.lineup import Contest, Lineup, Method
-from jaxtrain.methods.trial import Results, Trial
+from jaxtrain.methods.trial import Trial, TrialOutputs
 from jaxtrain.text import size
 
 TIMED_RUNS, MOST_TIMED_SECONDS = 7, 2.0
@@ -62,7 +62,7 @@ class Race:
 
         `kept` names earlier winners, which only have to pass again. If they are `binding`, nothing may replace them.
         """
-        so_far: tuple[Finish, Results] | None = None
+        so_far: tuple[Finish, TrialOutputs] | None = None
         for contest in self.contests:
             before = None if contest.is_named else kept.get(contest.field)
             if before and binding and before not in (method.name for method in contest.methods):
@@ -98,11 +98,11 @@ class Race:
         self,
         contest: Contest,
         entrants: list[Method],
-        twin: tuple[Finish, Results],
+        twin: tuple[Finish, TrialOutputs],
         timed: bool,
         before: str | None,
         binding: bool,
-    ) -> tuple[Finish, Results]:
+    ) -> tuple[Finish, TrialOutputs]:
         """The winner's figures and results. `twin` has those of the winners so far."""
         lineup, failures = self.lineup, []
         finishes = self._finishes[contest.field] = []
@@ -132,8 +132,8 @@ class Race:
         return best
 
     def _enter(
-        self, contest: Contest, method: Method, others: Lineup, twin: tuple[Finish, Results], timed: bool
-    ) -> tuple[Finish, Results]:
+        self, contest: Contest, method: Method, others: Lineup, twin: tuple[Finish, TrialOutputs], timed: bool
+    ) -> tuple[Finish, TrialOutputs]:
         lineup = self._on_every_rank(lambda: contest.entered(others, method))
         self._on_every_rank(lambda: _raise_if(contest.check(lineup, self.trial.mesh)))
         finish, results = self._measure(method, lineup, timed)
@@ -141,13 +141,13 @@ class Race:
             raise _Failed(f"disagrees with {contest.twin.name} at this run's size: {cause}")
         return finish, results
 
-    def _measure_twins(self, contest: Contest, timed: bool) -> tuple[Finish, Results]:
+    def _measure_twins(self, contest: Contest, timed: bool) -> tuple[Finish, TrialOutputs]:
         try:
             return self._measure(contest.twin, self.lineup, timed)
         except _Failed as failure:
             raise RuntimeError(f"a trial of this model's layers with the portable methods {failure}") from failure
 
-    def _measure(self, method: Method, lineup: Lineup, timed: bool) -> tuple[Finish, Results]:
+    def _measure(self, method: Method, lineup: Lineup, timed: bool) -> tuple[Finish, TrialOutputs]:
         # The ranks tune kernels together and meet in collectives, so all agree before each such stage.
         lowered = self._on_every_rank(lambda: self.trial.lower(lineup))
         compiled = self._on_every_rank(lambda: lowered.compile(self.compiler_options | lineup.compiler_options))
@@ -155,7 +155,7 @@ class Race:
         if needed > self.memory_bytes:
             raise _Failed(f"needs {size(needed)} of {size(self.memory_bytes)} (RESOURCE_EXHAUSTED)")
 
-        def once() -> tuple[float, Results]:
+        def once() -> tuple[float, TrialOutputs]:
             began = time.perf_counter()
             results = jax.block_until_ready(compiled(*self.trial.inputs))
             return time.perf_counter() - began, results

@@ -35,7 +35,7 @@ from jaxtrain.parallel.placement import DTYPES, Placement, full_precision
 from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.traced.layer_costs import trace_costs
 
-Results = dict[str, Array]
+TrialOutputs = dict[str, Array]
 # Relative to each result's norm. Two right methods round differently in every layer, forward and backward.
 TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.1, "fp8": 0.3}
 
@@ -125,7 +125,7 @@ class Trial:
             draw, out_shardings=({name: placement.shardings[name] for name in names}, *[self._by_device] * 2)
         )
 
-    def disagreement(self, found: Results, expected: Results) -> str | None:
+    def disagreement(self, found: TrialOutputs, expected: TrialOutputs) -> str | None:
         """All ranks get the same answer."""
         errors = jax.device_get(jax.jit(_relative_errors, out_shardings=self._placement.replicated)(found, expected))
         for name, error in errors.items():
@@ -139,7 +139,7 @@ class Trial:
         return 1 / (1 + schedules.idle_fraction(config.table_for(config.train.global_batch)))
 
 
-def _relative_errors(found: Results, expected: Results) -> Results:
+def _relative_errors(found: TrialOutputs, expected: TrialOutputs) -> TrialOutputs:
     def error(found: Array, expected: Array) -> Array:
         found, expected = found.astype(jnp.float32), expected.astype(jnp.float32)
         return jnp.sqrt(jnp.square(found - expected).sum() / jnp.maximum(jnp.square(expected).sum(), 1e-30))
@@ -147,7 +147,7 @@ def _relative_errors(found: Results, expected: Results) -> Results:
     return jax.tree.map(error, found, expected)
 
 
-def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Stream, batch: Any) -> Results:
+def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Stream, batch: Any) -> TrialOutputs:
     config = layout.config
     zero, methods = Zero(layout, DTYPES[config.train.precision]), lineup.for_layers(config)
     route: Callable[..., Array] = functools.partial(_with_fixed_routing, config.model.experts)

@@ -14,12 +14,12 @@ from rich.text import Text
 
 from jaxtrain.config import Config
 from jaxtrain.data import Tokenizer
-from jaxtrain.data.raw.files import counted
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.monitoring.metrics import Row
+from jaxtrain.monitoring.logged_rows import LoggedRow
 from jaxtrain.monitoring.summary import Summary
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.settings.number_ranges import members, spelled
+from jaxtrain.text import amount, counted
 
 SECONDS_BETWEEN_LINES = 5
 _TOKENS_SHOWN = 12
@@ -65,7 +65,7 @@ class Display:
             self._bar.add_task("compiling", total=total, completed=step)
             self._bar.start()
 
-    def step(self, row: Row) -> None:
+    def step(self, row: LoggedRow) -> None:
         # A moving average, which follows a batch ramp and forgets the slow first steps.
         self._step_time_s = 0.9 * (self._step_time_s or row["step_time_s"]) + 0.1 * row["step_time_s"]
         parts = [
@@ -108,7 +108,9 @@ def layout_entries(
     trained = sum(math.prod(split.shard_shape) for split in shards if split.weight.trains)
     is_partly_frozen = config.lora.rank or train.freeze
     keeps = (
-        f"keeps {count(held)} and updates {count(trained)}" if is_partly_frozen else f"keeps and updates {count(held)}"
+        f"keeps {amount(held)} and updates {amount(trained)}"
+        if is_partly_frozen
+        else f"keeps and updates {amount(held)}"
     )
     group = f" in groups of {parallel.zero_group}" if parallel.zero_group else ""
     optimizer = "your optimizer" if "optimizer" in own else config.optimizer.name
@@ -116,7 +118,7 @@ def layout_entries(
     padding = f" + {spare} of padding" if spare else ""
     loss = "your loss; " * ("loss" in own) + f"your objective {train.objective}; " * ("objective" in own)
     return [
-        ("Model", f"{model.init_from or model.preset}: {count(parameters)} parameters; {shape}"),
+        ("Model", f"{model.init_from or model.preset}: {amount(parameters)} parameters; {shape}"),
         *([("Balancing", _balancing(config))] if model.experts else []),
         ("Mesh", f"{mesh} on {where}"),
         *(("", split) for split in splits),
@@ -156,7 +158,7 @@ def summary_entries(summary: Summary) -> list[tuple[str, str]]:
     elif summary.status == "diverged":
         entries = [("Diverged", f"at {where}")]
     elif summary.steps_run:
-        entries = [("Finished", f"{where} in {duration(summary.wall_time_s)}; {count(summary.tokens)} tokens trained")]
+        entries = [("Finished", f"{where} in {duration(summary.wall_time_s)}; {amount(summary.tokens)} tokens trained")]
     else:
         entries = [
             ("Finished", f"already, at {where}. To go on, raise train.steps; to start again, use another --out.")
@@ -194,13 +196,6 @@ def _describe_goodput(goodput: float, time_s: dict[str, float]) -> str:
 
 def describe_evaluation(name: str, result: dict[str, float]) -> str:
     return f"{name}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}"
-
-
-def count(number: float) -> str:
-    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= 0.9995 * size:
-            return f"{number / size:.3g}{unit}"
-    return f"{number:.0f}"
 
 
 def duration(seconds: float) -> str:

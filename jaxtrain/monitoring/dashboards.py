@@ -15,13 +15,13 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.files.writing import run_files
 from jaxtrain.monitoring import disk
-from jaxtrain.monitoring.metrics import Row
+from jaxtrain.monitoring.logged_rows import LoggedRow
 
 TENSORBOARD_FOLDER = "tensorboard"
 FLOAT32_MAX = 3.4e38
 
 
-def scalars_of(row: Row) -> dict[str, float]:
+def scalars_of(row: LoggedRow) -> dict[str, float]:
     numbers = {key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
     busiest = {f"busiest_expert/layer_{layer}": max(load) for layer, load in enumerate(row.get("expert_load", []))}
     scalars = numbers | busiest | {"skipped": float("skipped" in row)}
@@ -44,7 +44,7 @@ class TensorBoard:
         # This hides what an earlier process logged after the step that the run resumes from.
         self._add(resumed_step + 1, session_log={"status": "START"})
 
-    def write(self, row: Row) -> None:
+    def write(self, row: LoggedRow) -> None:
         values = [
             {"tag": tag.encode(errors="replace").decode(), "simple_value": max(-FLOAT32_MAX, min(value, FLOAT32_MAX))}
             for tag, value in scalars_of(row).items()
@@ -86,7 +86,7 @@ class WeightsAndBiases:
         # W&B drops a row whose own step is not above all earlier ones, as those after a resume may not be.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, row: Row) -> None:
+    def write(self, row: LoggedRow) -> None:
         self._run.log(scalars_of(row) | {"step": row["step"]})
 
     def close(self, failed: bool) -> None:

@@ -8,7 +8,8 @@ from jaxtrain.config import Config
 from jaxtrain.monitoring import metrics
 from jaxtrain.monitoring.console import Display, describe_evaluation
 from jaxtrain.monitoring.dashboards import TensorBoard, WeightsAndBiases
-from jaxtrain.monitoring.metrics import MetricsFile, Row, Work
+from jaxtrain.monitoring.logged_rows import LoggedRow
+from jaxtrain.monitoring.metrics import MetricsFile, Work
 from jaxtrain.monitoring.timeline import Timeline
 
 Evaluation = dict[str, dict[str, float]]
@@ -30,12 +31,12 @@ class Logbook:
         self.work = Work()
         self.skipped = collections.Counter[str]()
         self.evaluation: Evaluation = {}
-        self._initial: Row = {}
+        self._initial: LoggedRow = {}
         self.peak_flops = metrics.job_peak_flops(config, devices[0])
         self._config, self._display, self._since_last_row = config, display, Work()
         self._own_devices = [device for device in devices if device.process_index == 0] if folder else []
         self._file = MetricsFile(folder / "metrics.jsonl", step, tokens) if folder else None
-        self.latest: Row = (self._file and self._file.last) or {}
+        self.latest: LoggedRow = (self._file and self._file.last) or {}
         self._dashboards: list[TensorBoard | WeightsAndBiases] = []
         if folder:
             self._dashboards.append(TensorBoard(folder, step))

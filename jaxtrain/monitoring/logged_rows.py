@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+LoggedRow = dict[str, Any]
 BLOCK_BYTES = 1 << 20
 
 
@@ -16,7 +17,7 @@ def lines_of(path: Path) -> Iterator[bytes]:
             yield from block.splitlines(keepends=True)
 
 
-def row_of(line: bytes) -> dict[str, Any] | None:
+def row_of(line: bytes) -> LoggedRow | None:
     """None if the line is damaged, or a kill or a full disk cut it short."""
     try:
         row = from_json(line.removeprefix(codecs.BOM_UTF8))
@@ -25,5 +26,5 @@ def row_of(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def lines_and_rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+def lines_and_rows(path: Path) -> Iterator[tuple[bytes, LoggedRow | None]]:
     return ((line, row_of(line)) for line in lines_of(path))

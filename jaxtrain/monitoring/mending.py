@@ -4,9 +4,8 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
-Row = dict[str, Any]
+from jaxtrain.monitoring.logged_rows import LoggedRow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Verdict:
     """How many rows come after the checkpoint, so that their steps will be trained again."""
 
 
-def judge(lines: Iterable[tuple[bytes, Row | None]], step: int, tokens: int | None) -> Verdict:
+def judge(lines: Iterable[tuple[bytes, LoggedRow | None]], step: int, tokens: int | None) -> Verdict:
     """For a resume after `step`, by when the run had trained on so many `tokens`."""
     steps: dict[int, int] = {}
     later, damaged = [], []
@@ -37,7 +36,7 @@ def judge(lines: Iterable[tuple[bytes, Row | None]], step: int, tokens: int | No
     return Verdict(kept, sorted([*damaged, *misplaced, *(steps.keys() - kept)]), len(later) - len(misplaced))
 
 
-def _contradicts(row: Row, step: int, tokens: int | None) -> bool:
+def _contradicts(row: LoggedRow, step: int, tokens: int | None) -> bool:
     """Whether its step and its count of tokens lie on different sides of the checkpoint."""
     if not tokens or not isinstance(row.get("tokens"), int):
         return False

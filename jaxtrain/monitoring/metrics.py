@@ -1,7 +1,6 @@
 """A step's figures, and `metrics.jsonl`, which holds each logged step once."""
 
 import dataclasses
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -13,18 +12,17 @@ import numpy as np
 from jaxtrain.config import Config
 from jaxtrain.files.writing.replacing import in_own_folder, replacing, unused_name, write_file
 from jaxtrain.monitoring import disk
-from jaxtrain.monitoring.logged_rows import lines_and_rows, lines_of, row_of
+from jaxtrain.monitoring.logged_rows import LoggedRow, lines_and_rows, lines_of, row_of
 from jaxtrain.monitoring.mending import judge
 from jaxtrain.objectives.registry import objective_of
 from jaxtrain.parallel.traced import flops
-
-Row = dict[str, Any]
+from jaxtrain.text import to_json
 
 NO_LABELS = "no labelled token"
 NON_FINITE = "non-finite gradient"
 SPIKE = "gradient spike"
 LEFT_OUT = "data.skip_steps"
-FIGURES_OF_A_STEP_LEFT_OUT: Row = {
+FIGURES_OF_A_STEP_LEFT_OUT: LoggedRow = {
     "left_out": True,
     "applied": False,
     "loss": math.nan,
@@ -55,7 +53,7 @@ class Work:
             )
             self.hardware_flops += tokens * _hardware_flops_per_token(config, keys)
 
-    def speed(self, peak_flops: float | None) -> Row:
+    def speed(self, peak_flops: float | None) -> LoggedRow:
         """`peak_flops` is that of all the devices together."""
         return {
             "step_time_s": self.seconds / self.steps,
@@ -107,9 +105,9 @@ def skip_reason(metrics: dict[str, Any]) -> str | None:
     return NON_FINITE if metrics["labels"] else NO_LABELS
 
 
-def optional_figures(config: Config, metrics: dict[str, Any]) -> Row:
+def optional_figures(config: Config, metrics: dict[str, Any]) -> LoggedRow:
     """The keys that only some runs or steps have."""
-    row: Row = {}
+    row: LoggedRow = {}
     if reason := skip_reason(metrics):
         row["skipped"] = reason
     if config.train.precision == "fp16" and reason != LEFT_OUT:
@@ -123,19 +121,6 @@ def optional_figures(config: Config, metrics: dict[str, Any]) -> Row:
         row["expert_imbalance"] = float(shares.max() * shares.shape[-1])
         row["expert_load"] = shares.round(6).tolist()
     return row
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent, allow_nan=False)
 
 
 class MetricsFile:
@@ -158,7 +143,7 @@ class MetricsFile:
         end, last = 0, b"\n"
         for last in self._lines(range(len(verdict.kept))):
             end += len(last)
-        self.last: Row | None = row_of(last)
+        self.last: LoggedRow | None = row_of(last)
         self._last_offset = end - len(last)
         self._file.truncate(end)
         self._file.seek(end)
@@ -178,7 +163,7 @@ class MetricsFile:
             f"out of order. What stood there is now in {kept.name}, and the other rows stay."
         )
 
-    def write(self, row: Row) -> None:
+    def write(self, row: LoggedRow) -> None:
         """A second row for the last step takes the first one's place."""
         if self.last and self.last["step"] == row["step"]:
             self._file.seek(self._last_offset)

@@ -11,11 +11,11 @@ from typing import Any, Literal
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
+from jaxtrain.files.writing.run_files import SUMMARY
 from jaxtrain.monitoring import disk
-from jaxtrain.monitoring.metrics import to_json
 from jaxtrain.settings import versions
+from jaxtrain.text import to_json
 
-FILE_NAME = "summary.json"
 FORMAT_VERSION = 3
 Status = Literal["finished", "stopped", "diverged"]
 
@@ -56,12 +56,12 @@ class Summary:
     def save(self) -> None:
         fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
         del fields["out"]  # The folder may be moved.
-        disk.replace(self.out / FILE_NAME, to_json(fields, indent=2) + "\n")
+        disk.replace(self.out / SUMMARY, to_json(fields, indent=2) + "\n")
 
 
 def read_summary(run: str | Path) -> Summary:
     """Of a run that has ended or stopped. Version 1 has no goodput, and version 2 no layouts."""
-    path = expand_home(run) / FILE_NAME
+    path = expand_home(run) / SUMMARY
     advice = "Training into that folder writes it when the run ends or stops."
     try:
         fields = json.loads(path.read_bytes())
@@ -98,6 +98,6 @@ def elastic_folder(given: Config, resolved: Config, data_fingerprint: Any) -> Pa
 
 def _has_ended(folder: Path) -> bool:
     try:
-        return json.loads((folder / FILE_NAME).read_bytes())["status"] != "stopped"
+        return json.loads((folder / SUMMARY).read_bytes())["status"] != "stopped"
     except (OSError, ValueError, KeyError, TypeError):
         return False

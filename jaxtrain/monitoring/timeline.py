@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -13,8 +13,8 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.writing.replacing import NotOurs
 from jaxtrain.files.writing.run_files import TIMELINE
 from jaxtrain.monitoring import disk
+from jaxtrain.text import Notify
 
-FILE_NAME = TIMELINE
 FORMAT_VERSION = 1
 SECONDS_BETWEEN_WRITES = 10
 Activity = Literal["steps", "starting", "compiling", "evaluating", "saving", "other"]
@@ -53,9 +53,9 @@ class _Stored(_Versioned):
     starts: list[Start]
 
 
-def read_starts(folder: Path, notify: Callable[[str], None]) -> list[Start]:
+def read_starts(folder: Path, notify: Notify) -> list[Start]:
     """Oldest first. The file is only an account, so a run can do without it."""
-    path = folder / FILE_NAME
+    path = folder / TIMELINE
     try:
         text = path.read_bytes()
         if (version := _Versioned.model_validate_json(text).version) > FORMAT_VERSION:
@@ -125,7 +125,7 @@ class Timeline:
         seconds["other"] = max(self._written_at - self._began - sum(seconds.values()), 0)
         if self._folder:
             with contextlib.suppress(OSError, NotOurs):  # No reason to end the run, which only keeps an account.
-                disk.replace(self._folder / FILE_NAME, _Stored(starts=self.starts).model_dump_json(indent=1) + "\n")
+                disk.replace(self._folder / TIMELINE, _Stored(starts=self.starts).model_dump_json(indent=1) + "\n")
 
     def _add(self, activity: Activity, seconds: float) -> None:
         self.current.seconds[activity] = self.current.seconds.get(activity, 0) + seconds

@@ -7,12 +7,12 @@ import jax
 from jax import Array, lax
 
 HOST_MEMORY = "pinned_host"
-Tree = TypeVar("Tree")
+AnyState = TypeVar("AnyState")
 # Of a leaf's path.
 WaitsOnHost = Callable[[Sequence[Any]], bool]
 
 
-def to_devices(state: Tree, waits_on_host: WaitsOnHost, after: Array) -> Tree:
+def to_devices(state: AnyState, waits_on_host: WaitsOnHost, after: Array) -> AnyState:
     """Not before `after` is known. Give a value that needs all gradients, so that the activations' memory is free."""
 
     def move(path: Any, leaf: Array) -> Array:
@@ -23,7 +23,7 @@ def to_devices(state: Tree, waits_on_host: WaitsOnHost, after: Array) -> Tree:
     return jax.tree.map_with_path(move, state)
 
 
-def to_host(state: Tree, waits_on_host: WaitsOnHost) -> Tree:
+def to_host(state: AnyState, waits_on_host: WaitsOnHost) -> AnyState:
     return jax.tree.map_with_path(
         lambda path, leaf: jax.device_put(leaf, jax.memory.Space.Host) if waits_on_host(path) else leaf, state
     )

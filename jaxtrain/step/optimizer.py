@@ -14,7 +14,7 @@ from jaxtrain.model.weights import Weights
 from jaxtrain.settings.rate_warnings import warmup_steps
 from jaxtrain.settings.training import OptimizerConfig
 
-Shapes = dict[str, jax.ShapeDtypeStruct]
+WeightShapes = dict[str, jax.ShapeDtypeStruct]
 
 DECAYED_ROLES = ("embedding", "matrix", "expert", "router", "adapter")
 MUON_ROLES = ("matrix", "expert")
@@ -40,7 +40,7 @@ def learning_rate(optimizer: OptimizerConfig, step: int, total_steps: int) -> fl
     return final + (optimizer.lr - final) * left
 
 
-def mirrored_weight(path: Sequence[Any], leaf: jax.ShapeDtypeStruct, weights: Shapes) -> str | None:
+def mirrored_weight(path: Sequence[Any], leaf: jax.ShapeDtypeStruct, weights: WeightShapes) -> str | None:
     """The weight that a leaf is sharded and padded like: one named on its path, with the same one-device shape."""
     names = (getattr(entry, "key", None) for entry in reversed(path))
     return next((name for name in names if name in weights and weights[name].shape == leaf.shape), None)
@@ -49,7 +49,7 @@ def mirrored_weight(path: Sequence[Any], leaf: jax.ShapeDtypeStruct, weights: Sh
 class BuiltInOptimizer:
     """AdamW or Muon. Both leave padding at zero by themselves. `shapes` are those of the weights that train."""
 
-    def __init__(self, config: Config, shapes: Shapes) -> None:
+    def __init__(self, config: Config, shapes: WeightShapes) -> None:
         self._rule, self._shapes = _update_rule(config, list(shapes)), shapes
 
     @property

@@ -19,7 +19,7 @@ from jaxtrain.parallel.placement import Placement
 from jaxtrain.settings.training import OptimizerConfig
 from jaxtrain.step import inspection
 from jaxtrain.step.losses import first_line
-from jaxtrain.step.optimizer import Shapes, mirrored_weight
+from jaxtrain.step.optimizer import WeightShapes, mirrored_weight
 from jaxtrain.tracing.equations import inputs_of, needed_equations
 
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]
@@ -33,7 +33,9 @@ _LEARNING_RATE = jax.ShapeDtypeStruct((), jnp.float32)
 class OwnOptimizer:
     """`shapes` are the one-device shapes of the weights that train."""
 
-    def __init__(self, make: MakeOptimizer, settings: OptimizerConfig, placement: Placement, shapes: Shapes) -> None:
+    def __init__(
+        self, make: MakeOptimizer, settings: OptimizerConfig, placement: Placement, shapes: WeightShapes
+    ) -> None:
         _check_arguments(make, settings)
         self._make, self._peak_lr, self._placement, self._shapes = make, settings.lr, placement, shapes
         try:
@@ -116,7 +118,7 @@ class OwnOptimizer:
     def _plain_update(self, gradients: Weights, state: optax.OptState, weights: Weights, lr: Array) -> Any:
         return self._make(lr).update(gradients, state, weights)
 
-    def _trace_update(self, weights: Shapes, state: Any) -> tuple[Any, Any]:
+    def _trace_update(self, weights: WeightShapes, state: Any) -> tuple[Any, Any]:
         return jax.make_jaxpr(self._plain_update, return_shape=True)(weights, state, weights, _LEARNING_RATE)
 
     def _ignores_shapes(self, update: Any) -> bool:

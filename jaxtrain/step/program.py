@@ -27,14 +27,14 @@ from jaxtrain.step import offloading, weighing
 from jaxtrain.step.loss_scale import LossScale
 from jaxtrain.step.losses import Losses, OwnLoss
 from jaxtrain.step.on_device import Batch, Totals, run_step, score_tokens
-from jaxtrain.step.optimizer import BuiltInOptimizer, Shapes, mirrored_weight
+from jaxtrain.step.optimizer import BuiltInOptimizer, WeightShapes, mirrored_weight
 from jaxtrain.step.own_optimizer import MakeOptimizer, OwnOptimizer
 from jaxtrain.step.spike_guard import SpikeGuard
 
 Metrics = dict[str, Any]
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     weights: Weights
     """The fp32 master weights, padded and sharded. Large frozen ones are in the working precision."""
     optimizer: optax.OptState
@@ -93,11 +93,11 @@ class StepProgram:
         return tuple(self.layout.blueprint.trained)
 
     def weight_name(self, path: Sequence[Any]) -> str | None:
-        """The weight that the leaf at this path of `State` is sharded and padded like, if any."""
+        """The weight that the leaf at this path of `TrainState` is sharded and padded like, if any."""
         return self._mirrors[tuple(path)]
 
     def waits_on_host(self, path: Sequence[Any]) -> bool:
-        """Whether the leaf at this path of `State` is offloaded between updates."""
+        """Whether the leaf at this path of `TrainState` is offloaded between updates."""
         return self.config.train.offloads("optimizer") and path[0].name == "optimizer" and bool(self.weight_name(path))
 
     def init_weights(self, names: Sequence[str] | None = None) -> Weights:
@@ -110,25 +110,25 @@ class StepProgram:
         draw = self._jit(chosen, out_shardings=shardings)
         return draw(np.uint32(self.config.train.seed))
 
-    def init_state(self, weights: Weights | None = None) -> State:
+    def init_state(self, weights: Weights | None = None) -> TrainState:
         """From the seed, or around the given placed weights."""
         shardings = self._state_shardings
         if weights is None:
             return self._jit(self._seeded_state, out_shardings=shardings)(np.uint32(self.config.train.seed))
         rest = jax.jit(lambda weights: self._state_of(weights)[1:], out_shardings=tuple(shardings[1:]))(weights)
-        return State(weights, *rest)
+        return TrainState(weights, *rest)
 
     def init_safeguards(self) -> tuple[LossScale, SpikeGuard | None]:
         return jax.jit(self._safeguards, out_shardings=self.placement.replicated)()
 
-    def abstract_state(self) -> State:
+    def abstract_state(self) -> TrainState:
         return self._abstract_state
 
     def place_batch(self, read: ReadRows, rows: int) -> Batch:
         """`read(start, stop)` is asked only for the rows that this host's devices hold."""
         return self.placement.place_batch(read, rows)
 
-    def step(self, state: State, batch: Batch, lr: float) -> tuple[State, Metrics]:
+    def step(self, state: TrainState, batch: Batch, lr: float) -> tuple[TrainState, Metrics]:
         """One update. It takes over `state`'s memory, and returns without waiting for the devices."""
         return self.compile_step(len(batch["inputs"]))(state, batch, np.float32(lr))
 
@@ -173,17 +173,17 @@ class StepProgram:
     def _trained_part(self, by_weight: dict[str, Any]) -> dict[str, Any]:
         return {name: by_weight[name] for name in self.trained}
 
-    def _state_of(self, weights: Weights) -> State:
-        return State(weights, self.optimizer.init(self._trained_part(weights)), *self._safeguards())
+    def _state_of(self, weights: Weights) -> TrainState:
+        return TrainState(weights, self.optimizer.init(self._trained_part(weights)), *self._safeguards())
 
     def _safeguards(self) -> tuple[LossScale, SpikeGuard | None]:
         return LossScale.initial(), SpikeGuard.initial() if self.config.train.spike_guard else None
 
-    def _seeded_state(self, seed: Array) -> State:
+    def _seeded_state(self, seed: Array) -> TrainState:
         return self._state_of(self.placement.initial_weights(seed))
 
     @functools.cached_property
-    def _true_shapes(self) -> Shapes:
+    def _true_shapes(self) -> WeightShapes:
         splits = self.layout.splits
         return {
             name: jax.ShapeDtypeStruct(split.weight.shape, self.placement.stored_dtype(name))
@@ -191,10 +191,10 @@ class StepProgram:
         }
 
     @functools.cached_property
-    def portable_state(self) -> State:
+    def portable_state(self) -> TrainState:
         """The shapes and types of the state's one-device form, which a checkpoint holds."""
         weights: Any = self._true_shapes
-        return State(weights, self.optimizer.state_shapes, *jax.eval_shape(self._safeguards))
+        return TrainState(weights, self.optimizer.state_shapes, *jax.eval_shape(self._safeguards))
 
     @functools.cached_property
     def _mirrors(self) -> dict[tuple[Any, ...], str | None]:
@@ -202,7 +202,7 @@ class StepProgram:
         return {path: mirrored_weight(path, leaf, self._true_shapes) for path, leaf in leaves}
 
     @functools.cached_property
-    def _abstract_state(self) -> State:
+    def _abstract_state(self) -> TrainState:
         def placed(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             if name := self.weight_name(path):
                 shape, sharding = self.layout.splits[name].padded_shape, self.placement.shardings[name]
@@ -214,7 +214,7 @@ class StepProgram:
         return jax.tree.map_with_path(placed, self.portable_state)
 
     @property
-    def _state_shardings(self) -> State:
+    def _state_shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self._abstract_state)
 
     def _on_mesh(
@@ -287,7 +287,7 @@ class StepProgram:
             for name, parts in by_layer.items()
         }
 
-    def _step(self, state: State, batch: Batch, lr: Array) -> tuple[State, Metrics]:
+    def _step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
         gradients, metrics, reports = self._gradients(state.weights, batch, state.loss_scale)
         norm = metrics["grad_norm"]
         if limit := self.config.optimizer.clip_norm:
@@ -308,5 +308,5 @@ class StepProgram:
         before = {name: state.weights[name] for name in weights}
         weights, optimizer = optax.tree.where(applied, (weights, optimizer), (before, state.optimizer))
         loss_scale = state.loss_scale.after(finite) if self.config.train.precision == "fp16" else state.loss_scale
-        state = State(state.weights | weights, optimizer, loss_scale, guard)
+        state = TrainState(state.weights | weights, optimizer, loss_scale, guard)
         return offloading.to_host(state, self.waits_on_host), metrics | {"applied": applied}

@@ -11,7 +11,7 @@ from jaxtrain.viz.document import frame, render_html
 from jaxtrain.viz.picture import Picture, Rows
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     key: str
     title: str
     format: str | None = None
@@ -41,8 +41,8 @@ class Page:
     pictures: list[Picture] = dataclasses.field(default_factory=list)
     rows: Rows = dataclasses.field(default_factory=list)
     """The table. Its filters also apply to each picture's tables whose entries name a `row`."""
-    columns: list[Column] = dataclasses.field(default_factory=list)
-    filters: list[Column] = dataclasses.field(default_factory=list)
+    columns: list[TableColumn] = dataclasses.field(default_factory=list)
+    filters: list[TableColumn] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     config: str = ""
     tallies: list[Tally] = dataclasses.field(default_factory=list)

@@ -19,7 +19,7 @@ from jaxtrain.data import load_tokenizer, prepare
 from jaxtrain.data.raw import messages, readers
 from jaxtrain.data.raw.files import find_files
 from jaxtrain.data.raw.forms import read_row
-from jaxtrain.data.raw.records import Broken, Place, ReadOptions, Text
+from jaxtrain.data.raw.records import Broken, FilePosition, ReadOptions, Text
 from jaxtrain.data.tokenising import limited_jinja
 from jaxtrain.data.tokenising.chat import ChatTemplate
 from jaxtrain.data.tokenising.record_arrays import encode_records, with_chats_rendered
@@ -144,7 +144,7 @@ def test_a_row_of_the_wrong_shape_is_encoded_or_called_bad(shape):
     options = ReadOptions(rows="pairs" if "rejected" in str(shape) or "preferred" in str(shape) else "documents")
     for row in [shape] + [misshapen(shape, draw) for _ in range(60 * CASES)]:
         with capped(row):
-            records = read_row(row, Place("a.jsonl", 1), options)
+            records = read_row(row, FilePosition("a.jsonl", 1), options)
             encoded = encode_records(with_chats_rendered(records, tokenizer), tokenizer)
         assert len(encoded.tokens) or encoded.empty or (encoded.broken and row is not shape), row
         assert encoded.labels is None or len(encoded.labels) == len(encoded.tokens), row

@@ -7,7 +7,7 @@ import pytest
 from jaxtrain.data import load_tokenizer, prepare
 from jaxtrain.data.raw import readers
 from jaxtrain.data.raw.forms import read_row
-from jaxtrain.data.raw.records import Place, ReadOptions
+from jaxtrain.data.raw.records import FilePosition, ReadOptions
 from jaxtrain.data.tokenising import job, long_chats, tokenizer
 from jaxtrain.data.tokenising.chat import ChatTemplate
 from jaxtrain.data.tokenising.chat_text import chat_text
@@ -35,7 +35,7 @@ def agent_chat(length, seed=0, calls=0.5):
 
 
 def text_of(messages, folder):
-    (record,) = read_row({"messages": messages}, Place("a.jsonl", 1), ReadOptions())
+    (record,) = read_row({"messages": messages}, FilePosition("a.jsonl", 1), ReadOptions())
     return chat_text(record, load_tokenizer(folder))
 
 

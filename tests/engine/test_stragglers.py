@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from jaxtrain.engine.running import stragglers
-from jaxtrain.engine.running.stragglers import Pace, Stragglers, slow_ranks
+from jaxtrain.engine.running.stragglers import RankPace, Stragglers, slow_ranks
 from jaxtrain.job.team import Team
 
-USUAL = Pace(step_s=1, host_s=0.01, tflops=600)
+USUAL = RankPace(step_s=1, host_s=0.01, tflops=600)
 
 
 @pytest.mark.parametrize(

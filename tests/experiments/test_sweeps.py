@@ -26,7 +26,7 @@ def test_every_ending_is_a_result(sweep, scripted):
     assert all(cause in reason for cause, reason in zip(causes, sweep.column("reason"), strict=True))
     assert sweep.column("tokens_per_s_per_gpu") == ["1500.0"] + [""] * 5
     figures = [sweep.rows[0][name] for name in ("mfu", "peak_reserved_gib", "loss", "eval_loss")]
-    assert figures == ["0.3", "6", "3.5", "3.75"]
+    assert list(map(float, figures)) == [0.3, 6, 3.5, 3.75]
 
 
 def test_a_trial_that_hangs_is_stopped(sweep, scripted):
@@ -200,13 +200,13 @@ def test_anothers_file_is_not_replaced(sweep, name, text, swept_before):
     assert sweep(grid, "--dry-run") == 2 and (sweep.out / name).read_text() == text
 
 
-@pytest.mark.parametrize("changed", ["text.txt", "mine.py"])
+@pytest.mark.parametrize("changed", ["text.txt", "swept.py"])
 def test_results_on_other_data_or_code_are_not_mixed(sweep, scripted, changed, tmp_path, capsys):
     def run(rates):
         text = f"base: {{data.train: {tmp_path}/text.txt}}\ngrid: {{optimizer.lr: {rates}}}"
-        return sweep(text, "--import", str(tmp_path / "mine.py"))
+        return sweep(text, "--import", str(tmp_path / "swept.py"))
 
-    for name in ("text.txt", "mine.py"):
+    for name in ("text.txt", "swept.py"):
         (tmp_path / name).write_text("a = 1")
     assert run([0.1]) == 0
     (tmp_path / changed).write_text("a = 2")

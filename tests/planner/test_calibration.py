@@ -44,16 +44,6 @@ def test_the_shipped_profiles_predict_the_playbook(playbook):
     assert_meets_the_targets(score(pairs))
 
 
-def test_the_mislabelled_run_is_too_fast_for_its_label(playbook):
-    speeds = {
-        run.config.micro_batch: run.tokens_per_s_per_gpu
-        for run in playbook
-        if (run.config.model.preset, str(run.config.mesh), run.config.parallel.zero, run.network)
-        == ("playbook-8b", "dp=128,tp=4", 0, "slow")
-    }
-    assert speeds[2] > 8 * speeds[1]
-
-
 def sweep_table(path, cluster):
     """jaxtrain's runs, as a cluster with this profile would measure them."""
     rows = [

@@ -11,8 +11,8 @@ import pytest
 
 from jaxtrain import viz
 from jaxtrain.checkpoints import lineage
+from jaxtrain.monitoring import history
 from jaxtrain.report import main
-from jaxtrain.viz.reports import history
 from tests.viz.samples import write_family_of_runs, write_long_run
 
 

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from jaxtrain.data.raw.files import counted
 from jaxtrain.settings.data import SYNTHETIC
 from jaxtrain.settings.number_ranges import read_ranges, spelled
+from jaxtrain.text import counted
 
 Fingerprint = dict[str, Any]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxtrain.data.loader.schedule import Schedule
 
 
-class Span(NamedTuple):
+class PhaseSteps(NamedTuple):
     """The steps from `step` until the next phase begins."""
 
     step: int
@@ -22,18 +22,18 @@ class Phases:
     def __init__(self, schedule: Schedule, sizes: Mapping[str, int]) -> None:
         """`sizes` are the sources' numbers of rows, which serve as weights where none are given."""
         weights = [size if (given := schedule.weights[name]) is None else given for name, size in sizes.items()]
-        self.spans = [Span(1, schedule.global_batch, _whole_numbers(weights))]
+        self.spans = [PhaseSteps(1, schedule.global_batch, _whole_numbers(weights))]
         for phase in schedule.phases:
             last, named = self.spans[-1], dict(phase.weights or ())
             changed = _whole_numbers([named[name] for name in sizes]) if named else last.weights
-            self.spans.append(Span(phase.step, phase.global_batch or last.rows, changed))
+            self.spans.append(PhaseSteps(phase.step, phase.global_batch or last.rows, changed))
 
-    def at(self, step: int) -> Span:
+    def at(self, step: int) -> PhaseSteps:
         if step < 1:
             raise ValueError(f"steps count from 1, not from {step}")
         return self.spans[bisect.bisect_right(self.spans, step, key=lambda span: span.step) - 1]
 
-    def lengths(self, first: int, stop: int) -> Iterator[tuple[Span, int]]:
+    def lengths(self, first: int, stop: int) -> Iterator[tuple[PhaseSteps, int]]:
         """Each span with the number of its steps that lie in [first, stop)."""
         ends = [span.step for span in self.spans[1:]] + [stop]
         for span, end in zip(self.spans, ends, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.raw.records import NO_LOSS
-from jaxtrain.data.store.shards import Column, Corpus, Shard
+from jaxtrain.data.store.shards import Corpus, LazyArray, Shard
 from jaxtrain.data.tokenising.stops import ending, going_on, inside_replies
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 
@@ -66,7 +66,7 @@ def with_final_ends(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
 class _Relabelled:
     """Labels in which one token is replaced by another wherever it comes last before a gap. It takes slices only."""
 
-    def __init__(self, labels: Column, old: int, new: int) -> None:
+    def __init__(self, labels: LazyArray, old: int, new: int) -> None:
         self._labels, self._old, self._new = labels, old, new
 
     def __len__(self) -> int:

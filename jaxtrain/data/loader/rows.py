@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.raw.files import counted
 from jaxtrain.data.raw.records import NO_LOSS
 from jaxtrain.data.store.shards import Corpus, Shard
 from jaxtrain.data.store.trimming import trim
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import DataConfig
+from jaxtrain.text import counted
 
 RowArrays = dict[str, np.ndarray]
 # A run keeps the version of the rows that it began with. Version 2 leaves out pairs whose sides are equal, and labels
@@ -21,7 +21,7 @@ ROWS_VERSION = 2
 _NO_ENDS = np.empty(0, np.int64)
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     """Up to `seq_len + 1` tokens: the last input needs a target too."""
 
     tokens: np.ndarray
@@ -94,7 +94,7 @@ class CorpusRows:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenRow:
         which, start, stop = self._span(index)
         shard = self._shards[which]
         inputs = min(stop - start, self._seq_len)
@@ -102,7 +102,7 @@ class CorpusRows:
         tokens = shard.tokens[start:stop]
         labels = tokens if shard.labels is None else shard.labels[start:stop]
         ends = shard.ends_between(start, stop - 1) - start
-        return Row(tokens, labels, ends, inputs, shard.name, self._first_number + index)
+        return TokenRow(tokens, labels, ends, inputs, shard.name, self._first_number + index)
 
     def row_for(self, other: "CorpusRows", row: int) -> int:
         """The row that holds the token with which that row of `other`, cut from the same corpus, begins."""
@@ -186,13 +186,13 @@ class SyntheticRows:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenRow:
         # NumPy keeps the raw stream the same from release to release, which it does not promise of `integers`.
         tokens = np.random.PCG64([*self._key, index]).random_raw(self._seq_len + 1) % self._vocab
-        return Row(tokens, tokens, _NO_ENDS, self._seq_len, "synthetic")
+        return TokenRow(tokens, tokens, _NO_ENDS, self._seq_len, "synthetic")
 
 
-def collate(rows: Sequence[Row], count: int, seq_len: int, vocab: int, numbered: bool = False) -> RowArrays:
+def collate(rows: Sequence[TokenRow], count: int, seq_len: int, vocab: int, numbered: bool = False) -> RowArrays:
     """A batch of `count` rows; those beyond the given ones are all padding."""
     tokens = np.zeros((count, seq_len + 1), np.int64)
     labels = np.full((count, seq_len + 1), NO_LOSS, np.int64)

@@ -14,7 +14,7 @@ from jaxtrain.data.loader.reply_ends import with_final_ends
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
-from jaxtrain.data.raw.files import HASHED_BYTES, Listing, counted, find_files
+from jaxtrain.data.raw.files import HASHED_BYTES, Listing, find_files
 from jaxtrain.data.raw.forms import ON_PAIRS
 from jaxtrain.data.raw.readers import suited_rows
 from jaxtrain.data.raw.records import ReadOptions
@@ -33,6 +33,7 @@ from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
 from jaxtrain.objectives.objective import RowKind
 from jaxtrain.objectives.registry import rows_for, takes_pairs
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
+from jaxtrain.text import counted
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.
 SAMPLED_BYTES = 8 << 20

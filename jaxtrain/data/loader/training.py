@@ -16,12 +16,12 @@ from jaxtrain.data.loader.reply_ends import stop_tokens
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
 from jaxtrain.data.loader.sources import Sources, naming, tokenizer_notes
-from jaxtrain.data.raw.files import counted
 from jaxtrain.data.store.shards import Corpus, Shard
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import SYNTHETIC, Source
 from jaxtrain.settings.training import DEFAULT_STEPS
+from jaxtrain.text import counted
 
 if TYPE_CHECKING:
     import grain
@@ -48,11 +48,11 @@ class DataPosition:
 
 @dataclass(frozen=True)
 class StepRows:
-    step: int
     rows: int
     read: Callable[[int, int], RowArrays]
     """Gives the rows [start, stop), and touches no others."""
     next_position: DataPosition
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class TrainingData:
         span = self._phases.at(step)
         mixture = self._order.Mixture(self._cursors(position), span.weights, span.rows)
         rows = self._order.once([]) if self.skips(step) else self._order.mixed(self._endless, mixture)
-        return StepRows(step, span.rows, self._order.reader(rows, self.config), self._after(position, step, step + 1))
+        return StepRows(span.rows, self._order.reader(rows, self.config), self._after(position, step, step + 1), step)
 
     def steps(self, first: int, position: DataPosition) -> "grain.MapDataset[StepRows]":
         """The rest of the run, from the step `first`, which begins at `position`."""

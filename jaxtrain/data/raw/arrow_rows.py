@@ -7,13 +7,13 @@ from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.forms import known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, Unused
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, Unused
 from jaxtrain.errors import InputError
 
 _BATCH_ROWS = 256
 
 
-def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> Iterator[tuple[Place, Any]]:
+def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> Iterator[tuple[FilePosition, Any]]:
     path, kind = source.path, source.format.capitalize()
     try:
         import pyarrow
@@ -24,13 +24,13 @@ def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> It
         schema, batches = (_open_parquet if source.format == "parquet" else _open_arrow)(file, wanted)
         if not makes_a_row(schema.names, text_field):
             raise InputError(f"{path}: {no_form(schema.names, text_field)}")
-        first = Place(path, 1, "row")
+        first = FilePosition(path, 1, "row")
         yield from ((first, Unused(first, name)) for name in schema.names if name not in wanted)
         decoders = {field.name: _decoder(field.type) for field in schema if field.name in wanted}
         for batch in batches:
             for row in batch.to_pylist():
                 number += 1
-                place = Place(path, number, "row")
+                place = FilePosition(path, number, "row")
                 try:
                     row = {name: decoders[name](value) for name, value in row.items()}
                 except (ValueError, RecursionError):

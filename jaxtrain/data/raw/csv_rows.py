@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxtrain.data.raw.forms import STRUCTURED, known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, Place, ReadOptions
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, ReadOptions
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.csv_header import TOP_LINES, Header, candidates, find_header
 from jaxtrain.files.reading.opening import read_lines
+from jaxtrain.text import counted
 
 _FENCE = "```"
 _TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "context", "input", "rejected_response")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
 
 
-def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tuple[Place, Any]]:
+def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tuple[FilePosition, Any]]:
     text_field, lines = options.text_field, _lines(file, path, options)
     top = list(itertools.islice(lines, TOP_LINES))
     if not any(line.strip() for line in top):
@@ -43,7 +44,7 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
     is_one_column = len(header.cells) == 1 and not _has_more_columns(top[above:], delimiter)
     is_fenced = top[0].startswith(_FENCE)
     while True:
-        place = Place(path, above + reader.line_num + 1)
+        place = FilePosition(path, above + reader.line_num + 1)
         try:
             cells = next(reader, None)
         except csv.Error as error:  # After a stray quote there is no telling where the next row begins.
@@ -57,7 +58,7 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
         if is_one_column and any(cells[1:]):  # No header says what the delimiter is, so a comma need not be one.
             cells = [delimiter.join(cells)]
         if any(cells[len(names) :]) or any(names[len(cells) :]):
-            cause = f"{len(cells)} cell{'s' * (len(cells) != 1)} where the header has {len(names)}"
+            cause = f"{counted(len(cells), 'cell')} where the header has {len(names)}"
             yield place, Broken(place, f"{cause}. Give one for each column, in quotes if it holds {delimiter!r}.")
             continue
         row = {name: _value(name, cell) for name, cell in zip(names, cells, strict=False) if name}

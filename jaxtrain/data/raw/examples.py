@@ -7,18 +7,18 @@ from jaxtrain.data.raw.messages import carries_loss, check_roles, read_messages,
 from jaxtrain.data.raw.records import (
     Chat,
     Completion,
+    FilePosition,
     Message,
-    Place,
-    Record,
+    RawRecord,
+    RawRow,
     Remark,
-    Row,
     RowError,
     checked_unicode,
     decoded,
     shown,
 )
 
-Part = str | list[Message]
+Passage = str | list[Message]
 """A prompt or an answer."""
 
 # The names of TRL, LLaMA-Factory, ms-swift and OpenRLHF. The first that a row fills is its prompt.
@@ -34,7 +34,7 @@ _QUESTIONS, _BESIDE_A_QUESTION = ("instruction", "question", "query", "problem")
 _RESERVED = ("messages", "chat_template", "add_generation_prompt", "continue_final_message")
 
 
-def read_chat(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
+def read_chat(row: RawRow, fields: tuple[str, ...], place: FilePosition) -> list[RawRecord]:
     messages = read_messages(row[fields[0]], fields[0])
     other = completing_field(row, fields[0], messages)
     if other is None:
@@ -44,7 +44,7 @@ def read_chat(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
     return [answered(row, read_prompt(row, other), messages, place)]
 
 
-def completing_field(row: Row, field: str, messages: list[Message]) -> str | None:
+def completing_field(row: RawRow, field: str, messages: list[Message]) -> str | None:
     """The one that holds the last answer of these messages, or their question, if they lack it."""
     roles = [message["role"] for message in messages]
     if roles[-1:] != ["assistant"]:
@@ -53,7 +53,7 @@ def completing_field(row: Row, field: str, messages: list[Message]) -> str | Non
     return first_filled(row, [name for name in PROMPTS if name != field]) if is_bare else None
 
 
-def read_completion(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
+def read_completion(row: RawRow, fields: tuple[str, ...], place: FilePosition) -> list[RawRecord]:
     prompt = read_prompt(row, fields[0])
     if isinstance(prompt, str) and isinstance(row[fields[1]], str):  # Even if it spells messages: it may be meant to.
         whole = string(row, fields[1])
@@ -65,23 +65,23 @@ def read_completion(row: Row, fields: tuple[str, ...], place: Place) -> list[Rec
     return [chat, *lost_prompts(row, [chat.messages], place)]
 
 
-def string(row: Row, name: str) -> str:
+def string(row: RawRow, name: str) -> str:
     if not isinstance(row[name], str):
         raise RowError(f"{name} must be a string, not {shown(row[name])}. Put it in quotes.")
     return checked_unicode(row[name])
 
 
-def first_filled(row: Row, names: Sequence[str]) -> str | None:
+def first_filled(row: RawRow, names: Sequence[str]) -> str | None:
     return next((name for name in names if row.get(name)), None)
 
 
-def text_or_messages(row: Row, name: str) -> Part:
+def text_or_messages(row: RawRow, name: str) -> Passage:
     if isinstance(row[name], list | dict) or (isinstance(row[name], str) and spells_messages(row[name])):
         return read_messages(row[name], name)
     return string(row, name)
 
 
-def read_prompt(row: Row, name: str) -> Part:
+def read_prompt(row: RawRow, name: str) -> Passage:
     """Only `prompt` can be bare text, and only in a row that has nothing for a chat template."""
     prompt = text_or_messages(row, name)
     if isinstance(prompt, list):
@@ -100,7 +100,7 @@ def begins_with(text: str, prompt: str) -> bool:
     return bool(prompt.strip()) and len(text) > len(prompt) and text.startswith(prompt) and not is_one_word
 
 
-def answered(row: Row, prompt: Part, answer: Part, place: Place) -> Chat:
+def answered(row: RawRow, prompt: Passage, answer: Passage, place: FilePosition) -> Chat:
     context = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if isinstance(answer, str):
         return chat_of(row, context, [{"role": "assistant", "content": answer}], place)
@@ -117,7 +117,7 @@ def _repeated(prompt: list[Message], answer: list[Message]) -> int:
     return next((count for count in counts if prompt[-count:] == answer[:count]), 0)
 
 
-def chat_of(row: Row, context: list[Message], rest: list[Message], place: Place) -> Chat:
+def chat_of(row: RawRow, context: list[Message], rest: list[Message], place: FilePosition) -> Chat:
     """No reply in the `context` carries a loss."""
     check_roles(context[-1:] + rest)
     system = first_filled(row, ("system", "system_prompt"))
@@ -139,7 +139,7 @@ def chat_of(row: Row, context: list[Message], rest: list[Message], place: Place)
     return Chat(place, context + rest, trained, tools, variables)
 
 
-def lost_prompts(row: Row, kept: Sequence[Part], place: Place) -> list[Remark]:
+def lost_prompts(row: RawRow, kept: Sequence[Passage], place: FilePosition) -> list[Remark]:
     """A remark for each further field with a prompt's name whose text is in none of what was `kept`."""
     names = [name for name in PROMPTS if row.get(name)]
     if len(names) < 2:
@@ -177,7 +177,7 @@ def is_prose(text: str) -> bool:
     return text.count(" ") >= 2 or text.endswith(("?", "？")) or (len(text) >= 8 and not text.isascii())
 
 
-def _history(row: Row) -> list[Message]:
+def _history(row: RawRow) -> list[Message]:
     history = decoded(row.get("history"), "history") or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise RowError(f'history must be a list of ["question", "answer"], not {shown(history)}.')
@@ -189,7 +189,7 @@ def _history(row: Row) -> list[Message]:
     return read_messages(turns, "history")
 
 
-def earlier_turns(row: Row, messages: list[Message]) -> list[Message]:
+def earlier_turns(row: RawRow, messages: list[Message]) -> list[Message]:
     """The row's `history`, unless the messages have it already, as those that were made from it do."""
     roles = [message["role"] for message in messages]
     is_one_turn = roles[:1] == ["user"] and roles.count("user") == 1

@@ -16,6 +16,7 @@ from jaxtrain.data.raw.records import ReadOptions
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.remote import RemotePath, path_of
 from jaxtrain.settings.data import BUILT_IN
+from jaxtrain.text import counted
 
 MANIFEST = "store.json"
 # Inside a store, a newer one that is taking its place: see `store/replacing.py`.
@@ -71,10 +72,6 @@ class Listing:
 
 def _first_names(paths: list[Path]) -> str:
     return ", ".join(path.name for path in paths[:3]) + (", ..." if len(paths) > 3 else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def find_files(

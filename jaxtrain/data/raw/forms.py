@@ -20,11 +20,11 @@ from jaxtrain.data.raw.messages import read_messages
 from jaxtrain.data.raw.records import (
     Broken,
     Chat,
-    Place,
+    FilePosition,
+    RawRecord,
+    RawRow,
     ReadOptions,
-    Record,
     Remark,
-    Row,
     RowError,
     Text,
     Unused,
@@ -49,7 +49,7 @@ _CHECKED = frozenset((*_MARKS, *EXAMPLE_WEIGHTS, *VERDICTS, *MEDIA))
 
 class Form(NamedTuple):
     fields: tuple[str, ...]
-    read: Callable[[Row, tuple[str, ...], Place], Sequence[Record]]
+    read: Callable[[RawRow, tuple[str, ...], FilePosition], Sequence[RawRecord]]
     beside: tuple[str, ...]
     """The other fields that bear on it."""
     is_pair: bool = False
@@ -58,7 +58,7 @@ class Form(NamedTuple):
         return " and ".join(self.fields)
 
 
-def read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
+def read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[RawRecord]:
     try:
         return _read_row(row, place, options)
     except RowError as error:
@@ -75,7 +75,7 @@ def known_fields(text_field: str) -> frozenset[str]:
     return frozenset(name for form in _forms(text_field) for name in form.fields + form.beside).union(ANSWERS)
 
 
-def unused_fields(row: Row, place: Place, options: ReadOptions) -> list[Unused]:
+def unused_fields(row: RawRow, place: FilePosition, options: ReadOptions) -> list[Unused]:
     """Those that no form of this row reads."""
     forms = _forms_among(tuple(row), options.text_field)
     read = {name for form in forms for name in form.fields + form.beside}
@@ -97,7 +97,7 @@ def no_form(names: Collection[str], text_field: str) -> str:
     )
 
 
-def _read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
+def _read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[RawRecord]:
     if not isinstance(row, dict):
         raise RowError(f'a row must be an object, as in {{"text": "..."}}, not {shown(row)}.')
     names = tuple(name for name, value in row.items() if value is not None)
@@ -128,7 +128,7 @@ def _read_row(row: Any, place: Place, options: ReadOptions) -> Sequence[Record]:
     return [*records, *remarks] if remarks else records
 
 
-def _ends_in_reply(chat: Record) -> bool:
+def _ends_in_reply(chat: RawRecord) -> bool:
     return isinstance(chat, Chat) and [message["role"] for message in chat.messages[-1:]] == ["assistant"]
 
 

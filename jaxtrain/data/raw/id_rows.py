@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxtrain.data.raw.examples import PROMPTS, first_filled
 from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, WEIGHTS, numbers_in
-from jaxtrain.data.raw.records import LARGEST_ID, NO_LOSS, Ids, Pair, Place, RowError, decoded, shown
+from jaxtrain.data.raw.records import LARGEST_ID, NO_LOSS, AnswerPair, FilePosition, Ids, RowError, decoded, shown
 
 BESIDE_IDS = ("labels", "attention_mask", "position_ids", *LOSS_MASKS)
 _PROMPT_LENGTHS = ("prompt_length", "prompt_ids_len")
@@ -14,7 +14,7 @@ OTHER_FIELDS = ("seq_lengths", "shift_labels", *_PROMPT_LENGTHS)
 PAIR_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
-def read_ids(row: dict[str, Any], place: Place) -> list[Ids]:
+def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
     """One document, or several if the row was packed."""
     if row.get("shift_labels") is not None and row.get("labels") is None:
         raise RowError("shift_labels is not read. Give labels, aligned with input_ids.")
@@ -50,7 +50,7 @@ def read_ids(row: dict[str, Any], place: Place) -> list[Ids]:
     ]
 
 
-def read_id_pair(row: dict[str, Any], place: Place) -> Pair:
+def read_id_pair(row: dict[str, Any], place: FilePosition) -> AnswerPair:
     given = first_filled(row, ("prompt_ids", "prompt_input_ids"))
     prompt = _integers(row, given) if given else np.empty(0, np.int32)
     answers = [_integers(row, name) for name in PAIR_IDS[1:]]
@@ -58,7 +58,7 @@ def read_id_pair(row: dict[str, Any], place: Place) -> Pair:
     if not given and (text := first_filled(row, PROMPTS)) and answers[0][:2].tolist() != answers[1][:2].tolist():
         raise RowError(f"{text} is not tokenised, but the answers are, so they would have no prompt. Add prompt_ids.")
     unlabelled = np.full_like(prompt, NO_LOSS)
-    return Pair(place, *(Ids(place, np.append(prompt, ids), np.append(unlabelled, ids)) for ids in answers))
+    return AnswerPair(place, *(Ids(place, np.append(prompt, ids), np.append(unlabelled, ids)) for ids in answers))
 
 
 def _integers(row: dict[str, Any], name: str) -> np.ndarray:

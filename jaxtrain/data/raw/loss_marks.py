@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from jaxtrain.data.raw.records import Row, RowError, shown
+from jaxtrain.data.raw.records import RawRow, RowError, shown
 
 # Each has one value for the row, or one for each token.
 WEIGHTS = ("loss_weight", "token_weights", "sample_weight", "loss_scale", "advantages", "advantage")
@@ -18,7 +18,7 @@ LOSS_MASKS = (
 VERDICTS = ("label", "kto_tag", "labels")
 
 
-def check_verdict(row: Row, name: str) -> None:
+def check_verdict(row: RawRow, name: str) -> None:
     value = numbers_in(row[name])
     # A list of numbers under `labels` holds classes, but one of booleans judges the steps of an answer.
     if any(each is False for each in value) if isinstance(value, list) else value is not None and value <= 0:
@@ -28,7 +28,7 @@ def check_verdict(row: Row, name: str) -> None:
         )
 
 
-def is_weighted_out(row: Row, name: str, has_ids: bool) -> bool:
+def is_weighted_out(row: RawRow, name: str, has_ids: bool) -> bool:
     """Raises for any weight but 0 and 1. Weights for each id become a mask: see `id_rows`."""
     value = numbers_in(row[name])
     weights = set(value if isinstance(value, list) else [] if value is None else [value])

@@ -8,7 +8,7 @@ from jaxtrain.data.raw.examples import (
     CHAT_FIELDS,
     JOINED,
     PROMPTS,
-    Part,
+    Passage,
     answered,
     begins_with,
     chat_of,
@@ -21,7 +21,18 @@ from jaxtrain.data.raw.examples import (
     texts_in,
 )
 from jaxtrain.data.raw.messages import read_messages, spells_messages
-from jaxtrain.data.raw.records import Completion, Message, Pair, Place, Record, Remark, Row, RowError, decoded, shown
+from jaxtrain.data.raw.records import (
+    AnswerPair,
+    Completion,
+    FilePosition,
+    Message,
+    RawRecord,
+    RawRow,
+    Remark,
+    RowError,
+    decoded,
+    shown,
+)
 
 # What opens a user's turn in a chat that has been written out as text.
 _SPEAKER = re.compile(
@@ -29,12 +40,12 @@ _SPEAKER = re.compile(
 )
 
 
-def read_pair(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
+def read_pair(row: RawRow, fields: tuple[str, ...], place: FilePosition) -> list[RawRecord]:
     chosen, rejected = (text_or_messages(row, name) for name in fields)
     return _pair_of(row, chosen, rejected, place, used=fields)
 
 
-def read_rejected_beside(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
+def read_rejected_beside(row: RawRow, fields: tuple[str, ...], place: FilePosition) -> list[RawRecord]:
     """ms-swift's: a row as for tuning, with another last answer or another whole chat."""
     chosen, rejected = (text_or_messages(row, name) for name in fields)
     if isinstance(chosen, list) and fields[1] == "rejected_response":
@@ -44,15 +55,19 @@ def read_rejected_beside(row: Row, fields: tuple[str, ...], place: Place) -> lis
     return _pair_of({name: row[name] for name in row if name not in fields}, chosen, rejected, place, used=fields)
 
 
-def read_openai_pair(row: Row, fields: tuple[str, ...], place: Place) -> list[Record]:
+def read_openai_pair(row: RawRow, fields: tuple[str, ...], place: FilePosition) -> list[RawRecord]:
     request = decoded(row.get("input"), "input")
     if not isinstance(request, dict) or "messages" not in request:
         raise RowError(f'input must look like {{"messages": [...]}}, not {shown(request)}.')
     prompt = read_messages(request["messages"], "input.messages")
-    return [Pair(place, *(chat_of(row | request, prompt, read_messages(row[name], name), place) for name in fields))]
+    return [
+        AnswerPair(place, *(chat_of(row | request, prompt, read_messages(row[name], name), place) for name in fields))
+    ]
 
 
-def _pair_of(row: Row, chosen: Part, rejected: Part, place: Place, used: tuple[str, ...]) -> list[Record]:
+def _pair_of(
+    row: RawRow, chosen: Passage, rejected: Passage, place: FilePosition, used: tuple[str, ...]
+) -> list[RawRecord]:
     name = first_filled(row, PROMPTS)
     if isinstance(chosen, list) and isinstance(rejected, list) and (_asks(chosen) or _asks(rejected)):
         return [_of_whole_chats(row, name, chosen, rejected, place)]
@@ -72,8 +87,8 @@ def _pair_of(row: Row, chosen: Part, rejected: Part, place: Place, used: tuple[s
         lost_prompts(row, [prompt, chosen, rejected], place) if name else _other_prompts(row, used, prompt, place)
     )
     if isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str):
-        return [Pair(place, Completion(place, prompt, chosen), Completion(place, prompt, rejected)), *remarks]
-    return [Pair(place, answered(row, prompt, chosen, place), answered(row, prompt, rejected, place)), *remarks]
+        return [AnswerPair(place, Completion(place, prompt, chosen), Completion(place, prompt, rejected)), *remarks]
+    return [AnswerPair(place, answered(row, prompt, chosen, place), answered(row, prompt, rejected, place)), *remarks]
 
 
 def _asks(side: list[Message]) -> bool:
@@ -81,7 +96,9 @@ def _asks(side: list[Message]) -> bool:
     return next((message["role"] for message in side if message["role"] != "system"), None) == "user"
 
 
-def _of_whole_chats(row: Row, name: str | None, chosen: list[Message], rejected: list[Message], place: Place) -> Pair:
+def _of_whole_chats(
+    row: RawRow, name: str | None, chosen: list[Message], rejected: list[Message], place: FilePosition
+) -> AnswerPair:
     """A prompt beside them mostly repeats their start. Only messages that come before that are taken from it."""
     shared, chosen, rejected = _parted_chats(chosen, rejected)
     prompt = read_messages(row[name], name) if name and _holds_messages(row[name]) else earlier_turns(row, shared)
@@ -89,7 +106,7 @@ def _of_whole_chats(row: Row, name: str | None, chosen: list[Message], rejected:
     lead = prompt[: prompt.index(start)] if start in prompt else prompt
     if lead[:1] == (shared + chosen)[:1]:
         lead = []
-    return Pair(place, *(chat_of(row, lead + shared, side, place) for side in (chosen, rejected)))
+    return AnswerPair(place, *(chat_of(row, lead + shared, side, place) for side in (chosen, rejected)))
 
 
 def _holds_messages(value: Any) -> bool:
@@ -103,7 +120,7 @@ def _parted_chats(chosen: list[Message], rejected: list[Message]) -> tuple[list[
     return chosen[:count], chosen[count:], rejected[count:]
 
 
-def _parted_texts(prompt: Part | None, chosen: str, rejected: str) -> tuple[Part, str, str]:
+def _parted_texts(prompt: Passage | None, chosen: str, rejected: str) -> tuple[Passage, str, str]:
     """The prompt and the two answers, without any repeat of it at their start."""
     shared = chosen[: _shared(chosen, rejected)].removesuffix(" ")
     question = prompt if isinstance(prompt, str) else ["", *texts_in(prompt)][-1]
@@ -117,7 +134,7 @@ def _parted_texts(prompt: Part | None, chosen: str, rejected: str) -> tuple[Part
     return prompt, chosen, rejected
 
 
-def _without_answer(prompt: list[Message], *sides: Part) -> list[Message]:
+def _without_answer(prompt: list[Message], *sides: Passage) -> list[Message]:
     """A row that also serves for tuning has the chosen answer at the end of its messages."""
     is_answered = prompt and prompt[-1]["role"] == "assistant"
     return (
@@ -125,7 +142,7 @@ def _without_answer(prompt: list[Message], *sides: Part) -> list[Message]:
     )
 
 
-def _other_prompts(row: Row, used: tuple[str, ...], shared: Part, place: Place) -> list[Remark]:
+def _other_prompts(row: RawRow, used: tuple[str, ...], shared: Passage, place: FilePosition) -> list[Remark]:
     """Where the sides share little or nothing, a longer text in any other field is likely to be their prompt."""
     common = shared if isinstance(shared, str) else ""
     if _SPEAKER.search(common):

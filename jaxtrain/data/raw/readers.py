@@ -19,9 +19,9 @@ from jaxtrain.data.raw.records import (
     MAX_ROW_CHARACTERS,
     Broken,
     Completion,
-    Place,
+    FilePosition,
+    RawRecord,
     ReadOptions,
-    Record,
     Text,
     Unused,
 )
@@ -44,7 +44,7 @@ _SPACE = re.compile(r"\s*")
 Lines = Iterator[tuple[int, str]]
 
 
-def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions) -> Iterator[Record]:
+def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions) -> Iterator[RawRecord]:
     if source.format == "text":
         if options.rows == "pairs":
             raise InputError(f"{source.path}: plain text, but {ON_PAIRS} needs rows with chosen and rejected.")
@@ -103,7 +103,7 @@ def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[T
     """Blank lines around a document are dropped, and a file or a paragraph ends in one newline."""
     held: list[str] = []
     blanks: list[str] = []
-    place, size, blank_size, opens, at_start = Place(path, 1), 0, 0, True, True
+    place, size, blank_size, opens, at_start = FilePosition(path, 1), 0, 0, True, True
 
     def finish() -> Iterator[Text]:
         ending = "" if documents == "line" else "\n"
@@ -122,7 +122,7 @@ def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[T
                 )
         else:
             if not held:
-                place = Place(path, number)
+                place = FilePosition(path, number)
             if blanks:
                 line, blanks = "".join(blanks) + line, []
             held.append(line)
@@ -138,10 +138,10 @@ def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[T
         yield from finish()
 
 
-def _json_rows(lines: Lines, path: Path) -> Iterator[tuple[Place, Any]]:
+def _json_rows(lines: Lines, path: Path) -> Iterator[tuple[FilePosition, Any]]:
     first = True
     for number, line in lines:
-        place = Place(path, number)
+        place = FilePosition(path, number)
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             yield place, Broken(place, f"longer than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it.")
             next((rest for _, rest in lines if rest.endswith("\n")), None)
@@ -158,7 +158,7 @@ def _json_rows(lines: Lines, path: Path) -> Iterator[tuple[Place, Any]]:
         yield place, row
 
 
-def _whole_json_rows(first_line: str, lines: Lines, place: Place) -> Iterator[tuple[Place, Any]]:
+def _whole_json_rows(first_line: str, lines: Lines, place: FilePosition) -> Iterator[tuple[FilePosition, Any]]:
     """Rows that span lines, as `json.dump` and `jq` write them: in one array, or one after another."""
     parts, size = [], 0
     for _, line in itertools.chain([(0, first_line)], lines):
@@ -173,7 +173,7 @@ def _whole_json_rows(first_line: str, lines: Lines, place: Place) -> Iterator[tu
     def advance(to: int) -> None:
         nonlocal index, place
         to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
-        index, place = to, Place(place.path, place.number + text.count("\n", index, to))
+        index, place = to, FilePosition(place.path, place.number + text.count("\n", index, to))
 
     in_array = text.startswith("[")
     advance(int(in_array))
@@ -189,12 +189,12 @@ def _whole_json_rows(first_line: str, lines: Lines, place: Place) -> Iterator[tu
         raise InputError(f"{place}: the array never closes, so the file may be cut off. End it with ].")
 
 
-def _parse(text: str, start: int, place: Place) -> tuple[Any, int]:
+def _parse(text: str, start: int, place: FilePosition) -> tuple[Any, int]:
     try:
         row, end = _DECODER.raw_decode(text, start)
         too_deep = isinstance(row, dict | list) and _is_too_deep(row)
     except json.JSONDecodeError as error:
-        where = Place(place.path, place.number + text.count("\n", start, error.pos))
+        where = FilePosition(place.path, place.number + text.count("\n", start, error.pos))
         cause = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
         return Broken(where, f'{cause}. Write one object a line, as in {{"text": "..."}}.'), len(text)
     except ValueError:

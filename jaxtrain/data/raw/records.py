@@ -16,7 +16,7 @@ NO_LOSS = -100
 LARGEST_ID = 2**31 - 1
 MAX_ROW_CHARACTERS = 64 << 20
 
-Row = dict[str, Any]
+RawRow = dict[str, Any]
 Message = dict[str, Any]
 
 
@@ -33,7 +33,7 @@ class ReadOptions:
         return Encoding(self.encoding, "data.encoding={} (--encoding for prepare)")
 
 
-class Place(NamedTuple):
+class FilePosition(NamedTuple):
     path: Path
     number: int
     unit: str = "line"
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 class Text:
     """A document, or a piece of a long one."""
 
-    place: Place
+    place: FilePosition
     text: str
     opens: bool = True
     closes: bool = True
@@ -57,7 +57,7 @@ class Text:
 class Completion:
     """One text, of which only the second part carries a loss. Of a long one, the piece where the parts meet."""
 
-    place: Place
+    place: FilePosition
     prompt: str
     completion: str
     opens: bool = True
@@ -66,7 +66,7 @@ class Completion:
 
 @dataclass(slots=True)
 class Chat:
-    place: Place
+    place: FilePosition
     messages: list[Message]
     trained: list[int]
     """The indices of the replies that carry a loss."""
@@ -79,7 +79,7 @@ class Chat:
 class ChatText:
     """A chat as its template prints it."""
 
-    place: Place
+    place: FilePosition
     text: str
     replies: list[tuple[int, int]]
     """The characters that carry a loss."""
@@ -88,14 +88,14 @@ class ChatText:
 
 @dataclass(slots=True)
 class Ids:
-    place: Place
+    place: FilePosition
     ids: np.ndarray
     labels: np.ndarray | None = None
 
 
 @dataclass(slots=True)
-class Pair:
-    place: Place
+class AnswerPair:
+    place: FilePosition
     chosen: Completion | Chat | ChatText | Ids
     rejected: Completion | Chat | ChatText | Ids
 
@@ -104,7 +104,7 @@ class Pair:
 class Remark:
     """Something that the user should know of a row. Equal remarks are counted."""
 
-    place: Place
+    place: FilePosition
     text: str
     dropped: Droppable | None = None
     """Set if a part of the row is lost, which a run accepts only under this name in `data.accept_dropped`."""
@@ -120,11 +120,11 @@ class Unused(Remark):
 class Broken:
     """A row that cannot be trained on, in a file that can be read further."""
 
-    place: Place
+    place: FilePosition
     cause: str
 
 
-Record = Text | Completion | Chat | ChatText | Ids | Pair | Remark | Broken
+RawRecord = Text | Completion | Chat | ChatText | Ids | AnswerPair | Remark | Broken
 
 
 class RowError(InputError):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtrain.data.raw.data_file import sibling
 from jaxtrain.data.raw.files import content_digest
 from jaxtrain.data.raw.records import NO_LOSS
-from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
+from jaxtrain.data.store.shards import Corpus, LazyArray, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.opening import read_text
 
@@ -25,7 +25,7 @@ _AGAIN = "Copy both files again, or tokenise again."
 class _MegatronEnds:
     """A document is one or more sequences, and ends where its last one does."""
 
-    def __init__(self, lengths: MappedArray, offsets: Column, marks: Column | None, token_bytes: int) -> None:
+    def __init__(self, lengths: MappedArray, offsets: LazyArray, marks: LazyArray | None, token_bytes: int) -> None:
         self._lengths, self._offsets, self._marks, self._token_bytes = lengths, offsets, marks, token_bytes
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class _MegatronEnds:
 
 
 class _MaskedLabels:
-    def __init__(self, tokens: Column, has_loss: Column) -> None:
+    def __init__(self, tokens: LazyArray, has_loss: LazyArray) -> None:
         self._tokens, self._has_loss = tokens, has_loss
 
     def __len__(self) -> int:
@@ -93,7 +93,7 @@ def open_datatrove(path: Path, digest_bytes: int) -> Corpus:
     if not size and not (index and index.stat().st_size):
         return Corpus([], "")
     notes, widths = [], set()
-    ends: Column | None = None
+    ends: LazyArray | None = None
     if index:
         ends = MappedArray(index, "<i8", index.stat().st_size // 8)
         widths.add(size / ends[-1] if len(ends) and ends[-1] else 0)

@@ -18,7 +18,7 @@ OPEN_MAPS = 256
 SCAN_DOCUMENTS = 1 << 20
 
 
-class Column(Protocol):
+class LazyArray(Protocol):
     """Integers that can be indexed and sliced like an array, without being in memory."""
 
     def __len__(self) -> int: ...
@@ -73,7 +73,7 @@ def kept_open(column: Any) -> Any:
 class OrderedEnds:
     """Documents' ends that no checksum vouches for. Those that are read must lie in order between their neighbours."""
 
-    def __init__(self, ends: Column, tokens: int, complaint: str) -> None:
+    def __init__(self, ends: LazyArray, tokens: int, complaint: str) -> None:
         self.unchecked, self._tokens, self._complaint = ends, tokens, complaint
 
     def __len__(self) -> int:
@@ -89,7 +89,7 @@ class OrderedEnds:
         return ends[before : before + stop - start] if isinstance(key, slice) else ends[before]
 
 
-def _search(ends: Column, token: int, first: int = 0) -> int:
+def _search(ends: LazyArray, token: int, first: int = 0) -> int:
     """How many ends are at or below the token.
 
     Its probes go unchecked. The answer rests only on the two ends around it, so the caller must read those.
@@ -103,17 +103,17 @@ class Shard:
     """The tokens [start, stop) of one file."""
 
     name: str
-    tokens: Column
-    ends: Column
+    tokens: LazyArray
+    ends: LazyArray
     """For each document of the file, the index after its last token."""
     start: int
     stop: int
-    labels: Column | None = None
+    labels: LazyArray | None = None
     holds_examples: bool = False
     """Its documents are prompts with answers, which packing keeps in one row."""
     longest: tuple[int, str] | None = None
     """The length and the origin of the longest document, where the format records them."""
-    sides: Column | None = None
+    sides: LazyArray | None = None
     """Where each document is a preference pair, which is never parted: the ends of its two sides."""
 
     def document_at(self, token: int) -> int:

@@ -24,12 +24,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from jaxtrain.data.raw.files import MANIFEST, counted
+from jaxtrain.data.raw.files import MANIFEST
 from jaxtrain.data.store.blocks import Checked, checksums_name, checksums_size
-from jaxtrain.data.store.shards import Column, Corpus, MappedArray, OrderedEnds, Shard
+from jaxtrain.data.store.shards import Corpus, LazyArray, MappedArray, OrderedEnds, Shard
 from jaxtrain.errors import InputError
 from jaxtrain.files.writing.replacing import in_own_folder, starting, write_file
 from jaxtrain.objectives.objective import USUAL, RowKind
+from jaxtrain.text import counted
 
 VERSION = 4
 # It lists every input file, of which this allows over a million.
@@ -217,7 +218,7 @@ def open_store(folder: Path, error: Callable[[str], Exception] = Damaged) -> tup
     check_sizes(folder, manifest)
     contents, holds_pairs = manifest.contents, "pair" in manifest.contents.kinds
 
-    def column(name: str, step: int = 1) -> Column:
+    def column(name: str, step: int = 1) -> LazyArray:
         array, sums = MappedArray(folder / name, ARRAYS[name], contents.lengths[name], step=step), checksums_name(name)
         if not manifest.block_files:
             complaint = str(Damaged(f"{folder / name}: damaged, since its documents' ends are out of order"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.data.raw.records import NO_LOSS
-from jaxtrain.data.store.shards import Column, Shard
+from jaxtrain.data.store.shards import LazyArray, Shard
 
 
 class Trimmed(NamedTuple):
@@ -20,7 +20,7 @@ class Trimmed(NamedTuple):
 class _WithoutGaps:
     """A column less some ranges. It takes slices only."""
 
-    def __init__(self, column: Column, kept: np.ndarray) -> None:
+    def __init__(self, column: LazyArray, kept: np.ndarray) -> None:
         self._column, self._starts = column, kept[:, 0]
         self._firsts = np.append(0, np.cumsum(kept[:, 1] - kept[:, 0]))
 

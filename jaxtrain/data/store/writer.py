@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.raw.records import NO_LOSS, Broken, Place, Remark, Unused
+from jaxtrain.data.raw.records import NO_LOSS, Broken, FilePosition, Remark, Unused
 from jaxtrain.data.store.checking import with_block_files
 from jaxtrain.data.store.token_store import (
     ARRAYS,
@@ -37,14 +37,14 @@ class Encoded:
     """Where each record's tokens stop."""
     closes: np.ndarray
     """Whether each record ends a document."""
-    places: list[Place]
+    places: list[FilePosition]
     kinds: set[str]
     empty: int
     """Records that held nothing, and are in none of the above."""
     remarks: list[Remark]
     broken: list[Broken]
 
-    def place_of(self, token: int) -> Place:
+    def place_of(self, token: int) -> FilePosition:
         return self.places[int(np.searchsorted(self.stops, token, side="right"))]
 
 

@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxtrain.data.raw.data_file import DataFile
-from jaxtrain.data.raw.files import counted, stamps
+from jaxtrain.data.raw.files import stamps
 from jaxtrain.data.raw.forms import IS_A_PAIR
 from jaxtrain.data.raw.readers import read_records
-from jaxtrain.data.raw.records import Broken, Chat, Completion, Ids, Pair, ReadOptions, Record, Text
+from jaxtrain.data.raw.records import AnswerPair, Broken, Chat, Completion, Ids, RawRecord, ReadOptions, Text
 from jaxtrain.data.store import checking, replacing, token_store
 from jaxtrain.data.store.token_store import Contents, Manifest, Recipe, TokenizerRecord
 from jaxtrain.data.store.writer import StoreWriter
-from jaxtrain.data.tokenising.progress_bar import ProgressBar, tell
+from jaxtrain.data.tokenising.progress_bar import ProgressBar
 from jaxtrain.data.tokenising.record_arrays import Encoded, encode_records, with_chats_rendered
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.writing.replacing import NotOurs, in_own_folder, write_file
 from jaxtrain.objectives.objective import USUAL
 from jaxtrain.settings.data import BYTES
+from jaxtrain.text import counted, to_stderr
 
 BATCH_CHARACTERS = 1 << 20
 # While the library's threads encode one batch on every core, Python reads the next and unpacks the last.
@@ -33,7 +34,7 @@ SECONDS_BETWEEN_COMMITS = 2.0
 
 
 class _Records(NamedTuple):
-    records: list[Record]
+    records: list[RawRecord]
     file: int
     records_of_file: int
     bytes_read: int
@@ -60,7 +61,7 @@ class Job:
     def write(self, folder: Path, resume: bool) -> None:
         start, earlier = self.resume_point(folder) if resume else (Contents(), Contents())
         if start.tokens:
-            tell(f"going on after {counted(start.tokens, 'token')}, in {self.files[start.file].path}")
+            to_stderr(f"going on after {counted(start.tokens, 'token')}, in {self.files[start.file].path}")
         replacing.remove_tokenizer(folder)
         writer = StoreWriter(folder, Manifest(recipe=self.recipe, contents=start, before_this_file=earlier))
         try:
@@ -130,7 +131,7 @@ class Job:
     def _encoded(self, batches: Iterator[_Records], pool: ThreadPoolExecutor) -> Iterator[tuple[_Records, Encoded]]:
         pending: deque[tuple[_Records, Future[Encoded]]] = deque()
         for batch in batches:
-            if any(isinstance(record, Text | Completion | Chat | Pair) for record in batch.records):
+            if any(isinstance(record, Text | Completion | Chat | AnswerPair) for record in batch.records):
                 _ = self.tokenizer.eos_id  # Parsed here, once, rather than by each thread.
             records = with_chats_rendered(batch.records, self.tokenizer)
             pending.append((batch, pool.submit(encode_records, records, self.tokenizer)))
@@ -141,7 +142,7 @@ class Job:
             yield done, future.result()
 
     def _batches(self, start: Contents, sizes: list[int]) -> Iterator[_Records]:
-        records: list[Record] = []
+        records: list[RawRecord] = []
         characters, bytes_before, count = 0, sum(sizes[: start.file]), 0
         for index in range(start.file, len(self.files)):
             count = start.records if index == start.file else 0
@@ -185,7 +186,7 @@ def _bad_row_error(row: Broken) -> InputError:
     return InputError(f"{row.place}: {row.cause}{skip}")
 
 
-def _cost(record: Record) -> int:
+def _cost(record: RawRecord) -> int:
     """Roughly the memory that encoding it takes, in characters of text."""
     if isinstance(record, Text):
         return 64 + len(record.text)
@@ -193,6 +194,6 @@ def _cost(record: Record) -> int:
         return sum(256 + 2 * len(str(message["content"])) for message in record.messages) + 64
     if isinstance(record, Completion):
         return 64 + 2 * len(record.prompt) + len(record.completion)
-    if isinstance(record, Pair):
+    if isinstance(record, AnswerPair):
         return _cost(record.chosen) + _cost(record.rejected)
     return 64 + (len(record.ids) if isinstance(record, Ids) else 0)

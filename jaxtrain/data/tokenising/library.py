@@ -9,7 +9,7 @@ import tokenizers
 
 from jaxtrain.data.tokenising.tokenizer_files import TokenizerFiles
 
-Spans = Sequence[tuple[int, int]]
+Offsets = Sequence[tuple[int, int]]
 
 
 class Backend:
@@ -41,7 +41,7 @@ class Backend:
         encodings = self.library.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def encode_marked(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_marked(self, texts: Sequence[str], spans: Sequence[Offsets]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's ids, and which of them touch one of its spans."""
         return [
             (np.array(encoding.ids, np.int32), _touching(np.array(encoding.offsets, np.int64).reshape(-1, 2), wanted))
@@ -49,7 +49,7 @@ class Backend:
         ]
 
 
-def _touching(offsets: np.ndarray, spans: Spans) -> np.ndarray:
+def _touching(offsets: np.ndarray, spans: Offsets) -> np.ndarray:
     """A token touches a span if more spans start before its end than stop by its start."""
     starts, stops = np.sort(np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2), axis=0).T
     return np.searchsorted(starts, offsets[:, 1], "left") > np.searchsorted(stops, offsets[:, 0], "right")

@@ -18,7 +18,6 @@ from jaxtrain.data.store import checking, replacing, token_store
 from jaxtrain.data.store.blocks import checksums_name
 from jaxtrain.data.store.token_store import Recipe
 from jaxtrain.data.tokenising.job import Job
-from jaxtrain.data.tokenising.progress_bar import tell
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.files.locks import Busy
@@ -28,6 +27,7 @@ from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing.replacing import remove_drafts
 from jaxtrain.objectives.registry import rows_for
 from jaxtrain.settings.data import BUILT_IN, BYTES, BadRows, TextDocuments, absolute
+from jaxtrain.text import to_stderr
 
 # A larger store is too much work to discard because a file was touched.
 REMADE_UNASKED_TOKENS = 100_000_000
@@ -158,7 +158,7 @@ def _fill_cache(folder: Path, job: Job) -> None:
     with _locked(folder, wait=True):
         if not _is_whole(folder):
             if (folder / checksums_name(token_store.ENDS)).exists():
-                tell(f"the token cache {folder} is damaged, so it is made again")
+                to_stderr(f"the token cache {folder} is damaged, so it is made again")
             shutil.rmtree(folder / token_store.TOKENIZER, ignore_errors=True)
             job.write(folder, resume=True)
             with contextlib.suppress(OSError):  # So that a copy stays private too. Some file systems have no modes.
@@ -200,7 +200,7 @@ def _is_done(folder: Path, job: Job) -> bool:
             "Choose another --out, or add --overwrite to make it again."
         )
     if manifest.complete:
-        tell(f"{folder} is made again: {cause}")
+        to_stderr(f"{folder} is made again: {cause}")
     return False
 
 
@@ -223,7 +223,7 @@ def _locked(folder: Path, wait: bool) -> Iterator[None]:
                 raise InputError(
                     f"another process is writing {folder}. Wait for it, or choose another --out."
                 ) from None
-            notice = threading.Timer(5, tell, [f"waiting for another process to finish tokenising into {folder}"])
+            notice = threading.Timer(5, to_stderr, [f"waiting for another process to finish tokenising into {folder}"])
             notice.start()
             try:
                 lock.enter_context(alone(folder / _LOCK, wait=True))

@@ -40,7 +40,3 @@ class ProgressBar:
         self._bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
         self._bar.add_task("tokenising", total=self._total, completed=done_bytes)
         self._bar.start()
-
-
-def tell(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxtrain.data.raw.records import (
     NO_LOSS,
+    AnswerPair,
     Broken,
     Chat,
     ChatText,
     Completion,
     Ids,
-    Pair,
-    Record,
+    RawRecord,
     Remark,
     RowError,
     Text,
@@ -23,7 +23,7 @@ from jaxtrain.data.tokenising.tokenizer import TAIL_TOKENS, Tokenizer
 from jaxtrain.errors import InputError
 
 _NOTHING = np.empty(0, np.int32)
-_KINDS: dict[type, str] = {Text: "text", Completion: "completion", ChatText: "chat", Ids: "ids", Pair: "pair"}
+_KINDS: dict[type, str] = {Text: "text", Completion: "completion", ChatText: "chat", Ids: "ids", AnswerPair: "pair"}
 
 
 class _Document(NamedTuple):
@@ -32,12 +32,12 @@ class _Document(NamedTuple):
     remarks: Sequence[Remark] = ()
 
 
-def with_chats_rendered(records: Sequence[Record], tokenizer: Tokenizer) -> list[Record]:
+def with_chats_rendered(records: Sequence[RawRecord], tokenizer: Tokenizer) -> list[RawRecord]:
     """For the main thread: a template gains nothing from another, and could not be interrupted there."""
     return [_rendered(record, tokenizer) if Chat in map(type, _sides(record)) else record for record in records]
 
 
-def _rendered(record: Record, tokenizer: Tokenizer) -> Record:
+def _rendered(record: RawRecord, tokenizer: Tokenizer) -> RawRecord:
     from jaxtrain.data.tokenising.chat_text import chat_text  # Text needs no Jinja.
 
     try:
@@ -46,16 +46,16 @@ def _rendered(record: Record, tokenizer: Tokenizer) -> Record:
         return Broken(record.place, str(error))
     except InputError as error:
         raise InputError(f"{record.place}: {error}") from None
-    return Pair(record.place, *sides) if isinstance(record, Pair) else sides[0]
+    return AnswerPair(record.place, *sides) if isinstance(record, AnswerPair) else sides[0]
 
 
-def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Encoded:
+def encode_records(records: Sequence[RawRecord], tokenizer: Tokenizer) -> Encoded:
     """Takes chats as rendered. A row that cannot be encoded joins those that could not be read, in `broken`."""
     kept = [record for record in records if not _is_empty(record)]
     sides = [side for record in kept for side in _sides(record)]
     done = {kind: iter(_encode(kind, [side for side in sides if type(side) is kind], tokenizer)) for kind in _ENCODERS}
     documents: list[_Document] = []
-    owners: list[Record] = []
+    owners: list[RawRecord] = []
     remarks: list[Remark] = []
     broken: list[Broken] = []
     for record in kept:
@@ -66,7 +66,7 @@ def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Encoded:
             remarks.append(record)
             continue
         results = [next(done[type(side)]) for side in _sides(record)]
-        if isinstance(record, Pair):
+        if isinstance(record, AnswerPair):
             results = _as_pair(record, results)
         if failures := [result for result in results if isinstance(result, str)]:
             broken.append(Broken(record.place, failures[0]))
@@ -93,11 +93,11 @@ def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Encoded:
     )
 
 
-def _sides(record: Record) -> tuple[Any, ...]:
-    return (record.chosen, record.rejected) if isinstance(record, Pair) else (record,)
+def _sides(record: RawRecord) -> tuple[Any, ...]:
+    return (record.chosen, record.rejected) if isinstance(record, AnswerPair) else (record,)
 
 
-def _is_empty(record: Record) -> bool:
+def _is_empty(record: RawRecord) -> bool:
     if isinstance(record, Text):
         return not record.text and record.opens and record.closes
     if isinstance(record, Completion):
@@ -117,7 +117,7 @@ def _encode(kind: type, records: list[Any], tokenizer: Tokenizer) -> list[Any]:
         raise InputError(f"{records[0].place}: {error}") from None
 
 
-def _as_pair(pair: Pair, sides: list[Any]) -> list[Any]:
+def _as_pair(pair: AnswerPair, sides: list[Any]) -> list[Any]:
     if any(isinstance(side, str) for side in sides):
         return sides
     if isinstance(pair.chosen, Completion):

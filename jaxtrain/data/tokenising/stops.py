@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.data.raw.messages import read_messages
-from jaxtrain.data.raw.records import NO_LOSS, Chat, Place
+from jaxtrain.data.raw.records import NO_LOSS, Chat, FilePosition
 from jaxtrain.data.tokenising.tokenizer import TAIL_TOKENS, Tokenizer
 from jaxtrain.errors import InputError
 
@@ -54,7 +54,7 @@ def inside_replies(tokenizer: Tokenizer) -> set[int]:
     for reply in _SAMPLE_REPLIES:
         messages = read_messages([{"role": "user", "content": "?"}, {"role": "assistant", **reply}], "")
         with contextlib.suppress(InputError):  # There is no template, or it takes no such reply.
-            chat = chat_text(Chat(Place(Path(), 0), messages, [1]), tokenizer)
+            chat = chat_text(Chat(FilePosition(Path(), 0), messages, [1]), tokenizer)
             ((ids, in_reply),) = tokenizer.encode_marked([chat.text], [chat.replies])
             found |= going_on(np.where(in_reply, ids, NO_LOSS), tokenizer.added_ids, tokenizer)
     return found - set(tokenizer.turn_end_ids)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtrain.data.raw.pieces import LONGEST_UNCUT, piece_spans
 from jaxtrain.data.raw.records import RowError
 from jaxtrain.data.tokenising import tokenizer_export
-from jaxtrain.data.tokenising.library import Backend, Spans
+from jaxtrain.data.tokenising.library import Backend, Offsets
 from jaxtrain.data.tokenising.tokenizer_files import (
     DEFINITION,
     ORIGINALS,
@@ -263,12 +263,12 @@ class Tokenizer:
         """Ids with no special token added. A `continued` text is a later piece of a document."""
         return [found[0] for found in self._encode(texts, None, continued or [False] * len(texts))]
 
-    def encode_marked(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, ...]]:
+    def encode_marked(self, texts: Sequence[str], spans: Sequence[Offsets]) -> list[tuple[np.ndarray, ...]]:
         """Ids with no special token added, and whether each touches one of its text's spans of characters."""
         return self._encode(texts, spans, [False] * len(texts))
 
     def _encode(
-        self, texts: Sequence[str], spans: Sequence[Spans] | None, continued: Sequence[bool]
+        self, texts: Sequence[str], spans: Sequence[Offsets] | None, continued: Sequence[bool]
     ) -> list[tuple[np.ndarray, ...]]:
         """For each text its ids, and its mask if there are spans."""
         long = {index for index, text in enumerate(texts) if len(text) > LONGEST_UNCUT}
@@ -290,7 +290,7 @@ class Tokenizer:
             )
         return found
 
-    def _encode_in_pieces(self, text: str, spans: Spans | None, is_continued: bool) -> tuple[np.ndarray, ...]:
+    def _encode_in_pieces(self, text: str, spans: Offsets | None, is_continued: bool) -> tuple[np.ndarray, ...]:
         pieces, found = list(piece_spans(text, LONGEST_UNCUT)), []
         for first in range(0, len(pieces), _PIECES_AT_A_TIME):
             some = pieces[first : first + _PIECES_AT_A_TIME]
@@ -299,7 +299,7 @@ class Tokenizer:
             found += self._encode([text[start:stop] for start, stop in some], shifted, continued)
         return tuple(map(np.concatenate, zip(*found, strict=True)))
 
-    def _encode_whole(self, texts: Sequence[str], spans: Sequence[Spans] | None) -> list[tuple[np.ndarray, ...]]:
+    def _encode_whole(self, texts: Sequence[str], spans: Sequence[Offsets] | None) -> list[tuple[np.ndarray, ...]]:
         if spans is None:
             return [(ids,) for ids in self._run(self._backend.encode, texts)]
         return self._run(self._backend.encode_marked, texts, spans)
@@ -322,7 +322,7 @@ class Tokenizer:
             raise InputError(f"{self.name}: not a tokenizer ({error}). Give a Hugging Face tokenizer.json.") from None
 
 
-def _shifted(spans: Spans, origin: int) -> Spans:
+def _shifted(spans: Offsets, origin: int) -> Offsets:
     return [(start - origin, stop - origin) for start, stop in spans] if origin else spans
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from jaxtrain.errors import InputError
 from jaxtrain.job.team import Team
-from jaxtrain.monitoring.metrics import Row, to_json
+from jaxtrain.monitoring.logged_rows import LoggedRow
+from jaxtrain.text import to_json
 
-Callback = Callable[[Row], Any]
+Callback = Callable[[LoggedRow], Any]
 
 
 def checked(callbacks: Iterable[Callback] | None) -> list[Callback]:
@@ -28,7 +29,7 @@ class Callbacks:
         self.stop = False
         """Whether one has asked to stop, or has failed."""
 
-    def call(self, row: Row) -> None:
+    def call(self, row: LoggedRow) -> None:
         if not self.exist:
             return
         self.stop, failure = self._team.on_first(lambda: self._call_each(row))
@@ -40,7 +41,7 @@ class Callbacks:
         if self._error:
             raise self._error
 
-    def _call_each(self, row: Row) -> tuple[bool, str | None]:
+    def _call_each(self, row: LoggedRow) -> tuple[bool, str | None]:
         line = to_json(row)
         try:
             return any([_is_true(function(json.loads(line))) for function in self._functions]), None  # noqa: C419

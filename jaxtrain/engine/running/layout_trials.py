@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtrain.planner import Prediction
+from jaxtrain.text import Notify
 
 FILE_NAME, VERSION, MOST_BYTES = "layouts.json", 1, 2**20
 # The first step on a layout also sets up its collectives, so it is not timed.
@@ -54,9 +55,7 @@ def chosen_to_differ(rows: Sequence[Prediction]) -> list[Prediction]:
 class LayoutTrials:
     """It decides on the record alone, so ranks that are given the same figures agree."""
 
-    def __init__(
-        self, rows: Sequence[Prediction], most: int | None, total_steps: int, notify: Callable[[str], None]
-    ) -> None:
+    def __init__(self, rows: Sequence[Prediction], most: int | None, total_steps: int, notify: Notify) -> None:
         """`rows` are the planner's, best first. `most` is None for as many as the budget allows."""
         self._rows = {name_of(row): row for row in chosen_to_differ(rows)}
         self._most, self._total_steps, self._notify = most, total_steps, notify

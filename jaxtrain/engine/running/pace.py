@@ -1,7 +1,6 @@
 """Says once how a GPU run's speed compares with the plan, and where to look if it is far below."""
 
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 from jaxtrain import planner
@@ -9,6 +8,7 @@ from jaxtrain.engine.starting import elasticity
 from jaxtrain.errors import InputError
 from jaxtrain.planner.prediction import CAUSES
 from jaxtrain.step.program import StepProgram
+from jaxtrain.text import Notify
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 8
 # The plan's own error is well inside this.
@@ -19,7 +19,7 @@ NOTABLE_WAIT = 0.1
 class Pace:
     """Of one layout."""
 
-    def __init__(self, program: StepProgram, notify: Callable[[str], None]) -> None:
+    def __init__(self, program: StepProgram, notify: Notify) -> None:
         self._program, self._notify, self._device = program, notify, program.mesh.devices.flat[0]
         self._steps: list[tuple[float, float, int]] = []
         self.has_spoken = self._device.platform != "gpu"

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from jaxtrain.checkpoints.snapshot import is_random_key
-from jaxtrain.step.program import State, StepProgram
+from jaxtrain.step.program import StepProgram, TrainState
 
 
 class ParkedState:
     """Takes over `state`'s memory. Each host keeps only its own devices' shards."""
 
-    def __init__(self, program: StepProgram, state: State) -> None:
+    def __init__(self, program: StepProgram, state: TrainState) -> None:
         self._program = program
         self._leaves = [(path, self._park(leaf)) for path, leaf in jax.tree.leaves_with_path(state)]
 
-    def placed_for(self, program: StepProgram) -> State:
+    def placed_for(self, program: StepProgram) -> TrainState:
         """`program` has the same model and devices, in any layout. The state moves a leaf at a time, bit for bit."""
         wanted, structure = jax.tree.flatten(program.abstract_state())
         pairs = zip(self._leaves, wanted, strict=True)

@@ -22,6 +22,7 @@ from jaxtrain.objectives.objective import BATCH_KEYS, Arrays, PerRow, ReadRows
 from jaxtrain.objectives.registry import objective_of
 from jaxtrain.step.evaluation import placed_ahead, rows_per_batch
 from jaxtrain.step.program import StepProgram
+from jaxtrain.text import Notify
 from jaxtrain.tracing.sources import blaming_own_code
 
 Live = Callable[[], tuple[StepProgram, Weights]]
@@ -31,7 +32,7 @@ Keep = Callable[[Sequence[str], Callable[[], Sequence[np.ndarray]]], Sequence[np
 class Preparer:
     """`live` gives the model as it is now, and `announce` is told of progress. Every process makes the same calls."""
 
-    def __init__(self, config: Config, live: Live, announce: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, live: Live, announce: Notify) -> None:
         self.objective, self._live, self._announce = objective_of(config), live, announce
 
     def begin(self, read: ReadRows, rows: int, done: int, keep: Keep) -> None:
@@ -82,7 +83,7 @@ class _Model:
     step: int
     _live: Live
     _keep: Keep
-    _announce: Callable[[str], None]
+    _announce: Notify
 
     def score(self, read: ReadRows, per_row: PerRow | None = None) -> Iterator[Any]:
         program, weights = self._live()
@@ -115,7 +116,7 @@ def _too_late(*_: Any) -> Any:
     raise InputError("model.keep stores what is made before step 1. Call it in begin.")
 
 
-def storing_in(folder: Path, notify: Callable[[str], None]) -> Keep:
+def storing_in(folder: Path, notify: Notify) -> Keep:
     """For a run that has done no step."""
     # The first entry tells this file from another program's.
     kept = {"jaxtrain": np.zeros(0)}

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from jaxtrain.methods import racing, record
 from jaxtrain.methods.race import Race, device_bytes
 from jaxtrain.planner.hardware.profiles import HEADROOM
 from jaxtrain.step.program import StepProgram
-from jaxtrain.text import size
+from jaxtrain.text import Notify, size
 
 MIB = 2**20
 
@@ -36,7 +36,7 @@ class Programs:
         data: TrainingData,
         home: Place,
         team: Team,
-        notify: Callable[[str], None],
+        notify: Notify,
         **own_code: Any,
     ) -> None:
         self._devices, self._data, self._team, self._notify, self._own_code = mesh_devices, data, team, notify, own_code

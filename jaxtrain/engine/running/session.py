@@ -24,7 +24,7 @@ from jaxtrain.monitoring import console, dashboards, metrics, summary, timeline
 from jaxtrain.monitoring.logbook import Logbook
 from jaxtrain.monitoring.summary import Summary
 from jaxtrain.settings.rate_warnings import rate_warnings
-from jaxtrain.step.program import State, StepProgram
+from jaxtrain.step.program import StepProgram, TrainState
 
 
 class Session:
@@ -107,7 +107,7 @@ class Session:
         with coordination.failing_together():
             earlier = [] if rank else timeline.read_starts(folder, display.say)
 
-        def restored(program: StepProgram) -> State:
+        def restored(program: StepProgram) -> TrainState:
             if program is not opened_with:
                 run.use(program)
             return self._restore_while_compiling(run, program)
@@ -117,7 +117,7 @@ class Session:
         if config.train.profile_steps and config.train.profile_steps[1] <= done.step < total_steps:
             display.say(f"No trace is taken: train.profile_steps ends before step {done.step + 1}.")
         if trains_here := rank == 0 and done.step < total_steps:
-            run_files.remove(folder, summary.FILE_NAME)
+            run_files.remove(folder, run_files.SUMMARY)
         start = timeline.Start.since(self._began, str(config.mesh), self._process.count, done.step)
         account = timeline.Timeline(folder if trains_here else None, earlier, start)
         log = Logbook(config, self._devices, display, None if rank else folder, account, done.tokens)
@@ -126,7 +126,7 @@ class Session:
             steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, listeners
         )
 
-    def _restore_while_compiling(self, run: RunCheckpoints, program: StepProgram) -> State:
+    def _restore_while_compiling(self, run: RunCheckpoints, program: StepProgram) -> TrainState:
         """With several processes the two stay apart: each may call on the others, and the order must be the same."""
         step = run.bookmark.step
         if step >= self._data.total_steps():
@@ -151,7 +151,7 @@ class Session:
                 run.wait()
         account.end(finished=status == "finished")
         result = _summarise(loop, status, self._folder, self._began)
-        is_news = result.steps_run or result.eval or not (self._folder / summary.FILE_NAME).exists()
+        is_news = result.steps_run or result.eval or not (self._folder / run_files.SUMMARY).exists()
         if self._process.rank == 0 and is_news and not run.failure:
             result.save()
         return result

@@ -16,10 +16,10 @@ from jaxtrain.files.writing import run_files
 from jaxtrain.job import backend, coordination, exits
 from jaxtrain.job.team import Team
 from jaxtrain.planner import Prediction
-from jaxtrain.step.program import State, StepProgram
+from jaxtrain.step.program import StepProgram, TrainState
 from jaxtrain.text import Notify
 
-StateFor = Callable[[StepProgram], State]
+StateFor = Callable[[StepProgram], TrainState]
 
 
 class FixedLayout:
@@ -28,7 +28,7 @@ class FixedLayout:
     def __init__(self, config: Config, programs: Programs, folder: Path) -> None:
         self.program, self._programs, self._folder = programs.build(config), programs, folder
 
-    def enter(self, state_for: StateFor, steps_left: int) -> State:
+    def enter(self, state_for: StateFor, steps_left: int) -> TrainState:
         """The state on `program`, which may have become another. Call it while the folder is this run's."""
         state = state_for(self.program)
         self._programs.check_room(self.program)
@@ -53,7 +53,7 @@ class TriedLayouts:
     def is_on_trial(self) -> bool:
         return self._trials.is_on_trial(self._row)
 
-    def enter(self, state_for: StateFor, steps_left: int) -> State:
+    def enter(self, state_for: StateFor, steps_left: int) -> TrainState:
         self._steps_left = steps_left
         while True:
             if self._trials.next(self._steps_left) is not self._row:

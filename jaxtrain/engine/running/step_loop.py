@@ -31,7 +31,7 @@ from jaxtrain.monitoring.timeline import Activity
 from jaxtrain.step.evaluation import evaluate_sources
 from jaxtrain.step.model_stage import Batch
 from jaxtrain.step.optimizer import learning_rate
-from jaxtrain.step.program import State, StepProgram
+from jaxtrain.step.program import StepProgram, TrainState
 
 
 class _Result(NamedTuple):
@@ -65,7 +65,7 @@ class StepLoop:
     data: TrainingData
     held_out: dict[str, EvalData]
     run: RunCheckpoints
-    state: State
+    state: TrainState
     state_for: StateFor | None
     """Makes `state` again for any layout, until a step has changed it."""
     bookmark: Bookmark
@@ -149,7 +149,7 @@ class StepLoop:
                 began = time.perf_counter()
                 plan, batch = next(batches)
                 fetched = _Fetched(plan, batch, time.perf_counter() - began)
-                self._prepare(step, plan.rows)
+                self._compile_and_profile(step, plan.rows)
                 if self._is_ending:
                     break
                 # Queued ahead of this step, so that its outcome is known as soon as the step before has ended.
@@ -217,7 +217,7 @@ class StepLoop:
     def _is_ending(self) -> bool:
         return bool(self.signal or self._diverged or self.callbacks.stop)
 
-    def _prepare(self, step: int, rows: int) -> None:
+    def _compile_and_profile(self, step: int, rows: int) -> None:
         if rows not in self._compiled_rows and not self._is_ending:
             with self._pause(f"compiling step {step}", "compiling"):
                 if self._compiled_rows:

@@ -6,13 +6,13 @@ alone: the host's work for a step, and now and then a matmul on each of its acce
 
 import collections
 import statistics
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxtrain.diagnostics.measurements import matmul_tflops
 from jaxtrain.job.team import Team
+from jaxtrain.text import Notify
 
 # The checks get rarer while nobody is suspected.
 FEWEST_STEPS_APART, MOST_STEPS_APART = 10, 200
@@ -23,7 +23,7 @@ BUSY_HOST_SHARE, BUSY_HOST_LEAD = 0.8, 0.3
 _MATMUL_SIZE = 4096
 
 
-class Pace(NamedTuple):
+class RankPace(NamedTuple):
     """One rank's, since the last check."""
 
     step_s: float
@@ -33,7 +33,7 @@ class Pace(NamedTuple):
     """Of its slowest accelerator."""
 
 
-def slow_ranks(paces: list[Pace]) -> dict[int, str]:
+def slow_ranks(paces: list[RankPace]) -> dict[int, str]:
     """What is slow about each of the ranks that are."""
     step_s, host_s = statistics.median(it.step_s for it in paces), statistics.median_low(it.host_s for it in paces)
     tflops = statistics.median_high(it.tflops or 0 for it in paces)
@@ -51,7 +51,7 @@ def slow_ranks(paces: list[Pace]) -> dict[int, str]:
 class Stragglers:
     """Every process must make the same calls."""
 
-    def __init__(self, team: Team, own_devices: list[Any], notify: Callable[[str], None]) -> None:
+    def __init__(self, team: Team, own_devices: list[Any], notify: Notify) -> None:
         self._team, self._notify = team, notify
         # Simulated devices share their cores with all else that runs, so a matmul says nothing of them.
         self._accelerators = [device for device in own_devices if device.platform != "cpu"]
@@ -71,7 +71,7 @@ class Stragglers:
         """The devices must be idle."""
         step_s, host_s = map(statistics.fmean, zip(*self._steps, strict=True))
         tflops = min((matmul_tflops(device, _MATMUL_SIZE, jnp.bfloat16) for device in self._accelerators), default=None)
-        causes = slow_ranks([Pace(*theirs) for theirs in self._team.gather(Pace(step_s, host_s, tflops))])
+        causes = slow_ranks([RankPace(*theirs) for theirs in self._team.gather(RankPace(step_s, host_s, tflops))])
         self._steps.clear()
         self._streaks = collections.Counter({rank: self._streaks[rank] + 1 for rank in causes})
         for rank, cause in causes.items():

@@ -2,13 +2,13 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxtrain.config import Config, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import find_family
 from jaxtrain.job.launchers import Process
+from jaxtrain.text import Notify
 
 if TYPE_CHECKING:
     from jaxtrain.planner import Cluster, Plan
@@ -18,7 +18,7 @@ CANDIDATES = 8
 FEWEST_PROCESSES = "JAXTRAIN_FEWEST_PROCESSES"
 
 
-def fitted(config: Config, devices: int, device: Any, notify: Callable[[str], None] = lambda message: None) -> Config:
+def fitted(config: Config, devices: int, device: Any, notify: Notify = lambda message: None) -> Config:
     """The resolved config for that many devices like `device`."""
     if not config.mesh.auto:
         return resolve(config, devices)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import altair as alt
 import numpy as np
 
+from jaxtrain.monitoring.history import LoggedColumns, held_out_source, thinned
+from jaxtrain.monitoring.logged_rows import LoggedRow
 from jaxtrain.viz.picture import BLUE, MUTED, PALETTE, PAPER, PURPLE, RED, Picture, Rows, heading, table
-from jaxtrain.viz.reports.history import Columns, Row, held_out_source, thinned
 
 MOST_RUNS = 64
 # The rows that a page holds of all its runs, and the points that a chart draws of them.
@@ -56,7 +57,7 @@ class Series:
     row: int
     """Its row in the page's table."""
     name: str
-    columns: Columns
+    columns: LoggedColumns
     offset: int = 0
     """Where its step 0 lies on the shared axis: a branch goes on from its parent."""
     events: Sequence[Event] = ()
@@ -122,7 +123,7 @@ def curve(runs: Sequence[Series], key: str, *lines: str) -> Picture | None:
     return Picture(drawing, tables)
 
 
-def expert_load(row: Row) -> Picture:
+def expert_load(row: LoggedRow) -> Picture:
     """How a step's tokens were routed."""
     cells = [
         {"layer": layer, "expert": expert, "load": share and round(share * len(shares), 3)}
@@ -218,7 +219,7 @@ def _is_drawn(key: str, values: np.ndarray) -> bool:
     return key != "step" and not np.isnan(values).all()
 
 
-def _steps(run: Series, columns: Columns) -> list[int]:
+def _steps(run: Series, columns: LoggedColumns) -> list[int]:
     return (columns["step"].astype(int) + run.offset).tolist()
 
 

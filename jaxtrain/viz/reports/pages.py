@@ -6,10 +6,10 @@ from pathlib import Path
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home, real_path
+from jaxtrain.files.writing.run_files import METRICS
 from jaxtrain.viz.page import Page
 from jaxtrain.viz.reports.curves import MOST_RUNS
 from jaxtrain.viz.reports.run_page import run_page
-from jaxtrain.viz.reports.runs import METRICS_FILE
 
 WHAT_WORKS = "Give runs' folders, a folder of runs, a sweep's folder or a CSV of runs."
 
@@ -41,8 +41,8 @@ def report(path: str | Path | Iterable[str | Path], cluster: str | None = None, 
 
 def _is_table(path: Path) -> bool:
     if path.is_dir():
-        return (path / "results.csv").is_file() and not (path / METRICS_FILE).is_file()
-    return path.name != METRICS_FILE
+        return (path / "results.csv").is_file() and not (path / METRICS).is_file()
+    return path.name != METRICS
 
 
 def _runs_in(path: Path, notes: list[str]) -> list[Path]:
@@ -52,11 +52,9 @@ def _runs_in(path: Path, notes: list[str]) -> list[Path]:
         return []
     if not path.is_dir():
         return [path.parent]
-    if (path / METRICS_FILE).is_file():
+    if (path / METRICS).is_file():
         return [path]
-    inside = sorted({file.parent for name in (METRICS_FILE, "results.csv") for file in path.glob(f"*/{name}")})
+    inside = sorted({file.parent for name in (METRICS, "results.csv") for file in path.glob(f"*/{name}")})
     if not inside:
-        raise InputError(
-            f"{path} holds neither a run's {METRICS_FILE}, nor runs, nor a sweep's results.csv. {WHAT_WORKS}"
-        )
+        raise InputError(f"{path} holds neither a run's {METRICS}, nor runs, nor a sweep's results.csv. {WHAT_WORKS}")
     return [run for folder in inside for run in _runs_in(folder, notes)]

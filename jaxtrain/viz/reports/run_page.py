@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.files.reading.yaml_file import dump_yaml
-from jaxtrain.viz.page import Column, Page
+from jaxtrain.viz.page import Page, TableColumn
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.runs import Run, on_one_axis, read_runs
 
 FIGURES = [
-    Column("steps", "Steps", "d"),
-    Column("tokens", "Tokens", "d"),
-    Column("loss", "Last loss", ".4f"),
-    Column("tokens_per_s", "Median tokens/s", ".0f"),
-    Column("mfu", "Median MFU", ".1%"),
-    Column("goodput", "Goodput", ".1%"),
+    TableColumn("steps", "Steps", "d"),
+    TableColumn("tokens", "Tokens", "d"),
+    TableColumn("loss", "Last loss", ".4f"),
+    TableColumn("tokens_per_s", "Median tokens/s", ".0f"),
+    TableColumn("mfu", "Median MFU", ".1%"),
+    TableColumn("goodput", "Goodput", ".1%"),
 ]
 
 
@@ -69,8 +69,8 @@ def _of_several(runs: list[Run]) -> dict[str, Any]:
         | {key: settings[index].get(key) for key in varied}
         for index, run in enumerate(runs)
     ]
-    figures = [*FIGURES, *(Column(f"eval/{source}", f"Held-out loss ({source})", ".4f") for source in sources)]
-    name, differences = Column("name", "Run"), [Column(key, key) for key in varied]
+    figures = [*FIGURES, *(TableColumn(f"eval/{source}", f"Held-out loss ({source})", ".4f") for source in sources)]
+    name, differences = TableColumn("name", "Run"), [TableColumn(key, key) for key in varied]
     shared = _describe(runs)
     return {
         "title": f"{len(runs)} runs",

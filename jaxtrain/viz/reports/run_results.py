@@ -9,31 +9,31 @@ from typing import Any
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.paths import expand_home
 from jaxtrain.files.reading.opening import UTF8
-from jaxtrain.viz.page import Column, Page, Tally
+from jaxtrain.monitoring.history import read_history
+from jaxtrain.viz.page import Page, TableColumn, Tally
 from jaxtrain.viz.picture import Picture, Rows
 from jaxtrain.viz.reports import curves, run_charts
-from jaxtrain.viz.reports.history import read_history
 from jaxtrain.viz.reports.run_rows import read_rows
 
 LAYOUT = [
-    Column("model", "model"),
-    Column("nodes", "nodes", "d"),
-    Column("gpus", "GPUs", "d"),
-    *(Column(axis, axis, "d") for axis in ("dp", "tp", "cp", "pp", "ep")),
-    Column("zero", "ZeRO", "d"),
-    Column("micro_batch", "micro-batch", "d"),
-    Column("seq_len", "seq_len", "d"),
-    *(Column(key, key) for key in ("recompute", "schedule", "precision", "network")),
+    TableColumn("model", "model"),
+    TableColumn("nodes", "nodes", "d"),
+    TableColumn("gpus", "GPUs", "d"),
+    *(TableColumn(axis, axis, "d") for axis in ("dp", "tp", "cp", "pp", "ep")),
+    TableColumn("zero", "ZeRO", "d"),
+    TableColumn("micro_batch", "micro-batch", "d"),
+    TableColumn("seq_len", "seq_len", "d"),
+    *(TableColumn(key, key) for key in ("recompute", "schedule", "precision", "network")),
 ]
-STATUS = Column("outcome", "status")
+STATUS = TableColumn("outcome", "status")
 FIGURES = [
-    Column("speed", "tokens/s/GPU", ".0f"),
-    Column("predicted", "predicted", ".0f"),
-    Column("mfu", "MFU", ".1%"),
-    Column("memory", "peak GiB", ".1f"),
-    Column("loss", "loss", ".4f"),
-    Column("eval_loss", "held-out loss", ".4f"),
-    Column("reason", "reason"),
+    TableColumn("speed", "tokens/s/GPU", ".0f"),
+    TableColumn("predicted", "predicted", ".0f"),
+    TableColumn("mfu", "MFU", ".1%"),
+    TableColumn("memory", "peak GiB", ".1f"),
+    TableColumn("loss", "loss", ".4f"),
+    TableColumn("eval_loss", "held-out loss", ".4f"),
+    TableColumn("reason", "reason"),
 ]
 
 
@@ -85,10 +85,10 @@ class Results:
         trials, tallies = self._loss_curves(finished, notes), self._tallies()
         if losses := curves.curve(trials, "loss", "Trials that differ only in their layout lie on one curve."):
             pictures.append(losses)
-        settings = [Column(key, key) for key in self.rows[0] if "." in key]
+        settings = [TableColumn(key, key) for key in self.rows[0] if "." in key]
         varied = [column for column in LAYOUT + settings if len(self._values(column)) > 1]
         constant = [f"{column.title} {values.pop()}" for column in LAYOUT if len(values := self._values(column)) == 1]
-        shown = [Column("name", "run"), *(column for column in varied if column in LAYOUT), STATUS, *FIGURES]
+        shown = [TableColumn("name", "run"), *(column for column in varied if column in LAYOUT), STATUS, *FIGURES]
         shown += [column for column in varied if column not in LAYOUT]
         return Page(
             title=self.path.resolve().parent.name if self.path.name == "results.csv" else self.path.name,
@@ -113,7 +113,7 @@ class Results:
             raise InputError(f"{self.path}: none of these runs has been tried yet, so there is nothing to draw.")
         return self._tried
 
-    def _values(self, column: Column) -> set[Any]:
+    def _values(self, column: TableColumn) -> set[Any]:
         values = {row[column.key] for row in self.rows}
         # A setting that most rows leave empty has the preset's value there, so it does vary.
         return values if "." in column.key else values - {None}

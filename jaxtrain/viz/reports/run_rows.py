@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.parallel.traced import flops
-from jaxtrain.planner.calibration.spreadsheet import SheetRow as SheetRow
+from jaxtrain.planner.calibration.spreadsheet import SheetRow
 from jaxtrain.settings.mesh import AXES
+from jaxtrain.text import Notify, counted
 from jaxtrain.viz.picture import Rows
 
 SPEED, PREDICTED_SPEED = "tokens_per_s_per_gpu", "predicted_tokens_per_s_per_gpu"
@@ -24,7 +24,7 @@ OUTCOMES = {"oom": "out of memory", "timeout": "timed out", "crash": "crashed"}
 DEFAULT_CLUSTER, DEFAULT_GPUS_PER_NODE = "h100", 8
 
 
-def read_rows(path: Path, cluster: str | None, notify: Callable[[str], None], encoding: str = UTF8) -> Rows:
+def read_rows(path: Path, cluster: str | None, notify: Notify, encoding: str = UTF8) -> Rows:
     sheet = planner.read_table(path, encoding)
     if not sheet.rows:
         raise InputError(f"{path}: a header but no runs. Add a line for each run.")
@@ -120,9 +120,7 @@ def _predicted(sheet: planner.Sheet, row: SheetRow) -> dict[str, Any]:
     }
 
 
-def _add_model_figures(
-    rows: Rows, path: Path, encoding: str, cluster: str | None, notify: Callable[[str], None]
-) -> None:
+def _add_model_figures(rows: Rows, path: Path, encoding: str, cluster: str | None, notify: Notify) -> None:
     """Sizes, to order the models, and the MFU of the runs that lack one."""
     hardware = planner.load_cluster(cluster) if cluster else None
     try:
@@ -158,7 +156,7 @@ def _labels(row: dict[str, Any], varied: list[str]) -> dict[str, Any]:
     words = [f"recompute {row[key]}" if key == "recompute" else row[key] for key in varied if row[key]]
     layout = " · ".join(filter(None, [mesh, *options, *words]))
     gpus, nodes = row["gpus"] or 0, row["nodes"]
-    scale = f"{gpus:,} GPU{'s' * (gpus != 1)}" + (f", {nodes:,} node{'s' * (nodes > 1)}" if nodes else "")
+    scale = counted(gpus, "GPU") + (f", {counted(nodes, 'node')}" if nodes else "")
     return {
         "mesh": mesh,
         "options": " · ".join(options),

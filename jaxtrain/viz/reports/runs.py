@@ -12,13 +12,12 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.yaml_file import read_yaml
 from jaxtrain.files.storage import place_of
+from jaxtrain.files.writing.run_files import CONFIG, METRICS
 from jaxtrain.monitoring import timeline
+from jaxtrain.monitoring.history import History, read_history
 from jaxtrain.text import Notify
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.curves import Event, Series
-from jaxtrain.viz.reports.history import History, read_history
-
-METRICS_FILE, CONFIG_FILE = "metrics.jsonl", "config.yaml"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,13 +54,13 @@ def read_runs(folders: Sequence[Path], notify: Notify) -> list[Run]:
     for folder in folders:
         name = str(folder.relative_to(shared))
         prefix = f"{name}: " if len(folders) > 1 else ""
-        history = read_history(folder / METRICS_FILE, curves.METRICS, curves.rows_for_each(len(folders)))
+        history = read_history(folder / METRICS, curves.METRICS, curves.rows_for_each(len(folders)))
         if not history.last:
             notify(f"{name} is left out: it has logged no step yet.")
             continue
         if history.damaged:
             notify(
-                f"{prefix}Left out of {METRICS_FILE}: {history.damaged} line(s) that are not a step's row, "
+                f"{prefix}Left out of {METRICS}: {history.damaged} line(s) that are not a step's row, "
                 f"from line {history.first_damaged_line}."
             )
         if first := history.first_skipped:
@@ -69,10 +68,10 @@ def read_runs(folders: Sequence[Path], notify: Notify) -> list[Run]:
                 f"{prefix}Logged steps with no update: {history.skipped}. "
                 f"The first is step {first['step']} ({first['skipped']})."
             )
-        config = read_yaml(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+        config = read_yaml(folder / CONFIG) if (folder / CONFIG).exists() else {}
         runs.append(Run(folder, name, history, config, timeline.read_starts(folder, notify)))
     if not runs:
-        raise InputError(f"{folders[0] / METRICS_FILE} holds no step yet. Try again once the run has logged one.")
+        raise InputError(f"{folders[0] / METRICS} holds no step yet. Try again once the run has logged one.")
     return runs
 
 

@@ -1,20 +1,18 @@
-"""A run's `metrics.jsonl`, read once and thinned on the way, so that memory follows the page and not the run."""
+"""A run's `metrics.jsonl`, read once and thinned on the way, so that memory does not grow with the run."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxtrain import garbage
 from jaxtrain.errors import InputError
-from jaxtrain.monitoring.logged_rows import lines_and_rows
+from jaxtrain.monitoring.logged_rows import LoggedRow, lines_and_rows
 
-Row = dict[str, Any]
-Columns = dict[str, np.ndarray]
+LoggedColumns = dict[str, np.ndarray]
 """Arrays of one length, by their key in the file, in the order of `step`. NaN where a row has no finite number."""
 
 BATCH_BYTES = 2 << 20
@@ -27,19 +25,19 @@ WARM_UP_STEPS = 2
 
 @dataclasses.dataclass
 class History:
-    columns: Columns = dataclasses.field(default_factory=dict)
+    columns: LoggedColumns = dataclasses.field(default_factory=dict)
     """Whole rows, so that every chart has the same steps."""
     stride: int = 1
     """Of each stretch of this many steps, `columns` keeps the rows that hold some column's lowest or highest value."""
-    last: Row = dataclasses.field(default_factory=dict)
-    last_routed: Row | None = None
+    last: LoggedRow = dataclasses.field(default_factory=dict)
+    last_routed: LoggedRow | None = None
     """The last row with the experts' load."""
     held_out: dict[str, float] = dataclasses.field(default_factory=dict)
     """Each source's last loss."""
     medians: dict[str, float] = dataclasses.field(default_factory=dict)
     peak_memory_gib: float = 0
     skipped: int = 0
-    first_skipped: Row | None = None
+    first_skipped: LoggedRow | None = None
     damaged: int = 0
     first_damaged_line: int | None = None
 
@@ -53,7 +51,7 @@ def held_out_source(key: str) -> str | None:
 def read_history(path: Path, keys: Iterable[str], most: int) -> History:
     """At most about `most` rows of these keys and of the held-out losses. The run may still be writing."""
     history, wanted, random = History(), {"step", "peak_memory_gib", *MEDIANS, *keys}, np.random.default_rng(0)
-    sample: Columns = {}
+    sample: LoggedColumns = {}
     for rows in _batches(path, history):
         present = set().union(*rows)
         batch = {key: _numbers(rows, key) for key in sorted(present) if key in wanted or held_out_source(key)}
@@ -72,7 +70,7 @@ def read_history(path: Path, keys: Iterable[str], most: int) -> History:
     return history
 
 
-def thinned(columns: Columns, most: int, stride: int = 1) -> tuple[Columns, int]:
+def thinned(columns: LoggedColumns, most: int, stride: int = 1) -> tuple[LoggedColumns, int]:
     """The rows that are kept, and the stride that it took. Thinning twice gives what thinning once would."""
     span = np.ptp(columns["step"])
     while True:
@@ -83,7 +81,7 @@ def thinned(columns: Columns, most: int, stride: int = 1) -> tuple[Columns, int]
         stride *= 2
 
 
-def _extremes(columns: Columns, stride: int) -> np.ndarray:
+def _extremes(columns: LoggedColumns, stride: int) -> np.ndarray:
     """The first and last row, and in each stretch each column's lowest value, its highest and its first gap."""
     _, starts, stretch = np.unique(columns["step"] // stride, return_index=True, return_inverse=True)
     kept = np.zeros(len(stretch), bool)
@@ -95,7 +93,7 @@ def _extremes(columns: Columns, stride: int) -> np.ndarray:
     return kept
 
 
-def _batches(path: Path, history: History) -> Iterator[list[Row]]:
+def _batches(path: Path, history: History) -> Iterator[list[LoggedRow]]:
     """The file's rows. It counts the damaged lines in `history`."""
     rows, size = [], 0
     try:
@@ -115,7 +113,7 @@ def _batches(path: Path, history: History) -> Iterator[list[Row]]:
         yield rows
 
 
-def _note(history: History, rows: list[Row], present: set[str], batch: Columns) -> None:
+def _note(history: History, rows: list[LoggedRow], present: set[str], batch: LoggedColumns) -> None:
     """What the headline says of all rows, whether or not the thinning keeps them."""
     history.last = max([*reversed(rows), history.last or rows[0]], key=lambda row: row["step"])
     if "expert_load" in present:
@@ -129,13 +127,13 @@ def _note(history: History, rows: list[Row], present: set[str], batch: Columns) 
             history.held_out[source] = float(finite[-1])
 
 
-def _before_training(row: Row) -> Columns:
+def _before_training(row: LoggedRow) -> LoggedColumns:
     """A fine-tune's first row also holds its held-out losses at step 0."""
     losses = {f"eval{key[7:]}": _numbers([row], key) for key in row if re.fullmatch("initial/.*/loss", key)}
     return losses and losses | {"step": np.zeros(1)}
 
 
-def _numbers(rows: list[Row], key: str) -> np.ndarray:
+def _numbers(rows: list[LoggedRow], key: str) -> np.ndarray:
     values = [row.get(key) for row in rows]
     try:
         array = np.fromiter(values, float, len(values))
@@ -144,14 +142,14 @@ def _numbers(rows: list[Row], key: str) -> np.ndarray:
     return np.where(np.isfinite(array), array, np.nan)
 
 
-def _medians(sample: Columns) -> dict[str, float]:
+def _medians(sample: LoggedColumns) -> dict[str, float]:
     steps = sample["step"]
     later = _taken(sample, (steps > WARM_UP_STEPS) | (steps == steps[-1]))
     finite = {key: later[key][~np.isnan(later[key])] for key in MEDIANS if key in later}
     return {key: float(np.median(values)) for key, values in finite.items() if len(values)}
 
 
-def _joined(first: Columns, second: Columns) -> Columns:
+def _joined(first: LoggedColumns, second: LoggedColumns) -> LoggedColumns:
     if not (first and second):
         return first or second
     return {
@@ -162,11 +160,11 @@ def _joined(first: Columns, second: Columns) -> Columns:
     }
 
 
-def _in_order(columns: Columns) -> Columns:
+def _in_order(columns: LoggedColumns) -> LoggedColumns:
     """Of two rows for one step, the later is kept."""
     backwards = columns["step"][::-1]
     return _taken(columns, len(backwards) - 1 - np.unique(backwards, return_index=True)[1])
 
 
-def _taken(columns: Columns, rows: np.ndarray) -> Columns:
+def _taken(columns: LoggedColumns, rows: np.ndarray) -> LoggedColumns:
     return {key: values[rows] for key, values in columns.items()}
