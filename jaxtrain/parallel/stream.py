@@ -128,3 +128,12 @@ def stream_width(blueprint: Blueprint, length: int) -> int:
     """Its entries for each token."""
     shapes = stream_shapes(blueprint, DeviceSizes(length, length), jnp.float32)
     return sum(leaf.size for leaf in jax.tree.leaves(shapes)) // length
+
+
+def width_axes(blueprint: Blueprint, length: int) -> Any:
+    """For each value of the stream, `heads` or `kv_heads` if `tp` splits its width so, and otherwise `hidden`."""
+    whole = DeviceSizes(length, length)
+    # Only `enter` can add such a value.
+    wider = whole._replace(heads=Fraction(2), kv_heads=Fraction(3)) if blueprint.enter else whole
+    usual, grown = (stream_shapes(blueprint, sizes, jnp.float32) for sizes in (whole, wider))
+    return jax.tree.map(lambda a, b: {2: "heads", 3: "kv_heads"}.get(b.size // a.size, "hidden"), usual, grown)

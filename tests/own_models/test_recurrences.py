@@ -13,10 +13,12 @@ from jaxtrain.config import resolve
 from jaxtrain.families import Family, register
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model import Decoder, Embedding, Head, Layers
+from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.one_rule.packing_check import check_documents_stay_apart
 from jaxtrain.parallel.traced import flops
 from jaxtrain.step.incremental import empty_cache
 from jaxtrain.step.program import StepProgram
+from jaxtrain.viz.layouts.holdings import Device
 from tests.families import hybrids
 from tests.layouts import small_config
 from tests.own_models.layers import Kit, config_of, family
@@ -146,3 +148,13 @@ def test_a_hybrid_trains_resumes_on_another_mesh_and_generates(tmp_path, capsys)
 @pytest.mark.sampled(every=3)
 def test_the_other_commands_take_it(command, arguments):
     assert command.main([*PLOVER.split(), *arguments.split()]) == 0
+
+
+def test_the_pictures_show_each_value_of_the_stream_and_keys_only_where_there_are_any():
+    held = Device(Layout(small_config("tp=2,pp=2", "model.family=plover model.layers=7")), 3).activations()
+    assert (
+        held["between blocks (x)"].stored["seq"]
+        == held["between blocks (values)"].stored["kv_heads"]
+        == (range(8, 16),)
+    )
+    assert held["keys, values"].stored["layer"] == (range(5, 7),) and held["keys, values"].shape[0] == 3

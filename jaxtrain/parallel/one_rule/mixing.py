@@ -34,8 +34,8 @@ from jaxtrain.tracing.splits import TERM, WHOLE, Proof
 ROW, SEQUENCE, HEADS = 0, 1, 2
 
 # For each way to split: the exchanges that act along it, and what each takes.
-_ROWS = dict.fromkeys(OUTPUTS, ROW) | {"report": TERM}
-_DECODING = dict.fromkeys([*OUTPUTS, "recur starts", "recur input"], SEQUENCE) | {"recur output": WHOLE}
+_ROWS = dict.fromkeys(OUTPUTS.values(), ROW) | {"report": TERM}
+_DECODING = dict.fromkeys([*OUTPUTS.values(), "recur starts", "recur input"], SEQUENCE) | {"recur output": WHOLE}
 _TOKEN_SUMS = {"report": TERM, "sum_over sequence": TERM}
 _CP = _DECODING | _TOKEN_SUMS
 _RECURRENCE = {"recur input": WHOLE, "recur weight": WHOLE, "recur output": HEADS}

@@ -1,7 +1,6 @@
 """A part of a model, run with `PlainOperations` at the sizes that one device would have."""
 
 import functools
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -20,8 +19,8 @@ from jaxtrain.tracing.editions import running_own_code
 from jaxtrain.tracing.equations import all_equations
 from jaxtrain.tracing.splits import exchange
 
-# The exchange that a value of the stream leaves a part by: `tp` splits its tokens, its heads or its key/value heads.
-OUTPUTS = "output", "output heads", "output kv_heads"
+# By the axis of its width, the exchange through which a value of the stream leaves a part.
+OUTPUTS = {"hidden": "output", "heads": "output heads", "kv_heads": "output kv_heads"}
 
 
 class ModelPart(NamedTuple):
@@ -73,16 +72,8 @@ class ModelPart(NamedTuple):
             reports = [*ops.totals, exchange("report", ops.extra_loss)]
         else:
             result = stream.enter(blueprint, sizes, weights, given, positions)
-        return jax.tree.map(exchange, self._outputs(result), result), reports
-
-    def _outputs(self, result: Stream) -> Any:
-        """Each value's entry of `OUTPUTS`. Only `enter` can add a value whose heads are split."""
-        if not self.blueprint.enter:
-            return jax.tree.map(lambda _: OUTPUTS[0], result)
-        wider = self.whole._replace(heads=Fraction(2), kv_heads=Fraction(3))
-        usual, grown = (stream.stream_shapes(self.blueprint, sizes, jnp.float32) for sizes in (self.whole, wider))
-        names = dict(enumerate(OUTPUTS, 1))
-        return jax.tree.map(lambda one, other: names.get(other.size // one.size, OUTPUTS[0]), usual, grown)
+        axes = stream.width_axes(blueprint, self.length)
+        return jax.tree.map(lambda axis, value: exchange(OUTPUTS[axis], value), axes, result), reports
 
 
 def parts_of(blueprint: Blueprint, length: int) -> list[ModelPart]:

@@ -5,12 +5,17 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxtrain.config import Config, resolve
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_presets
+from jaxtrain.parallel import stream
 from jaxtrain.parallel.layout import (
     BATCH,
     MESH_AXES,
+    RULES,
     TENSOR,
     VOCABULARY,
     Axes,
@@ -18,6 +23,7 @@ from jaxtrain.parallel.layout import (
     zero_dimension,
     zigzag_pieces,
 )
+from jaxtrain.parallel.traced.layer_costs import trace_costs
 
 Spans = tuple[range, ...]
 Part = dict[str, Spans]
@@ -101,15 +107,21 @@ class Device:
                 shape, part[axis] = shape[1:], self.weight(self.layout.blueprint.head).stored[axis]
             return Holding(shape, sizes, {name: live(by) for name, by in split_by.items()}, part, part)
 
-        held = {
-            "between blocks": holding(scattered, "hidden", model.hidden, ()),
-            "queries": holding(context, "heads", model.heads, TENSOR),
-            "keys, values": holding(context, "kv_heads", model.kv_heads, ("tp",)),
-        }
-        if config.mesh.cp > 1 and config.parallel.context == "ulysses":
-            held["queries in attention"] = holding(whole, "heads", model.heads, (*TENSOR, "cp"))
-        if config.mesh.cp > 1 and config.parallel.context == "all_gather":
-            held["keys in attention"] = holding(whole, "kv_heads", model.kv_heads, ("tp",))
+        blueprint, held = self.layout.blueprint, {}
+        shapes = stream.stream_shapes(blueprint, stream.DeviceSizes(length, length), np.float32)
+        axes = jax.tree.leaves(stream.width_axes(blueprint, length))
+        for (path, value), axis in zip(jax.tree.leaves_with_path(shapes), axes, strict=True):
+            name = "between blocks" + f" ({jax.tree_util.keystr(path, simple=True, separator='.')})" * bool(path)
+            held[name] = holding(
+                context if axis in RULES else scattered, axis, value.size // length, RULES.get(axis, ())
+            )
+        if attend := [it.name for it in blueprint.groups if trace_costs(blueprint, it, length=length).attention]:
+            held["queries"] = holding(context, "heads", model.heads, TENSOR, attend)
+            held["keys, values"] = holding(context, "kv_heads", model.kv_heads, ("tp",), attend)
+            if config.mesh.cp > 1 and config.parallel.context == "ulysses":
+                held["queries in attention"] = holding(whole, "heads", model.heads, (*TENSOR, "cp"), attend)
+            if config.mesh.cp > 1 and config.parallel.context == "all_gather":
+                held["keys in attention"] = holding(whole, "kv_heads", model.kv_heads, ("tp",), attend)
         widths = _mlp_widths(self.layout)
         for (axis, width), of in widths.items():
             name = "inside the MLP" if axis == "mlp" else "inside the shared experts"
