@@ -85,7 +85,7 @@ NEWER = {
 
 def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, max_shard_size="40KB", **changes):
     """Saves a model in several shards and returns it. `changes` are keys of its config.json."""
-    settings = copy.deepcopy(SHAPE | (FAMILIES | NEWER)[family] | changes)
+    settings = copy.deepcopy(SHAPE | (FAMILIES | NEWER).get(family, {}) | changes)
     config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
     generator = torch.Generator().manual_seed(seed)

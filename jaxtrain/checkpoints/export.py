@@ -56,13 +56,15 @@ def export(
     if model_type.imposed_tokenizer and not _is_placeholder(checkpoint, tokenizer):
         imposed, as_another_type = model_type.imposed_tokenizer
         if not tokenizer.suits_class(imposed):
-            config = as_another_type(config)
-            tensors = itertools.chain(tensors, _further_zeros(config, names, dtype))
+            config, biases = as_another_type(config)
+            tensors = itertools.chain(tensors, ((name, np.zeros(n, DTYPES[dtype])) for name, n in biases.items()))
             notify(
                 f"transformers gives every {model_type.name} model the class {imposed}, which would change this "
                 f"tokenizer's ids. So the export is of the type {config['model_type']}, with the same logits."
             )
-    with filling(out, "config.json") as staging:
+    if note := architectures.note_on_type(model, model_type):
+        notify(note)
+    with filling(out, "config.json") as staging, np.errstate(over="ignore"):
         _write_weights(tensors, staging, shard_bytes)
         tokenizer.export(staging, _source_at_hand(checkpoint))
         if generation:
@@ -107,14 +109,6 @@ def _is_placeholder(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
     )
 
 
-def _further_zeros(config: dict[str, Any], names: TensorNames, dtype: str) -> list[tuple[str, np.ndarray]]:
-    """The tensors that this `config.json` calls for beyond `names`."""
-    wider = TensorNames.published(architectures.model_of(config), architectures.find_model_type(config)[1])
-    return [
-        (name, np.zeros(wider.shape(name), DTYPES[dtype])) for name in wider.by_tensor if name not in names.by_tensor
-    ]
-
-
 def _at_every_length(model: ModelConfig) -> ModelConfig:
     """A run with LongRoPE's long factors trains short texts with them too, whereas transformers goes by the length."""
     if not (stretch := model.rope_scaling) or not stretch.long:
@@ -142,13 +136,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 def _tensors(checkpoint: Checkpoint, names: TensorNames, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     # Each open array has a cache, so only the few that one tensor can hold stay open.
     reader = functools.lru_cache(4)(lambda name: open_weight(checkpoint, name))
-    for name, pieces in names.by_tensor.items():
-        # Experts' routing biases differ by less than bf16 can tell, and are published in fp32 too.
-        is_exact = names.blueprint.weights[pieces[0].weight].role == "balance_bias"
-        tensor = np.empty(names.shape(name), np.float32 if is_exact else DTYPES[dtype])
-        with np.errstate(over="ignore"):
-            for piece in pieces:
-                piece.write(tensor, reader(piece.weight)(piece.index))
+    for name, tensor in names.write(lambda name, index: reader(name)(index), DTYPES[dtype]):
         if dtype == "fp16" and not np.isfinite(tensor).all():
             raise InputError(f"{name} has values beyond the range of fp16. --dtype bf16 would work.")
         yield name, tensor

@@ -14,6 +14,7 @@ from jaxtrain.checkpoints.manifest import Checksums, DamagedCheckpoint, read_man
 from jaxtrain.checkpoints.store import STEP, Store, find_store
 from jaxtrain.config import Config, read_saved_config
 from jaxtrain.errors import InputError
+from jaxtrain.families.registry import find_family
 from jaxtrain.files.paths import expand_home, is_url
 from jaxtrain.files.place import MANIFEST, RETIRED, Place, read
 from jaxtrain.files.storage import place_of
@@ -77,7 +78,13 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> Config:
-        return read_saved_config(self.manifest["config"])
+        saved = self.manifest["config"]
+        if self.manifest.get("own_family") and (family := find_family(saved["model"]["family"])).is_built_in:
+            raise InputError(
+                f"{self.folder} was trained with a family of your own called {family.name}, not with the built-in "
+                "one. Add --import with its file."
+            )
+        return read_saved_config(saved)
 
     @property
     def own_code(self) -> dict[str, Any]:

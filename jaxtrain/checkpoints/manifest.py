@@ -11,7 +11,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.place import MANIFEST, Place, read
 
 # Format 2 adds `own_code`, and arrays of any type and shape for the state of a user's optimizer.
-# Format 3 adds `start`, `adapter_sums`, the rows of `lora.tokens`, and all of the tokenizer's files.
+# Format 3 adds `start`, `adapter_sums`, `own_family`, the rows of `lora.tokens`, and all of the tokenizer's files.
 FORMAT = 3
 # Enough for the checksums of half a million files.
 MAX_BYTES = 64 << 20

@@ -12,12 +12,12 @@ from jaxtrain.config import Config
 from jaxtrain.config.load import with_values
 from jaxtrain.errors import InputError
 from jaxtrain.settings.checkpoint import CheckpointConfig
-from jaxtrain.settings.model import ADJUSTABLE_KEYS
+from jaxtrain.settings.model import ADJUSTABLE_KEYS, NAMING_KEYS
 
 # These decide which samples a position in the data stands for.
 _ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
 # The data and the first weights are compared by content, so the paths to them may change.
-_MODEL_KEYS_FREE_ON_RESUME = ("preset", "init_from", "balance_loss", "router_z_loss", "balance_bias_rate")
+_MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "balance_bias_rate")
 
 # Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
 # under way keeps the value that it has.

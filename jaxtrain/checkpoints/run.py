@@ -18,13 +18,15 @@ from jaxtrain.checkpoints.store import Store, read_record, write_record
 from jaxtrain.checkpoints.writer import CheckpointWriter
 from jaxtrain.data import DataPosition, TrainingData, describe_difference
 from jaxtrain.errors import InputError
+from jaxtrain.families.registry import find_family
 from jaxtrain.files.paths import local_folder
 from jaxtrain.files.place import Holder
 from jaxtrain.files.storage import place_of
 from jaxtrain.files.writing.run_files import CONFIG, METRICS, RECORD
-from jaxtrain.huggingface.architectures import model_type_of
+from jaxtrain.huggingface.architectures import model_type_of, note_on_type
 from jaxtrain.huggingface.weights.origin import describe_origin, is_on_origin
 from jaxtrain.huggingface.weights.stored_model import StoredModel
+from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
 from jaxtrain.step.program import StepProgram, TrainState
@@ -171,6 +173,7 @@ class RunCheckpoints:
             "origin": self._origin,
             "start": self._start,
             "own_code": self._program.own_code,
+            "own_family": not find_family(self._config.model.family).is_built_in,
         }
         self._saver.save(state, contents)
 
@@ -220,7 +223,10 @@ class RunCheckpoints:
 
     def _say_if_not_exportable(self) -> None:
         try:
-            model_type_of(self._config.model, (self._origin or {}).get("config"))
+            model_type = model_type_of(model := self._config.model, (self._origin or {}).get("config"))
+            TensorNames.published(model, model_type).shapes  # noqa: B018 (It raises if a weight has no tensor.)
+            if note := note_on_type(model, model_type):
+                self._notify(note)
         except InputError as error:
             self._notify(f"`jaxtrain convert` will not be able to export this model to Hugging Face. {error}")
 

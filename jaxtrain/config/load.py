@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
+from jaxtrain.config import like
 from jaxtrain.config.adapter_defaults import with_adapter_defaults, with_token_defaults
 from jaxtrain.config.stretching import inherited, with_longrope_factors, with_stretch_defaults
 from jaxtrain.config.unread import check_nothing_is_ignored
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.families.registry import IMPORT_ADVICE, all_presets, find_family
+from jaxtrain.families.registry import DEFAULT_PRESET, IMPORT_ADVICE, all_presets, find_family
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.huggingface import architectures
@@ -21,7 +22,7 @@ from jaxtrain.objectives.objective import USUAL, RowKind
 from jaxtrain.objectives.registry import all_objectives, find_objective, is_taken, objective_of
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
-from jaxtrain.settings.model import ADJUSTABLE_KEYS, ModelConfig
+from jaxtrain.settings.model import ADJUSTABLE_KEYS, SOURCE_KEYS, ModelConfig
 from jaxtrain.settings.run import Config
 from jaxtrain.settings.section import Section, Settings, Size, Unread
 from jaxtrain.settings.training import LENGTH_KEYS, TrainConfig
@@ -38,6 +39,7 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
         settings["mesh"] = mesh
     config = _validate(_with_model_defaults(with_adapter_defaults(settings)))
     given = settings.get("model", {})
+    _check_export_as(config.model)
     config = with_token_defaults(config, settings)
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
     check_nothing_is_ignored(config.model, given, config.data.seq_len)
@@ -140,7 +142,7 @@ def _override(base: Settings, layer: Settings) -> Settings:
             raise InputError(f"{name} is a section, not a value. Set its keys, as in {name}.KEY=VALUE.")
     base, model = dict(base), layer.get("model", {})
     earlier = base.get("model", {})
-    if any(model.get(key) and model[key] != earlier.get(key) for key in ("preset", "init_from")):
+    if any(model.get(key) and model[key] != earlier.get(key) for key in SOURCE_KEYS):
         base["model"] = {}
     before = _objective_in(base)
     if layer.get("train", {}).get("objective", before) != before and not is_taken(before):
@@ -152,28 +154,48 @@ def _override(base: Settings, layer: Settings) -> Settings:
 
 def _with_model_defaults(settings: Settings) -> Settings:
     given = settings.get("model", {})
-    if "family" in given:
-        find_family(given["family"])  # First, since an unknown family's presets are unknown too.
-    if given.get("init_from"):
-        if given.get("preset"):
-            raise InputError("model.init_from sets the whole architecture, so model.preset cannot be given with it.")
-        source = str(given["init_from"])
-        if exists(source) and (folder := expand_home(source)).is_dir():
-            source = str(folder.absolute())
-        imported = _validate({"model": _with_head_dim(architectures.architecture_of(source))}).model
-        if given.get("family", imported.family) != imported.family:
-            raise InputError(
-                f"{source} is of model.family={imported.family}, not {given['family']}. Leave that key out."
-            )
-        settings = _merge({"model": imported.model_dump()}, _merge(settings, {"model": {"init_from": source}}))
-        _check_same_architecture(imported, _validate(settings).model)
+    family = find_family(given.get("family", "llama"))  # First, since an unknown family's presets are unknown too.
+    if len(sources := [key for key in SOURCE_KEYS if given.get(key)]) > 1:
+        raise InputError(
+            f"model.{sources[1]} sets the whole architecture, so model.{sources[0]} cannot be given with it."
+        )
+    if sources == ["like"] and like.is_complete(given):
         return settings
-    presets = all_presets()
-    name = str(given.get("preset") or next(iter(find_family(given.get("family", "llama")).presets), "tiny"))
+    if sources and sources != ["preset"]:
+        return _with_published_defaults(settings, *sources)
+    presets = all_presets(family if "family" in given or not sources else None)
+    name = str(given.get("preset") or next(iter(family.presets), DEFAULT_PRESET))
     if name not in presets:
         raise InputError(f"model.preset={name} is not a preset. {suggest(name, presets)} {IMPORT_ADVICE}")
     settings = _merge(presets[name], _merge(settings, {"model": {"preset": name}}))
     return settings | {"model": _with_head_dim(settings["model"])}
+
+
+def _with_published_defaults(settings: Settings, key: str) -> Settings:
+    """`key` is `init_from` or `like`."""
+    given, source = settings["model"], str(settings["model"][key])
+    if exists(source) and (folder := expand_home(source)).is_dir():
+        source = str(folder.absolute())
+    published = like.defaults_like(source, given) if key == "like" else architectures.architecture_of(source)
+    if given.get("family", published["family"]) != published["family"]:
+        raise InputError(
+            f"{source} is of model.family={published['family']}, not {given['family']}. Leave that key out."
+        )
+    settings = _merge({"model": published}, _merge(settings, {"model": {key: source}}))
+    if key == "like":
+        return settings | {"model": _with_head_dim(settings["model"])}
+    _check_same_architecture(_validate({"model": published}).model, _validate(settings).model)
+    return settings
+
+
+def _check_export_as(model: ModelConfig) -> None:
+    if model.export_as and model.init_from:
+        raise InputError("model.export_as has no effect with model.init_from, whose type is kept. Leave it out.")
+    if model.export_as not in (None, *(names := [kind.name for kind in find_family(model.family).model_types])):
+        raise InputError(
+            f"model.export_as={model.export_as} is no model type of model.family={model.family}. "
+            f"model.export_as={next(iter(names), 'null')} would work."
+        )
 
 
 def _with_head_dim(model: Settings) -> Settings:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import Family, find_family
-from jaxtrain.settings.model import EXPERT_KEYS, ModelConfig
+from jaxtrain.settings.model import EXPERT_KEYS, NAMING_KEYS, ModelConfig
 
 
 class _Watched:
@@ -43,7 +43,7 @@ def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
     from jaxtrain.model.blueprint import draw_up
     from jaxtrain.parallel.one_rule import model_parts
 
-    exempt = {"family", "preset", "init_from", *(() if model.experts else EXPERT_KEYS)}
+    exempt = {"family", *NAMING_KEYS, *(() if model.experts else EXPERT_KEYS)}
     fields = type(model).model_fields.items()
     changed = {
         key for key, field in fields if not field.is_required() and getattr(model, key) != field.default

@@ -83,7 +83,7 @@ class Explanation:
         ]
         widened = config.train.precision != "fp32" and not self.target
         parts = [
-            f"{model.preset or model.init_from}: {amount(blueprint_of(model).parameter_count)} parameters "
+            f"{model.source_name}: {amount(blueprint_of(model).parameter_count)} parameters "
             f"on {config.mesh} ({config.mesh.devices:,} in all), ZeRO-{config.parallel.zero}, "
             f"{config.train.precision}, recompute {config.train.recomputation}\n"
             f"A step is {config.train.global_batch:,} sequences of {config.data.seq_len:,} tokens; each rank runs "

@@ -15,6 +15,7 @@ from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing import replacing
 from jaxtrain.files.writing.run_files import versioned
 from jaxtrain.planner import write_csv
+from jaxtrain.settings.model import SOURCE_KEYS
 
 TrialRow = dict[str, Any]
 VERSION = 1
@@ -130,7 +131,7 @@ def _row(trial: SweepTrial, gpus_per_node: int) -> TrialRow:
     settings = trial.settings
     if config := trial.config:
         row |= {axis: size for axis, size in config.mesh.sizes.items() if size > 0 and not config.mesh.auto}
-        row |= {"model": config.model.preset or config.model.init_from, "seq_len": config.data.seq_len}
+        row |= {"model": config.model.source_name, "seq_len": config.data.seq_len}
         row |= {"zero": config.parallel.zero, "micro_batch": config.train.micro_batch}
         row |= {"precision": config.train.precision}
         if config.mesh.is_concrete and not trial.problem:
@@ -148,7 +149,7 @@ def _unusual_settings(config: Config) -> TrialRow:
     """What else a reader of the CSV needs to predict the run: where it departs from its preset."""
     usual = load_config({"model": {"preset": config.model.preset}}).model_dump(mode="json")
     actual = config.model_dump(mode="json")
-    keys = [(section, key) for section in ("model", "parallel") for key in actual[section] if key != "init_from"]
+    keys = [(section, key) for section in ("model", "parallel") for key in actual[section] if key not in SOURCE_KEYS]
     keys += [("optimizer", "name"), *(("train", key) for key in ("fp8_scaling", "recompute_layers", "offload"))]
     return {
         f"{section}.{key}": actual[section][key]

@@ -22,6 +22,7 @@ from jaxtrain.objectives.registry import all_objectives
 from jaxtrain.settings import versions
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.settings.messages import describe, fields_of
+from jaxtrain.settings.model import SOURCE_KEYS
 from jaxtrain.settings.section import Positive, Section, Settings, Size
 
 MOST_TRIALS = 20_000
@@ -204,7 +205,7 @@ def _trial(base: list[Settings], settings: Settings, gpus: int | None) -> SweepT
             if axes := {axis: layer[f"mesh.{axis}"] for axis in AXES if f"mesh.{axis}" in layer}:
                 mesh = MeshShape.parse(mesh.sizes | axes)
         # Naming a model drops the model keys before it, so it goes first for those of `base` to apply to it.
-        model = {key: value for key, value in settings.items() if key in ("model.preset", "model.init_from")}
+        model = {key: value for key, value in settings.items() if key in [f"model.{it}" for it in SOURCE_KEYS]}
         config = load_config(*map(_nested, [model, *layers]), mesh=mesh)
         gpus = gpus or (mesh.devices if mesh.is_concrete else None)
         if not mesh.auto:

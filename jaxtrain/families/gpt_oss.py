@@ -11,9 +11,9 @@ from jax import Array
 from pydantic import model_validator
 
 from jaxtrain.errors import InputError
-from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
+from jaxtrain.families import Family, InputFirst, ModelConfig, ModelType, llama, preset, register
 from jaxtrain.huggingface.configs.balancing import OF_TRANSFORMERS
-from jaxtrain.huggingface.configs.model_types import InputFirst, read_layer_types, write_layer_types
+from jaxtrain.huggingface.configs.model_types import read_layer_types, write_layer_types
 from jaxtrain.model import Attention, Decoder, Embedding, Head, Layers, MixtureOfExperts, RMSNorm, Sizes, keep, weight
 from jaxtrain.model.operations import Projections
 from jaxtrain.settings.section import Positive

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, preset, register
+from jaxtrain.families.registry import TINY
 from jaxtrain.huggingface.configs.model_types import layer_numbers, read_layer_types, write_layer_types
 from jaxtrain.huggingface.configs.values import at_least, integers, positive
 from jaxtrain.model import (
@@ -52,7 +53,7 @@ def build(sizes: Sizes) -> Decoder:
 _qwen3_moe = functools.partial(preset, head_dim=128, rope_base=1e6, norm_eps=1e-6, qk_norm=True, experts=128, top_k=8)
 # (layers, hidden, heads, kv_heads, mlp, vocab), (sequences a step, their length), learning rate
 PRESETS = {
-    "tiny": preset((4, 128, 8, 4, 384, 257), (32, 128), 3e-3, "fp32"),
+    "tiny": TINY,
     "tiny-moe": preset((4, 128, 8, 4, 128, 257), (32, 128), 3e-3, "fp32", experts=8, top_k=2),
     "small": preset((6, 384, 8, 4, 1024, 8192), (8, 256), 1e-3, "fp32"),
     "llama3-1b": preset((16, 2048, 32, 8, 8192, 128256), (256, 4096), 4e-4, tied=True, rope_base=5e5),
@@ -120,14 +121,15 @@ def _write_qwen_window(model: ModelConfig) -> Settings:
     return {"use_sliding_window": True, "max_window_layers": 0} | write_layer_types(model)
 
 
-def _qwen2_as_another_type(found: Settings) -> Settings:
+def _qwen2_as_another_type(found: Settings) -> tuple[Settings, dict[str, int]]:
     """A Llama with biases, which most programs read. What Llama cannot hold becomes a Qwen2-MoE with no experts."""
     if not found["use_sliding_window"] and not found["hidden_size"] % found["num_attention_heads"]:
         found = {key: value for key, value in found.items() if "window" not in key and key != "layer_types"}
-        return found | {"model_type": "llama", "architectures": [LLAMA.architecture], "attention_bias": True}
+        biases = {f"model.layers.{n}.self_attn.o_proj.bias": found["hidden_size"] for n in layer_numbers(found)}
+        return found | {"model_type": "llama", "architectures": [LLAMA.architecture], "attention_bias": True}, biases
     unused = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
     dense = dict.fromkeys(unused, 1) | {"mlp_only_layers": list(layer_numbers(found)), "attention_bias": None}
-    return found | dense | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
+    return found | dense | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}, {}
 
 
 def _read_smollm3(found: Settings) -> Settings:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.metadata
 import pkgutil
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.huggingface.configs.model_types import ModelType
+from jaxtrain.huggingface.configs.spelling import find_entry, tensors_of
 from jaxtrain.settings.lora import Tuning
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.tracing.editions import was_edited
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "jaxtrain.families"
 IMPORT_ADVICE = "If it is from a family of your own, add --import with its file."
 Preset = dict[str, dict[str, Any]]
+
+DEFAULT_PRESET = "tiny"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,9 +44,15 @@ class Family:
     model_types: Sequence[ModelType] = ()
     """The models of `transformers` that it imports and exports, the plainest first."""
 
-    @property
-    def is_built_in(self) -> bool:
-        return getattr(self.build, "__module__", "").startswith(f"{__package__}.")
+    is_built_in: bool = dataclasses.field(default=False, kw_only=True)
+    """`register` sets it."""
+
+    def __post_init__(self) -> None:
+        for kind in self.model_types:
+            named = {*kind.keys, *kind.always, *filter(None, kind.layer_types.values())}
+            if unknown := sorted(named - self.settings.model_fields.keys()):
+                advice = suggest(unknown[0], self.settings.model_fields)
+                raise InputError(f"the model type {kind.name} sets {unknown[0]}, which its family lacks. {advice}")
 
 
 def preset(shape: Sequence[int], batch: tuple[int, int], lr: float, precision: str = "bf16", **more: Any) -> Preset:
@@ -56,25 +66,30 @@ def preset(shape: Sequence[int], batch: tuple[int, int], lr: float, precision: s
     }
 
 
+TINY = preset((4, 128, 8, 4, 384, 257), (32, 128), 3e-3, "fp32")
+"""The default model, and the sizes of a family that has no presets."""
 _registered: dict[str, Family] = {}
+"""The built-in ones come first."""
 
 
 def register(family: Family) -> Family:
-    """Makes a family known to every command. Registering it again, as a notebook's cell does, replaces it."""
-    if not family.is_built_in:
+    """Makes a family known to every command. Its name, presets and model types win over built-in ones.
+
+    Registering it again, as a notebook's cell does, replaces it.
+    """
+    is_built_in = sys._getframe(1).f_globals.get("__name__", "").startswith(f"{__package__}.")
+    if not is_built_in:
         _import_built_in()
     for other in _registered.values():
-        if other.name == family.name and not other.is_built_in:
-            continue
-        if taken := _names(family) & _names(other):
+        if other.name != family.name and not other.is_built_in and (taken := _names(family) & _names(other)):
             raise InputError(f"the family {other.name} already has the {min(taken)}. Give yours another name.")
-    _registered[family.name] = family
-    return family
+    _registered.pop(family.name, None)
+    _registered[family.name] = dataclasses.replace(family, is_built_in=is_built_in)
+    return _registered[family.name]
 
 
 def _names(family: Family) -> set[str]:
-    types = (f"model type {model_type.name}" for model_type in family.model_types)
-    return {f"name {family.name}", *(f"preset {name}" for name in family.presets), *types}
+    return {*(f"preset {name}" for name in family.presets), *(f"model type {it.name}" for it in family.model_types)}
 
 
 @functools.cache
@@ -109,11 +124,13 @@ def find_family(name: Any) -> Family:
     return families[name]
 
 
-def all_presets() -> dict[str, Preset]:
+def all_presets(first: Family | None = None) -> dict[str, Preset]:
+    """Where several have one name, that of the family `first` wins, and then a user's."""
+    found = [(family.name, family.presets) for family in (*all_families().values(), first) if family]
     return {
-        name: settings | {"model": {"family": family.name} | settings["model"]}
-        for family in all_families().values()
-        for name, settings in family.presets.items()
+        name: settings | {"model": {"family": family} | settings["model"]}
+        for family, presets in [("llama", {DEFAULT_PRESET: TINY}), *found]
+        for name, settings in presets.items()
     }
 
 
@@ -126,8 +143,13 @@ def blueprint_of(model: ModelConfig, tuning: Tuning | None = None) -> "Blueprint
 def _tuned(family: Family, model: ModelConfig, tuning: Tuning) -> "Blueprint":
     from jaxtrain.model.tuning import tuned
 
-    spellings = [spelling for kind in family.model_types for spelling in kind.spellings]
-    return tuned(_blueprint(family, model), tuning, spellings)
+    base, spellings = _blueprint(family, model), [it for kind in family.model_types for it in kind.spellings]
+
+    def tensors(name: str) -> list[str]:
+        entries = (find_entry(spelling, name, base.weights[name].group) for spelling in spellings)
+        return [tensor for entry in entries if entry for tensor in tensors_of(entry[1])]
+
+    return tuned(base, tuning, {name: tensors(name) for name in base.weights})
 
 
 @functools.lru_cache(maxsize=256)

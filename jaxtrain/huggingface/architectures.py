@@ -9,11 +9,11 @@ from jaxtrain.huggingface.configs.model_types import ModelType, context_length, 
 from jaxtrain.huggingface.configs.values import shown
 from jaxtrain.huggingface.hub import model_files
 from jaxtrain.huggingface.peft.adapter_config import base_of
-from jaxtrain.settings.model import EXPERT_KEYS, ModelConfig
+from jaxtrain.settings.model import EXPERT_KEYS, NAMING_KEYS, ModelConfig
 from jaxtrain.settings.section import Settings
 
 # These steer training, and leave no trace in what the trained model computes.
-_TRAINING_KEYS = {"preset", "init_from", "family", "init_std", "balance_loss", "router_z_loss"}
+_TRAINING_KEYS = {*NAMING_KEYS, "family", "init_std", "balance_loss", "router_z_loss"}
 # A multimodal model states these for its text model.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -27,7 +27,7 @@ def read_config(source: str) -> Settings:
             "wrote; to start from a jaxtrain run, use checkpoint.load instead."
         )
     found = read_json(path)
-    for _, kind in _model_types().values():
+    for _, kind in reversed(_model_types().values()):
         if kind.multimodal and found.get("model_type") == kind.multimodal:
             if not isinstance(text := found.get("text_config") or {}, dict):
                 raise InputError(f"{path}: text_config is {shown(text)}. It must be a JSON object.")
@@ -37,6 +37,7 @@ def read_config(source: str) -> Settings:
 
 
 def _model_types() -> dict[str, tuple[Family, ModelType]]:
+    """A user's family comes later, and so wins."""
     return {kind.name: (family, kind) for family in all_families().values() for kind in family.model_types}
 
 
@@ -49,21 +50,15 @@ def find_model_type(found: Settings) -> tuple[Family, ModelType]:
     return known[name]
 
 
-def architecture_of(source: str) -> Settings:
-    """The `model` keys that describe the model in a folder or under a name."""
-    found = read_config(source)
+def architecture_of(source: str, found: Settings | None = None) -> Settings:
+    """The `model` keys that describe the model in a folder or under a name. `found` stands in for its config.json."""
+    found = found or read_config(source)
     try:
         family, model_type = find_model_type(found)
         model_type.leaves_out(model_type.filled(found))  # So that its keys are checked with the others.
         return read_model(found, model_type, family.settings) | {"family": family.name}
     except InputError as error:
         raise InputError(f"{source}/config.json: {error}") from None
-
-
-def model_of(found: Settings) -> ModelConfig:
-    """Of a `config.json`."""
-    family, model_type = find_model_type(found)
-    return family.settings(family=family.name, **read_model(found, model_type, family.settings))
 
 
 def context_of(source: str) -> int:
@@ -73,11 +68,12 @@ def context_of(source: str) -> int:
 
 
 def model_type_of(model: ModelConfig, origin: Settings | None = None) -> ModelType:
-    """The one that holds this model exactly: that of the `config.json` it came from, or else the plainest."""
+    """The one that holds this model exactly: that of the `config.json` it came from; `export_as`; or the plainest."""
     kinds = find_family(model.family).model_types
     works = "`jaxtrain evaluate` and `jaxtrain generate` work on this model as it is."
     if not kinds:
         raise InputError(f"model.family={model.family} names no model type of transformers to export to. {works}")
+    kinds = sorted(kinds, key=lambda kind: kind.name != model.export_as)
     kinds = [kind for kind in kinds if origin and kind.name == origin["model_type"]] or kinds
     lost = [_lost_in(kind, model, origin) for kind in kinds]
     if [] in lost:
@@ -88,6 +84,15 @@ def model_type_of(model: ModelConfig, origin: Settings | None = None) -> ModelTy
         f"{' with '.join(f'model.{key}={getattr(model, key)}' for key in keys)}, so transformers would compute "
         f"other logits. {works}"
     )
+
+
+def note_on_type(model: ModelConfig, model_type: ModelType) -> str | None:
+    """For an export as this type, if that is not the one asked for."""
+    asked = next((kind for kind in find_family(model.family).model_types if kind.name == model.export_as), model_type)
+    if asked.name == model_type.name or not (lost := _lost_in(asked, model, None)):
+        return None
+    keys = " with ".join(f"model.{key}={getattr(model, key)}" for key in lost)
+    return f"The type {asked.name} cannot hold {keys}, so an export is of the type {model_type.name}."
 
 
 def config_json(model: ModelConfig, seq_len: int, origin: Settings | None = None) -> Settings:

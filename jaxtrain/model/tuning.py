@@ -15,10 +15,10 @@ from jaxtrain.settings.number_ranges import members, spelled
 RANK = "lora_rank"
 
 
-def tuned(base: Blueprint, tuning: Tuning, spellings: Sequence[Mapping[str, str]]) -> Blueprint:
-    """`spellings` give the weights' names in `transformers`."""
-    frozen = _matching("train.freeze", tuning.freeze, base.weights, spellings)
-    targets = _targets(base, tuning, spellings) if tuning.rank else set()
+def tuned(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str]]) -> Blueprint:
+    """`tensors` are the weights' names in `transformers`."""
+    frozen = _matching("train.freeze", tuning.freeze, base.weights, tensors)
+    targets = _targets(base, tuning, tensors) if tuning.rank else set()
     tokens, weights = _token_ids(base, tuning, frozen), {}
     for name, weight in base.weights.items():
         stays = tuning.rank or name in frozen
@@ -50,31 +50,25 @@ def _token_ids(base: Blueprint, tuning: Tuning, frozen: set[str]) -> list[int]:
     return members(tuning.tokens)
 
 
-def _targets(base: Blueprint, tuning: Tuning, spellings: Sequence[Mapping[str, str]]) -> set[str]:
+def _targets(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str]]) -> set[str]:
     matrices = {
         name: weight
         for name, weight in base.weights.items()
         if weight.stacked and weight.low_precision and len(weight.shape) == 3 + ("expert" in weight.axes)
     }
     if tuning.targets:
-        return _matching("lora.targets", tuning.targets, matrices, spellings)
+        return _matching("lora.targets", tuning.targets, matrices, tensors)
     return {name for name, weight in matrices.items() if weight.role == "matrix"}
 
 
 def _matching(
-    key: str, patterns: Iterable[str], weights: Mapping[str, Weight], spellings: Sequence[Mapping[str, str]]
+    key: str, patterns: Iterable[str], weights: Mapping[str, Weight], tensors: Mapping[str, Sequence[str]]
 ) -> set[str]:
     """A pattern matches a weight if it matches a run of whole parts of one of its names."""
-
-    def names_of(name: str) -> list[str]:
-        within_layer = name.removeprefix(f"{weights[name].group}.")
-        return [name, *(spelling[within_layer] for spelling in spellings if within_layer in spelling)]
-
     found = set()
     for pattern in patterns:
-        hits = {
-            name for name in weights for each in names_of(name) if fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*")
-        }
+        dotted = f"*.{pattern}.*"
+        hits = {name for name in weights for it in (name, *tensors[name]) if fnmatch.fnmatchcase(f".{it}.", dotted)}
         if not hits:
             raise InputError(f"{key}: {pattern} matches none of {', '.join(weights)}.")
         found |= hits

@@ -118,7 +118,7 @@ def layout_entries(
     padding = f" + {spare} of padding" if spare else ""
     loss = "your loss; " * ("loss" in own) + f"your objective {train.objective}; " * ("objective" in own)
     return [
-        ("Model", f"{model.init_from or model.preset}: {amount(parameters)} parameters; {shape}"),
+        ("Model", f"{model.source_name}: {amount(parameters)} parameters; {shape}"),
         *([("Balancing", _balancing(config))] if model.experts else []),
         ("Mesh", f"{mesh} on {where}"),
         *(("", split) for split in splits),

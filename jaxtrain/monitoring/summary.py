@@ -81,7 +81,7 @@ def default_folder(config: Config, data_fingerprint: Any) -> Path:
     """`runs/MODEL-HASH`. The same settings and data find their unfinished run again; nothing else does."""
     settings = versions.identity(config, config.model_dump(mode="json", exclude={"cluster"}))
     identity = json.dumps([settings, data_fingerprint], sort_keys=True)
-    model = re.sub(r"[^\w.-]+", "-", config.model.preset or Path(config.model.init_from or "model").name)
+    model = re.sub(r"[^\w.-]+", "-", config.model.preset or Path(config.model.source_name or "model").name)
     name = f"{model}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
     folders = (Path("runs") / (name if attempt == 1 else f"{name}-{attempt}") for attempt in itertools.count(1))
     return next(folder for folder in folders if not _has_ended(folder))

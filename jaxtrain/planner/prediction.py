@@ -217,6 +217,9 @@ def basis(config: Config, cluster: Cluster) -> list[str]:
 
 def _preset_arguments(config: Config) -> tuple[str, ...]:
     model = config.model
+    if model.like:  # A key that is left out may follow the others, so each that the user gave stays.
+        given = {key: value for key, value in _settings(config).items() if key not in config.unset}
+        return tuple(f"{key}={_text(value)}" for key, value in given.items() if key.startswith("model."))
     if model.family != load_config(f"model.preset={model.preset or 'tiny'}").model.family and not model.init_from:
         return f"model.preset={model.preset}", f"model.family={model.family}"
     return (f"model.init_from={model.init_from}" if model.init_from else f"model.preset={model.preset or 'tiny'}",)

@@ -186,7 +186,7 @@ def search(
 def describe(config: Config) -> str:
     model = config.model
     return (
-        f"{model.preset or model.init_from} ({amount(blueprint_of(model).parameter_count)} parameters, "
+        f"{model.source_name} ({amount(blueprint_of(model).parameter_count)} parameters, "
         f"{config.train.precision}), {config.train.global_batch:,} sequences of {config.data.seq_len:,} a step"
     )
 

@@ -19,11 +19,16 @@ class ModelConfig(Section):
     """The keys that all families share. A family refuses one that it has no use for, and may add its own."""
 
     family: str = "llama"
-    """The code that builds the model: see [Change the model](models.md). A preset or `init_from` sets it."""
+    """The code that builds the model: see [Change the model](models.md). A preset, `init_from` or `like` sets it."""
     preset: str | None = None
     """A built-in architecture (`tiny` if none is named). The other keys override it."""
     init_from: str | None = None
     """A Hugging Face folder or name to take the weights from. It sets the whole architecture; `vocab` may grow."""
+    like: str | None = None
+    """A Hugging Face folder or name to take [the architecture alone](huggingface.md#from-scratch) from. The other keys
+    override it."""
+    export_as: str | None = None
+    """The `model_type` that `convert` writes, if that holds the model. By default that of `like`, or the plainest."""
     layers: Annotated[Size, Field(le=MOST_LAYERS)]
     """Transformer blocks."""
     hidden: Length
@@ -111,6 +116,11 @@ class ModelConfig(Section):
         return self
 
     @property
+    def source_name(self) -> str | None:
+        """The preset, folder or Hub name that gave the architecture."""
+        return self.preset or self.init_from or self.like
+
+    @property
     def defaults_to_bytes(self) -> bool:
         """Whether it is a new model for trying things out, which needs neither data nor a tokenizer named."""
         return not self.init_from and (self.vocab <= LARGEST_BYTE_VOCAB or self.preset == "small")
@@ -146,8 +156,12 @@ EXPERT_KEYS = frozenset(
     {"top_k", "shared_experts", "router", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
     | {"balance_loss", "router_z_loss", "balance_bias_rate"}
 )
+# Keys that each give a whole architecture.
+SOURCE_KEYS = ("preset", "init_from", "like")
+# Keys that only say where a model comes from and goes to.
+NAMING_KEYS = (*SOURCE_KEYS, "export_as")
 # Keys that may differ from those of the model that the weights came from.
 ADJUSTABLE_KEYS = frozenset(
-    {"preset", "init_from", "init_std", "rope_base", "rope_scaling", "balance_loss", "router_z_loss"}
+    {*NAMING_KEYS, "init_std", "rope_base", "rope_scaling", "balance_loss", "router_z_loss"}
     | {"balance_bias_rate", "sliding_window", "global_layers", "local_rope_base"}
 )

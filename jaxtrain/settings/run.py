@@ -80,8 +80,8 @@ class Config(Section):
         return copy.with_unset(self.unset - {key})
 
     def for_platform(self, platform: str) -> Self:
-        """With the precision settled: on GPUs, an imported model trains in bf16 unless the user names another."""
-        if not self.model.init_from or "train.precision" not in self.unset:
+        """With the precision settled: on GPUs, a Hugging Face model trains in bf16 unless the user names another."""
+        if not (self.model.init_from or self.model.like) or "train.precision" not in self.unset:
             return self
         return self.with_value("train.precision", "bf16" if platform == "gpu" else self.train.precision)
 

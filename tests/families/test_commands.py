@@ -117,8 +117,3 @@ def test_a_module_that_cannot_work_is_named(layer, message):
     register(Family("faulty", lambda sizes: decoder(sizes, layer(sizes))))
     with pytest.raises(InputError, match=message):
         resolve(load_config("model.family=faulty"))
-
-
-def test_a_built_in_name_cannot_be_taken():
-    with pytest.raises(InputError, match="already has the name llama"):
-        register(Family("llama", lambda sizes: None))

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from jaxtrain.errors import InputError
 from jaxtrain.huggingface.configs.balancing import OF_TRANSFORMERS, Balancing
 from jaxtrain.huggingface.configs.quantization import QUANTIZATION, read_quantization
-from jaxtrain.huggingface.configs.rope import FULL, LAYER_TYPES, ORIGINAL, read_rope, write_rope
+from jaxtrain.huggingface.configs.rope import FULL, LAYER_TYPES, ORIGINAL, SLIDING, read_rope, write_rope
+from jaxtrain.huggingface.configs.spelling import Reshaped, Spelling
 from jaxtrain.huggingface.configs.values import positive, refuse_unimplemented, shown
 from jaxtrain.settings.model import EXPERT_KEYS, MOST_LAYERS, ModelConfig
 from jaxtrain.settings.section import Settings
@@ -55,17 +56,13 @@ _STALE = (
 _EXPERT_COUNT = "num_local_experts"
 
 
-class InputFirst(str):
-    """The name of a tensor that holds its matrices as [input, output], unlike most in transformers."""
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelType:
     """A `model_type` of transformers. The keys that all of them share, RoPE's among them, need no entry."""
 
     name: str
     architecture: str
-    spellings: Sequence[Mapping[str, str]]
+    spellings: Sequence[Spelling]
     """Each is a way to name every weight's tensor; exports use the first, and adapters the last, which is how
     transformers holds them in memory. A name may hold `{expert}`. Weights that share a tensor follow each other along
     its rows."""
@@ -91,13 +88,29 @@ class ModelType:
     """The `model_type` of folders that hold such a model under `text_config`, beside other parts."""
     balancing: Balancing = OF_TRANSFORMERS
     """Where the file gives the strength of expert balancing, if the model has experts."""
-    imposed_tokenizer: tuple[str, Callable[[Settings], Settings]] | None = None
+    imposed_tokenizer: tuple[str, Callable[[Settings], tuple[Settings, Mapping[str, int]]]] | None = None
     """The class that `AutoTokenizer` uses for this type whatever the folder says, and the way out for a tokenizer
-    that the class would change: from a `config.json` to that of another type. Its further tensors are zeros."""
+    that the class would change: from a `config.json` to that of another type, and the lengths of its further biases."""
+    prefix: str | Mapping[str, str] = "model.layers.{layer}."
+    """How the names of a layer's tensors start, for all groups or for each. `{layer}` is the layer's number in the
+    model, and `{index}` that in its group."""
+    layer_types: Mapping[str, str | None] = dataclasses.field(default_factory=lambda: dict.fromkeys(LAYER_TYPES))
+    """The values that the file's `layer_types` may have, each with our key that lists those layers. The first with
+    None stands for the other layers."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.spellings, Mapping):
+            object.__setattr__(self, "spellings", (self.spellings,))
+        for key, value in (entry for spelling in self.spellings for entry in spelling.items()):
+            if not isinstance(value, Reshaped) and not (isinstance(key, str) and isinstance(value, str)):
+                raise InputError(
+                    f"the model type {self.name} maps {key!r} to {value!r}. Give one weight and one tensor, or "
+                    "Reshaped(tensors, write)."
+                )
 
     @property
     def stores_routing_bias(self) -> bool:
-        return any("balance_bias" in name for name in self.spellings[0])
+        return any("balance_bias" in str(key) for key in self.spellings[0])
 
     def filled(self, given: Settings) -> Settings:
         """A `config.json` with the keys that it leaves out."""
@@ -110,19 +123,19 @@ def read_model(given: Settings, model_type: ModelType, settings: type[ModelConfi
     handled = {*keys.values(), *model_type.dropped}
     refuse_unimplemented(found, {key: _ONLY[key] for key in _ONLY if key not in handled} | dict(model_type.only))
     read_quantization(found)
-    kinds = found.get("layer_types")
-    if kinds is not None and (not isinstance(kinds, list) or any(kind not in LAYER_TYPES for kind in kinds)):
-        raise InputError(f"layer_types={shown(kinds)} is not implemented. Only full and sliding attention are.")
+    listed = _read_layer_lists(found, model_type, keys["layers"])
     if "experts" in keys:
         found[keys["experts"]] = found.get(_EXPERT_COUNT, found.get(keys["experts"]))
         positive(found, keys["experts"])
-    if found.get("num_key_value_heads") is None:
-        found["num_key_value_heads"] = found.get("num_attention_heads")
-    if found.get("head_dim") is None:
-        found["head_dim"] = positive(found, "hidden_size") // positive(found, "num_attention_heads")
+    if found.get(keys["kv_heads"]) is None:
+        found[keys["kv_heads"]] = found.get(keys["heads"])
+    if found.get(keys["head_dim"]) is None:
+        found[keys["head_dim"]] = positive(found, keys["hidden"]) // positive(found, keys["heads"])
     model = {ours: found.get(theirs) for ours, theirs in keys.items()}
     model |= read_rope(found, keys, model_type.defaults.get("rope_parameters"))
-    model |= dict(model_type.always) | model_type.read(found)
+    model |= dict(model_type.always) | listed | model_type.read(found)
+    if any(key and key not in model for key in model_type.layer_types.values()):
+        raise InputError(f"layer_types is missing. It must give each layer one of {', '.join(model_type.layer_types)}.")
     if not model.get("sliding_window"):
         model.pop("local_rope_base", None)
     if not model.get("experts"):
@@ -158,7 +171,30 @@ def write_model(model: ModelConfig, model_type: ModelType, seq_len: int, origin:
     found |= {theirs: getattr(model, ours) for ours, theirs in keys.items()}
     length = max(seq_len, context_length(model_type, origin) if origin else 0)
     found |= write_rope(model, model_type.keys, model_type.defaults.get("rope_parameters"), length)
-    return found | model_type.write(model) | {"max_position_embeddings": length}
+    own = model_type.write(model)
+    return found | own | _write_layer_lists(model, model_type, own) | {"max_position_embeddings": length}
+
+
+def _read_layer_lists(found: Settings, model_type: ModelType, count_key: str) -> Settings:
+    kinds, known = found.get("layer_types"), model_type.layer_types
+    if kinds is None:
+        return {}
+    if not isinstance(kinds, list) or any(kind not in tuple(known) for kind in kinds):
+        raise InputError(f"layer_types={shown(kinds)} is not implemented. Only {' and '.join(known)} are.")
+    lists = {key: tuple(n for n, kind in enumerate(kinds) if known[kind] == key) for key in known.values() if key}
+    if lists and len(kinds) != positive(found, count_key):
+        raise InputError(f"layer_types has {len(kinds)} entries, for {count_key}={found[count_key]}.")
+    return lists
+
+
+def _write_layer_lists(model: ModelConfig, model_type: ModelType, own: Settings) -> Settings:
+    """`own` is the result of the type's `write`, which may have told the other layers apart."""
+    known = model_type.layer_types
+    if not any(known.values()):
+        return {}
+    listed = {layer: kind for kind, key in known.items() if key for layer in getattr(model, key)}
+    others = own.get("layer_types") or [next((kind for kind, key in known.items() if not key), FULL)] * model.layers
+    return {"layer_types": [listed.get(layer, kind) for layer, kind in enumerate(others)]}
 
 
 def context_length(model_type: ModelType, given: Settings) -> int:
@@ -178,7 +214,7 @@ def read_layer_types(found: Settings, is_global: Callable[[int], bool]) -> Setti
     layers, kinds = layer_numbers(found), found.get("layer_types")
     if kinds is not None and len(kinds) != len(layers):
         raise InputError(f"layer_types has {len(kinds)} entries, for num_hidden_layers={len(layers)}.")
-    whole = tuple(n for n in layers if (is_global(n) if kinds is None else kinds[n] == FULL))
+    whole = tuple(n for n in layers if (is_global(n) if kinds is None else kinds[n] != SLIDING))
     if len(whole) == len(layers) or found.get("sliding_window") is None:
         return {"sliding_window": None, "global_layers": ()}
     return {"sliding_window": found["sliding_window"], "global_layers": whole}

@@ -60,7 +60,7 @@ def is_targeted(config: Settings, module: str) -> bool:
     if _names(config.get("exclude_modules"), module):
         return False
     if isinstance(targets, list) and module not in targets and layers not in (None, []):
-        layer = int(re.findall(r"layers\.(\d+)\.", module)[0])
+        layer = int(re.findall(r"\.(\d+)\.", module)[0])
         return _names(targets, module) and layer in (layers if isinstance(layers, list) else [layers])
     return targets in (None, "all-linear") or _names(targets, module)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 PREFIX = "base_model.model."
-_TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(layers\.\d+\..+)\.lora_[AB]\.weight")
+_TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(.+?\.\d+\..+)\.lora_[AB]\.weight")
 _OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
 # PEFT names the experts' adapters after their module. With two, the first is wrapped by the second.
 _INNER, _OUTER, _WRAPPED = ".experts.gate_up_proj", ".experts.down_proj", ".experts.base_layer"
@@ -90,7 +90,8 @@ class SavedLora:
         # A module that fuses several matrices may give each a part of its rank, and zeros elsewhere.
         wider = [module for module, adapter in self.adapters.items() if adapter.rank > rank]
         rank = max([rank, *(int(np.count_nonzero(self.read(module)[1], axis=1).max()) for module in wider)])
-        targets = {re.sub(r"\.experts\.\d+\.", ".experts.*.", module.split(".", 2)[2]) for module in self.adapters}
+        within_layers = {re.split(r"\.\d+\.", module, maxsplit=1)[1] for module in self.adapters}
+        targets = {re.sub(r"\.experts\.\d+\.", ".experts.*.", module) for module in within_layers}
         return {"rank": rank, "alpha": scale * rank, "targets": sorted(targets), "init_from": str(self.path)}
 
     @property

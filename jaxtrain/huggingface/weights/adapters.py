@@ -17,8 +17,10 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.architectures import find_model_type, model_type_of, read_config
+from jaxtrain.huggingface.configs.model_types import ModelType
+from jaxtrain.huggingface.configs.spelling import Spelling
 from jaxtrain.huggingface.peft import adapter_config, saved_lora
-from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD, ROWS_TENSOR, TOKEN_INDICES
+from jaxtrain.huggingface.peft.tables import ROWS_TENSOR, TOKEN_INDICES
 from jaxtrain.huggingface.weights.merging import SavedTables
 from jaxtrain.huggingface.weights.origin import is_on_origin
 from jaxtrain.huggingface.weights.stored_model import StoredModel
@@ -43,20 +45,26 @@ class _Module(NamedTuple):
     """Or else a tensor that holds all experts."""
 
 
-def _modules(config: Config, spelling: Mapping[str, str]) -> dict[str, _Module]:
-    """Those that hold an adapted weight, by their names within the text model."""
-    names, modules = TensorNames(blueprint_of(config.model), spelling, prefix=""), {}
+def _modules(config: Config, model_type: ModelType, spelling: Spelling, without: str = "") -> dict[str, _Module]:
+    """Those that hold an adapted weight."""
+    names, modules = TensorNames(blueprint_of(config.model), model_type, spelling, without), {}
     weights = blueprint_of(config.model, config.tuning).weights
+    if reshaped := [name for name in names.bundles if name + A in weights]:
+        raise _no_such_adapter(reshaped[0], "in another shape")
     for tensor, pieces in names.by_tensor.items():
         if adapted := [piece for piece in pieces if piece.weight + A in weights]:
             last = pieces[-1]
             if not last.transposed and (last.expert is None or last.first_row):
-                raise InputError(
-                    f"PEFT has no adapter like that of {last.weight}, which transformers stores inputs first. "
-                    "`jaxtrain convert` without --adapter merges it into the model."
-                )
+                raise _no_such_adapter(last.weight, "inputs first")
             modules[tensor.removesuffix(".weight")] = _Module(names.matrices_shape(last), adapted, last.expert is None)
     return modules
+
+
+def _no_such_adapter(weight: str, how: str) -> InputError:
+    return InputError(
+        f"PEFT has no adapter like that of {weight}, which transformers stores {how}. "
+        "`jaxtrain convert` without --adapter merges it into the model."
+    )
 
 
 def read_adapters(config: Config, stored: StoredModel | None = None) -> dict[str, np.ndarray]:
@@ -112,8 +120,8 @@ def _saved_rows(config: Config, saved: saved_lora.SavedLora, stored: StoredModel
 
 def _saved_modules(config: Config, saved: saved_lora.SavedLora) -> dict[str, _Module]:
     """In the spelling of the saved adapters, which need not be that of the model's files."""
-    spellings = find_model_type(read_config(str(config.model.init_from)))[1].spellings
-    candidates = (_modules(config, spelling) for spelling in spellings)
+    model_type = find_model_type(read_config(str(config.model.init_from)))[1]
+    candidates = (_modules(config, model_type, spelling, PREFIX) for spelling in model_type.spellings)
     modules = min(candidates, key=lambda modules: len(modules.keys() ^ saved.adapters.keys()))
     if extra := saved.adapters.keys() - modules.keys():
         raise InputError(f"lora.init_from={saved.path} adapts {min(extra)}, and this run does not. {_advice(config)}")
@@ -133,9 +141,12 @@ def write_adapters(
     config: Config, origin: Mapping[str, Any], read: Callable[[str], np.ndarray], out: Path, dtype: Any
 ) -> None:
     """For the model as transformers holds it in memory. `origin` is what the run remembers of `model.init_from`."""
-    prefix = _MULTIMODAL_PREFIX if origin.get("multimodal") else PREFIX
-    spelling = model_type_of(config.model, origin.get("config")).spellings[-1]
-    modules = {prefix + name: module for name, module in _modules(config, spelling).items()}
+    model_type = model_type_of(config.model, origin.get("config"))
+
+    def in_memory(name: str) -> str:
+        return name.replace(PREFIX, _MULTIMODAL_PREFIX, 1) if origin.get("multimodal") else name
+
+    modules = {in_memory(name): it for name, it in _modules(config, model_type, model_type.spellings[-1]).items()}
     blueprint = blueprint_of(config.model, config.tuning)
     adapters = {name: read(name) for name in blueprint.trained}
     rank, alpha = config.lora.rank, config.lora.alpha or config.lora.rank
@@ -147,8 +158,9 @@ def write_adapters(
         if a.shape[1] > rank:
             fused[name] = a.shape[1] // rank
     # Unlike A and B, a row is mostly its old value, so rounding could take its whole update.
-    tables = {prefix + EMBEDDING: blueprint.embedding + ROWS}
-    tables |= {} if blueprint.head == blueprint.embedding else {HEAD: blueprint.head + ROWS}
+    embed, head = (it.removesuffix(".weight") for it in TensorNames.published(config.model, model_type).tables)
+    tables = {in_memory(embed): blueprint.embedding + ROWS}
+    tables |= {} if blueprint.head == blueprint.embedding else {head: blueprint.head + ROWS}
     tables = {module: name for module, name in tables.items() if name in adapters}
     tensors |= {f"{saved_lora.PREFIX}{it}.{ROWS_TENSOR}": adapters[name] for it, name in tables.items()}
     base = origin.get("base", config.model.init_from) if is_on_origin(config, origin) else None

@@ -9,7 +9,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.huggingface.configs.model_types import ModelType
 from jaxtrain.huggingface.peft.saved_lora import MERGE_ADVICE, SavedLora
 from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD
-from jaxtrain.huggingface.weights.tensor_names import TensorNames
+from jaxtrain.huggingface.weights.tensor_names import PREFIX, TensorNames, parts_in
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.token_rows import put_rows
 
@@ -48,9 +48,11 @@ class MergedAdapter:
     def __init__(self, saved: SavedLora, blueprint: Blueprint, model_type: ModelType) -> None:
         self._saved, self._tables = saved, SavedTables(saved, blueprint)
         self._read = functools.lru_cache(4)(saved.read)
-        candidates = (TensorNames(blueprint, spelling, prefix="") for spelling in model_type.spellings)
+        candidates = (TensorNames(blueprint, model_type, spelling, PREFIX) for spelling in model_type.spellings)
         self._names = min(candidates, key=lambda names: len(self._unknown_to(names)))
         if unknown := self._unknown_to(self._names):
+            if f"{min(unknown)}.weight" in self._names.shapes:
+                raise InputError(f"{saved.path} adapts {min(unknown)}, which this family reshapes. {MERGE_ADVICE}")
             raise InputError(f"{saved.path} is for another model: this one has no {min(unknown)}.")
         for tensor, pieces in self._names.by_tensor.items():
             if (module := tensor.removesuffix(".weight")) in saved.adapters:
@@ -63,7 +65,7 @@ class MergedAdapter:
         """`values` is that region of the weight `name`."""
         if len(spans) == 2:
             self._tables.put_into(name, values, spans[0], slice(spans[1].start, spans[1].stop))
-        for piece, place, region in self._names.pieces_in(name, spans):
+        for piece, place, region in parts_in(self._names.pieces[name], spans):
             if (module := piece.tensor.removesuffix(".weight")) in self._saved.adapters:
                 (a, b), (inputs, outputs), expert = self._read(module), region, piece.expert or 0
                 change = a[expert, inputs] @ b[expert, :, piece.first_row :][:, outputs]

@@ -126,7 +126,7 @@ class StoredModel:
         return digest.hexdigest()[:16]
 
     def _check(self) -> None:
-        shapes = {tensor: self.names.shape(tensor) for tensor in self.names.by_tensor}
+        shapes = dict(self.names.shapes)
         embed, head = self.names.tables
         if self.model.tied and head in self.tensors:
             self.tensors.setdefault(embed, self.tensors[head])  # Some writers keep the other name of the two.

@@ -8,15 +8,18 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of, find_family
-from jaxtrain.huggingface.configs.model_types import InputFirst, ModelType
+from jaxtrain.huggingface.configs.model_types import ModelType
+from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, Spelling, find_entry, tensors_of
+from jaxtrain.huggingface.weights.rearranging import Rearrangement, Shape
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.model.weights import Weight
 from jaxtrain.settings.model import ModelConfig
 
 PREFIX, HEAD = "model.", "lm_head.weight"
@@ -53,34 +56,71 @@ class Piece:
         tensor[self.place(tuple(slice(0, size) for size in values.shape))] = values.T if self.transposed else values
 
 
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """One layer's, or one expert's, part of the weights of a `Reshaped`."""
+
+    rearrangement: Rearrangement
+    index: tuple[int, ...]
+    tensors: tuple[str, ...]
+
+    def read(self, name: str, tensors: Mapping[str, Any], region: tuple[slice, ...]) -> np.ndarray:
+        shapes = zip(self.tensors, self.rearrangement.tensor_shapes, strict=True)
+        whole = [tensors[tensor][tuple(slice(0, size) for size in shape)] for tensor, shape in shapes]
+        return self.rearrangement.read(name, whole, region)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class TensorNames:
     """One of the ways in which transformers names a model's tensors."""
 
     blueprint: Blueprint
-    spelling: Mapping[str, str]
-    prefix: str = PREFIX
-    """Empty in a model that was saved without its head."""
+    model_type: ModelType
+    spelling: Spelling
+    without: str = ""
+    """A start that the names have lost, as `model.` in a model that was saved without its head."""
 
     @classmethod
     def published(cls, model: ModelConfig, model_type: ModelType) -> Self:
         """The names of the published checkpoints, which every version of transformers reads."""
-        return cls(blueprint_of(model), model_type.spellings[0])
+        return cls(blueprint_of(model), model_type, model_type.spellings[0])
 
     @classmethod
     def found_in(cls, model: ModelConfig, tensors: Collection[str], model_type: ModelType | None = None) -> Self:
         """The spelling that the fewest tensors are missing from."""
-        kinds = [model_type] if model_type else find_family(model.family).model_types
-        spellings = [spelling for kind in kinds for spelling in kind.spellings]
-        prefix = PREFIX if any(name.startswith(PREFIX) for name in tensors) else ""
-        candidates = (cls(blueprint_of(model), spelling, prefix) for spelling in spellings)
-        return min(candidates, key=lambda names: len(names.by_tensor.keys() ^ set(tensors)))
+        candidates = []
+        for kind in [model_type] if model_type else find_family(model.family).model_types:
+            prefix = kind.prefix if isinstance(kind.prefix, str) else next(iter(kind.prefix.values()))
+            body = prefix.partition(".")[0] + "."
+            without = "" if any(name.startswith(body) for name in tensors) else body
+            candidates += [cls(blueprint_of(model), kind, spelling, without) for spelling in kind.spellings]
+        return min(candidates, key=lambda names: len(names.shapes.keys() ^ set(tensors)))
 
     @functools.cached_property
     def pieces(self) -> dict[str, list[Piece]]:
         """By weight. One that does not train and has no tensor, such as Mixtral's routing bias, is zero."""
-        filled: dict[tuple[str, int | None], int] = collections.Counter()
-        return {name: list(self._pieces(name, filled)) for name in self.blueprint.weights}
+        last: dict[tuple[str, int | None], Piece] = {}
+        return {name: list(self._pieces(name, last)) for name in self.blueprint.weights}
+
+    @functools.cached_property
+    def bundles(self) -> dict[str, list[Bundle]]:
+        """By weight, for those of a `Reshaped`. They have no pieces."""
+        found: dict[str, list[Bundle]] = {}
+        for name, weight in self.blueprint.weights.items():
+            match self._entry(name):
+                case (names, Reshaped() as reshaped) if name not in found:
+                    if missing := set(names) - self.blueprint.weights.keys():
+                        raise self._fault(f"joins {name} with {min(missing)}, which is no weight of this model")
+                    tensors = tensors_of(reshaped)
+                    stacked = weight.stacked + ("{expert}" in tensors[0])
+                    shapes = {it: self.blueprint.weights[it].shape[stacked:] for it in names}
+                    shared = Rearrangement(reshaped, self.blueprint.model, shapes)
+                    bundles = [
+                        Bundle(shared, index, tuple(self._whole_name(it, weight, index) for it in tensors))
+                        for index in np.ndindex(weight.shape[:stacked])
+                    ]
+                    found |= dict.fromkeys(names, bundles)
+        return found
 
     @functools.cached_property
     def by_tensor(self) -> dict[str, list[Piece]]:
@@ -89,60 +129,104 @@ class TensorNames:
             found[piece.tensor].append(piece)
         return dict(found)
 
-    def shape(self, tensor: str) -> tuple[int, ...]:
-        last = self.by_tensor[tensor][-1]
-        experts = () if last.expert is None else (last.expert + 1,)
-        return *experts, last.first_row + last.shape[0], *last.shape[1:]
+    @functools.cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Of every tensor."""
+        found = {}
+        for tensor, (*_, last) in self.by_tensor.items():
+            experts = () if last.expert is None else (last.expert + 1,)
+            found[tensor] = *experts, last.first_row + last.shape[0], *last.shape[1:]
+        for bundle in self._each_bundle():
+            if twice := found.keys() & bundle.tensors:
+                raise self._fault(f"makes {min(twice)} twice. Give one Reshaped a tuple of all its weights")
+            found |= zip(bundle.tensors, bundle.rearrangement.tensor_shapes, strict=True)
+        return found
 
     @property
     def tables(self) -> tuple[str, str]:
         """The tensors of the embedding and of the head. A tied model may store either, or both."""
-        return self._outside_layers(self.blueprint.embedding), HEAD
-
-    def _outside_layers(self, name: str) -> str:
-        return self.spelling[name].replace(PREFIX, self.prefix, 1)
-
-    def _pieces(self, name: str, filled: dict[tuple[str, int | None], int]) -> Iterator[Piece]:
-        weight = self.blueprint.weights[name]
-        key = name.removeprefix(f"{weight.group}.")
-        if key not in self.spelling:
-            if weight.role != "balance_bias":
-                raise InputError(f"model.family={self.blueprint.model.family} names no tensor for the weight {name}.")
-            return
-        stacked = weight.stacked + ("expert" in weight.axes)
-        transposed = weight.role in ("matrix", "expert", "router") and not isinstance(self.spelling[key], InputFirst)
-        shape = weight.shape[stacked:][::-1] if transposed else weight.shape[stacked:]
-        layers = next((group.layers for group in self.blueprint.groups if group.name == weight.group), None)
-        for index in itertools.product(*map(range, weight.shape[:stacked])):
-            tensor = (
-                f"{self.prefix}layers.{layers[index[0]]}.{self.spelling[key]}" if layers else self._outside_layers(key)
-            )
-            expert = index[-1] if "expert" in weight.axes else None
-            if "{expert}" in tensor:
-                tensor, expert = tensor.format(expert=expert), None
-            yield Piece(name, index, tensor, shape, transposed, expert, filled[tensor, expert])
-            filled[tensor, expert] += shape[0]
+        embed, head = (tensors_of(self.spelling.get(name, HEAD))[0] for name in ("embed", "head"))
+        return embed.removeprefix(self.without), head
 
     def read(self, name: str, tensors: Mapping[str, Any], region: tuple[slice, ...] | None = None) -> np.ndarray:
-        """A region of one of our weights (by default all of it) in fp32, touching no other part of `tensors`."""
+        """A region of one of our weights (by default all of it) in fp32. Only a `Reshaped` reads whole tensors."""
         spans = spans_of(self.blueprint.weights[name].shape, region)
         values = np.zeros([len(span) for span in spans], np.float32)
-        for piece, place, inner in self.pieces_in(name, spans):
+        for piece, place, inner in parts_in(self.pieces[name], spans):
             values[place] = piece.read(tensors[piece.tensor], inner)
+        for bundle, place, inner in parts_in(self.bundles.get(name, ()), spans):
+            values[place] = bundle.read(name, tensors, inner)
         return values
 
-    def pieces_in(self, name: str, spans: Sequence[range]) -> Iterator[tuple[Piece, Any, tuple[slice, ...]]]:
-        """Those in a region of a weight, each with its place in the region and the region's part of it."""
-        for piece in self.pieces[name]:
-            stacked = list(zip(piece.index, spans, strict=False))
-            if all(at in span for at, span in stacked):
-                inner = tuple(slice(span.start, span.stop) for span in spans[len(stacked) :])
-                yield piece, tuple(at - span.start for at, span in stacked), inner
+    def write(self, read: Callable[[str, tuple[int, ...]], np.ndarray], dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
+        """Every tensor, one at a time. `read` takes a weight's name and a place along its stacked axes."""
+        for name, pieces in self.by_tensor.items():
+            # Experts' routing biases differ by less than bf16 can tell, and are published in fp32 too.
+            is_exact = self.blueprint.weights[pieces[0].weight].role == "balance_bias"
+            tensor = np.empty(self.shapes[name], np.float32 if is_exact else dtype)
+            for piece in pieces:
+                piece.write(tensor, read(piece.weight, piece.index))
+            yield name, tensor
+        for bundle in self._each_bundle():
+            weights = [read(name, bundle.index).astype(np.float32) for name in bundle.rearrangement.weights]
+            for name, tensor in zip(bundle.tensors, bundle.rearrangement.write(weights), strict=True):
+                yield name, np.ascontiguousarray(tensor, dtype)
 
     def matrices_shape(self, last: Piece) -> tuple[int, int, int]:
         """The experts, inputs and outputs of the tensor whose last piece this is."""
         inputs, outputs = (1, *self.blueprint.weights[last.weight].shape)[-2:]
         return (last.expert or 0) + 1, inputs, last.first_row + outputs
+
+    def _each_bundle(self) -> Iterable[Bundle]:
+        return dict.fromkeys(itertools.chain(*self.bundles.values()))
+
+    def _entry(self, name: str) -> tuple[tuple[str, ...], str | Reshaped] | None:
+        weight = self.blueprint.weights[name]
+        if not (entry := find_entry(self.spelling, name, weight.group)) and weight.role != "balance_bias":
+            raise self._fault(f'names no tensor for the weight {name}. Add "{name}" to its spelling')
+        return entry
+
+    def _pieces(self, name: str, last: dict[tuple[str, int | None], Piece]) -> Iterator[Piece]:
+        """`last` has the latest piece of each tensor, which the next one follows."""
+        weight, entry = self.blueprint.weights[name], self._entry(name)
+        if not entry or not isinstance(spelled := entry[1], str):
+            return
+        stacked = weight.stacked + ("expert" in weight.axes)
+        transposed = weight.role in ("matrix", "expert", "router") and not isinstance(spelled, InputFirst)
+        shape = weight.shape[stacked:][::-1] if transposed else weight.shape[stacked:]
+        for index in np.ndindex(weight.shape[:stacked]):
+            tensor = self._whole_name(spelled, weight, index)
+            expert = index[-1] if "expert" in weight.axes and "{expert}" not in spelled else None
+            if before := last.get((tensor, expert)):
+                group = self.blueprint.weights[before.weight].group
+                if (group, before.index, before.shape[1:]) != (weight.group, index, shape[1:]):
+                    raise self._fault(f"puts {before.weight} and {name} in {tensor}, but they differ in layer or width")
+            first_row = before.first_row + before.shape[0] if before else 0
+            last[tensor, expert] = Piece(name, index, tensor, shape, transposed, expert, first_row)
+            yield last[tensor, expert]
+
+    def _whole_name(self, tensor: str, weight: Weight, index: tuple[int, ...]) -> str:
+        if weight.group:
+            if "{layer}" not in tensor and "{index}" not in tensor:
+                prefix = self.model_type.prefix
+                if not isinstance(prefix, str) and weight.group not in prefix:
+                    raise self._fault(f"has no prefix for the group {weight.group}")
+                tensor = (prefix if isinstance(prefix, str) else prefix[weight.group]) + tensor
+            layer = next(group.layers for group in self.blueprint.groups if group.name == weight.group)[index[0]]
+            tensor = tensor.replace("{layer}", str(layer)).replace("{index}", str(index[0]))
+        return (tensor.replace("{expert}", str(index[-1])) if index else tensor).removeprefix(self.without)
+
+    def _fault(self, cause: str) -> InputError:
+        return InputError(f"the model type {self.model_type.name} {cause}.")
+
+
+def parts_in(parts: Iterable[Any], spans: Sequence[range]) -> Iterator[tuple[Any, Any, tuple[slice, ...]]]:
+    """The pieces or bundles in a region of their weight, each with its place in the region and its own part of that."""
+    for part in parts:
+        stacked = list(zip(part.index, spans, strict=False))
+        if all(at in span for at, span in stacked):
+            inner = tuple(slice(span.start, span.stop) for span in spans[len(stacked) :])
+            yield part, tuple(at - span.start for at, span in stacked), inner
 
 
 def spans_of(shape: Sequence[int], region: tuple[slice, ...] | None) -> list[range]:

@@ -119,7 +119,7 @@ def _config(sheet: Sheet, row: SheetRow, bases: dict[tuple[str, ...], Config]) -
     settings |= {column: text for column, text in row.cells.items() if _is_setting(column) and text}
     # A model that was imported may be long gone; its shape is in the model.* columns.
     imported = "/" in model and any(key.startswith("model.") for key in settings)
-    settings |= {"model.init_from": None, "model.preset": None if imported else model.lower()}
+    settings |= {"model.init_from": None, "model.like": None, "model.preset": None if imported else model.lower()}
     parts = tuple(f"{key}={text}" for key, text in settings.items() if text)
     micro_batch = counts["micro_batch"] or 1
     batch = {

@@ -151,7 +151,7 @@ def model_name(config: Config) -> str:
     """A preset of one family may lend its sizes to another."""
     model = config.model
     lender = all_presets().get(model.preset or "", {}).get("model", {}).get("family", model.family)
-    name = model.init_from or model.preset or model.family
+    name = model.source_name or model.family
     return name if lender == model.family or model.init_from else f"{model.family} (sizes of {name})"
 
 

@@ -92,7 +92,7 @@ def _describe(runs: list[Run]) -> str:
     """The main settings on which the runs agree."""
     first, *others = (run.settings for run in runs)
     same = {key: it for key, it in first.items() if it is not None and all(each.get(key) == it for each in others)}
-    words = [same.get("model.init_from") or same.get("model.preset")]
+    words = [same.get("model.init_from") or same.get("model.like") or same.get("model.preset")]
     patterns = {"mesh": "mesh {}", "parallel.zero": "ZeRO-{}", "train.precision": "{}"}
     patterns |= {"train.global_batch": "{} sequences a step", "data.seq_len": "{} tokens a sequence"}
     words += [pattern.format(same[key]) for key, pattern in patterns.items() if key in same]
