@@ -18,6 +18,7 @@ from jaxtrain.files.place import Place, cause_of, is_outage
 from jaxtrain.model.adapted import A, B
 from jaxtrain.model.token_rows import ROWS, put_rows, read_rows
 from jaxtrain.settings.number_ranges import members
+from jaxtrain.settings.separate_runs import keys_of_runs
 
 if TYPE_CHECKING:
     from jaxtrain.step.program import StepProgram
@@ -47,6 +48,7 @@ def open_stored(folder: Place, keys: Iterable[str]) -> list[Any]:
 
 def open_array(checkpoint: Checkpoint, key: str) -> Callable[[Any], np.ndarray]:
     """A reader of one array, which takes a NumPy index and reads only the chunks under it."""
+    import tensorstore
 
     def result(future: Any) -> Any:
         try:
@@ -61,7 +63,9 @@ def open_array(checkpoint: Checkpoint, key: str) -> Callable[[Any], np.ndarray]:
 
     check_folder_name(checkpoint.folder)
     part = FROZEN if key in checkpoint.manifest.get("frozen", ()) else ARRAYS
-    array = result(*open_stored(checkpoint.part(part), [key]))
+    keys = keys_of_runs(key, checkpoint.manifest["arrays"], checkpoint.config.model)
+    runs = [result(future) for future in open_stored(checkpoint.part(part), keys)]
+    array = tensorstore.concat(runs, axis=0) if len(runs) > 1 else runs[0]
     return lambda region: result(array[region].read())
 
 

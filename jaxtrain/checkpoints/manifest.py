@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.place import MANIFEST, Place, read
+from jaxtrain.settings.separate_runs import with_runs_apart_if_needed
 
 # Format 2 adds `own_code`, and arrays of any type and shape for the state of a user's optimizer.
 # Format 3 adds `start`, `adapter_sums`, `own_family`, the rows of `lora.tokens`, and all of the tokenizer's files.
@@ -56,7 +57,8 @@ def read_manifest(folder: Place) -> dict[str, Any]:
         )
     if part := _invalid_part(manifest):
         raise DamagedCheckpoint(f"{MANIFEST} has no valid {part}")
-    return manifest
+    has_own_optimizer = isinstance(own_code := manifest.get("own_code"), dict) and "optimizer" in own_code
+    return manifest | {"config": with_runs_apart_if_needed(manifest["config"], has_own_optimizer)}
 
 
 def _invalid_part(manifest: dict[str, Any]) -> str | None:

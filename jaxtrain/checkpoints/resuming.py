@@ -22,7 +22,7 @@ _MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "ba
 # Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
 # under way keeps the value that it has.
 KEPT_KEYS = (
-    *("data.seq_len", "train.precision", "lora.tokens"),
+    *("data.seq_len", "train.precision", "lora.tokens", "model.separate_runs"),
     *("model.balance_loss", "model.router_z_loss", "model.balance_bias_rate"),
 )
 
@@ -36,9 +36,10 @@ def newest_manifest(store: Store) -> dict[str, Any] | None:
     return None
 
 
-def with_kept_values(config: Config, saved: Config) -> Config:
-    before = _flatten(saved)
-    return with_values(config, {key: before[key] for key in KEPT_KEYS if config.leaves_open(key)})
+def with_kept_values(config: Config, saved: Config, keys: Collection[str] = KEPT_KEYS) -> Config:
+    before, now = _flatten(saved), _flatten(config)
+    shared = (key for key in keys if key in before and key in now)  # Some are keys of one family.
+    return with_values(config, {key: before[key] for key in shared if config.leaves_open(key)})
 
 
 def changes_between(saved: Config, current: Config) -> Changes:

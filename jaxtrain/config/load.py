@@ -20,6 +20,7 @@ from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.huggingface import architectures
 from jaxtrain.objectives.objective import USUAL, RowKind
 from jaxtrain.objectives.registry import all_objectives, find_objective, is_taken, objective_of
+from jaxtrain.settings import separate_runs
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, SOURCE_KEYS, ModelConfig
@@ -221,7 +222,7 @@ def _check_same_architecture(imported: ModelConfig, wanted: ModelConfig) -> None
             f"only grow. model.vocab={imported.vocab} or more would work."
         )
     for key, value in imported:
-        if key not in (*ADJUSTABLE_KEYS, "vocab") and getattr(wanted, key) != value:
+        if key not in (*ADJUSTABLE_KEYS, "vocab", separate_runs.KEY) and getattr(wanted, key) != value:
             raise InputError(
                 f"model.{key}={getattr(wanted, key)} differs from {value} in {wanted.init_from}, and "
                 f"model.init_from sets the whole architecture. Leave model.{key} out."
@@ -254,6 +255,7 @@ def _objective_section(settings: Settings, is_saved: bool) -> dict[str, type[Sec
 def _validate(settings: Settings, is_saved: bool = False) -> Config:
     model = settings.get("model")
     family = find_family(model.get("family", "llama") if isinstance(model, dict) else "llama")
+    settings = separate_runs.with_runs_apart_if_needed(settings)
     sections = _objective_section(settings, is_saved)
     kind = _config_class(family.settings, **sections)
     try:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,9 @@ class Qwen2MoE(ModelConfig):
     """The layers, counted from 0, that are dense."""
     dense_mlp: Length = 384
     """Width of their SwiGLU block."""
+    separate_runs: bool = False
+    """Give each run of consecutive layers a group of its own (`dense`, `layers`, `dense_2`, …), which `train.freeze`
+    and `lora.targets` can then name. Under `pp`, every stage sets aside room for all groups."""
 
     @model_validator(mode="after")
     def _check_has_experts(self) -> Self:
@@ -61,15 +64,17 @@ class WithGatedExpert(MixtureOfExperts):
 
 
 def build(sizes: Sizes) -> Decoder:
-    model, groups, seen = sizes.model, {}, collections.Counter[str]()
+    model, runs = sizes.model, collections.Counter[str]()
     mlps = {"dense": MLP(sizes.where(mlp=model.dense_mlp)), "layers": WithGatedExpert(sizes)}
-    for kind, run in itertools.groupby(
-        "dense" if n in model.mlp_only_layers else "layers" for n in range(model.layers)
-    ):
-        seen[kind] += 1
-        block = llama.Block(sizes, Attention(sizes), mlps[kind])
-        groups[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = Layers(block, len(list(run)))
-    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), enter=None, **groups)
+    numbers, blocks = collections.defaultdict[str, list[int]](list), {}
+    kinds = ["dense" if layer in model.mlp_only_layers else "layers" for layer in range(model.layers)]
+    for kind, run in itertools.groupby(range(model.layers), kinds.__getitem__):
+        runs[kind] += 1
+        name = f"{kind}_{runs[kind]}" if model.separate_runs and runs[kind] > 1 else kind
+        numbers[name] += run
+        blocks[name] = llama.Block(sizes, Attention(sizes), mlps[kind])
+    groups: dict[str, Any] = {name: Layers(blocks[name], len(at), at) for name, at in numbers.items()}
+    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), **groups)
 
 
 PRESETS = {"tiny-qwen2-moe": preset((4, 128, 8, 4, 128, 257), (32, 128), 3e-3, "fp32", experts=8, qkv_bias=True)}

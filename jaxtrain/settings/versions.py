@@ -30,7 +30,7 @@ _FIRST_KEYS = {
     "data.eval": "name path weight",
 }
 # Later keys whose default has changed since a release. The old one was left out of the hash, and so still is.
-_RELEASED_DEFAULTS = {"checkpoint.every_minutes": 0}
+_RELEASED_DEFAULTS = {"checkpoint.every_minutes": 0, "model.separate_runs": True}
 # Defaults that now follow from an imported model. Unless the user gave another value, a hash takes the released one.
 _RELEASED_FOR_IMPORTS = {
     "model.balance_loss": 0.01,

@@ -1,17 +1,19 @@
 """The built-in families' settings: presets, what a `config.json` means, and what is written back."""
 
 import json
+import math
 
 import numpy as np
 import pytest
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from jaxtrain.config import load_config, to_yaml
+from jaxtrain.config import load_config, resolve, to_yaml
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_families, blueprint_of
 from jaxtrain.huggingface.architectures import architecture_of, config_json, model_type_of
 from jaxtrain.model import Rotary
+from jaxtrain.parallel.layout import Layout
 from tests.huggingface_models import NEWER
 
 SIZES = {"vocab_size": 300, "hidden_size": 768, "intermediate_size": 96, "num_hidden_layers": 13}
@@ -170,3 +172,13 @@ def test_yarn_takes_its_original_length_from_where_the_weights_come_from(tmp_pat
     assert original(*parent(*YARN, "model.rope_scaling.original_max_positions=12")) == 12
     with pytest.raises(InputError, match="original_max_positions=4096"):
         original(f"checkpoint.load={tmp_path}/gone/for/good")
+
+
+@pytest.mark.parametrize("stages", [4, 8])
+@pytest.mark.parametrize("one_in_four_is_dense", [True, False])
+def test_a_stage_holds_little_more_than_its_share_of_interleaved_layers(stages, one_in_four_is_dense):
+    dense = [layer for layer in range(48) if (layer % 4 == 3) == one_in_four_is_dense]
+    model = {"family": "qwen2-moe", "layers": 48, "mlp_only_layers": dense}
+    splits = Layout(resolve(load_config({"model": model}, mesh=f"pp={stages}"))).splits.values()
+    held = sum(math.prod(split.shard_shape) for split in splits if split.weight.group)
+    assert 1 <= held / (sum(split.weight.size for split in splits if split.weight.group) / stages) <= 1.35

@@ -3,6 +3,7 @@
 import collections
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -26,6 +27,7 @@ from jaxtrain.huggingface.weights.added_tokens import GrownTable
 from jaxtrain.huggingface.weights.merging import MergedAdapter
 from jaxtrain.huggingface.weights.quantized import FLOATS, Fp8File, widen
 from jaxtrain.huggingface.weights.tensor_names import HEAD, PREFIX, TensorNames, spans_of
+from jaxtrain.model.blueprint import Blueprint
 
 # How a multimodal folder starts the names of its text model's tensors, in transformers 4 and 5.
 _TEXT_MODEL = {"language_model.model.": PREFIX, "model.language_model.": PREFIX, f"language_model.{HEAD}": HEAD}
@@ -116,12 +118,11 @@ class StoredModel:
 
     def fingerprint(self, *, with_adapter: bool = True) -> str:
         """A digest of a corner of every weight, which any training changes."""
-        digest = hashlib.sha256()
-        for name, weight in self.names.blueprint.weights.items():
-            corner = [slice(-1, None) if axis in ("layer", "expert") else slice(16) for axis in weight.axes]
-            values = self.names.read(name, self.tensors, tuple(corner))
+        digest, weights = hashlib.sha256(), self.names.blueprint.weights
+        for name, corner in _corners(self.names.blueprint):
+            values = self.names.read(name, self.tensors, corner)
             if self.adapter and with_adapter:
-                self.adapter.add_to(name, values, spans_of(weight.shape, tuple(corner)))
+                self.adapter.add_to(name, values, spans_of(weights[name].shape, corner))
             digest.update(values.tobytes())
         return digest.hexdigest()[:16]
 
@@ -157,6 +158,18 @@ class StoredModel:
         vocab = self._vocab
         blocks = (slice(start, min(start + rows, vocab)) for start in range(0, vocab, rows))
         return all(np.array_equal(self.tensors[first][block], self.tensors[second][block]) for block in blocks)
+
+
+def _corners(blueprint: Blueprint) -> list[tuple[str, tuple[slice, ...]]]:
+    """In the last of each run of a group's layers, so that they do not depend on how the runs are grouped."""
+    found = []
+    for name, weight in blueprint.weights.items():
+        corner = tuple(slice(-1, None) if axis == "expert" else slice(16) for axis in weight.axes)
+        if not weight.group:
+            found.append((-1 if name in blueprint.outer["embed"].names else math.inf, name, corner))
+        layers = blueprint.layers_by_group.get(weight.group or "", ())
+        found += [(n, name, (slice(row, row + 1), *corner[1:])) for row, n in enumerate(layers) if n + 1 not in layers]
+    return [(name, corner) for _, name, corner in sorted(found, key=lambda entry: entry[0])]
 
 
 def _in_text_model(name: str) -> str:
