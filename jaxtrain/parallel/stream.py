@@ -124,12 +124,6 @@ def stream_shapes(blueprint: Blueprint, sizes: DeviceSizes, dtype: Any) -> Strea
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), found)
 
 
-def stream_width(blueprint: Blueprint, length: int) -> int:
-    """Its entries for each token."""
-    shapes = stream_shapes(blueprint, DeviceSizes(length, length), jnp.float32)
-    return sum(leaf.size for leaf in jax.tree.leaves(shapes)) // length
-
-
 def width_axes(blueprint: Blueprint, length: int) -> Any:
     """For each value of the stream, `heads` or `kv_heads` if `tp` splits its width so, and otherwise `hidden`."""
     whole = DeviceSizes(length, length)

@@ -17,16 +17,19 @@ BATCH = "train.global_batch=8 train.micro_batch=1 train.precision=bf16"
 KINDS = {"reduce_scatter": "all_gather", "send": "ppermute", "exchange": "all_to_all"}
 
 
-def assert_traffic_is_as_stated(config):
+def assert_is_as_stated(mesh, settings):
+    config = resolve(load_config(*f"{SMALL} {BATCH} {settings}".split(), mesh=mesh))
+    counted = count(StepProgram(config).trace_step().jaxpr)
     stated, traced = collections.Counter(), collections.Counter()
     for transfer, sent in step_traffic(Steps.of([config], load_cluster("h100"))):
         stated[KINDS.get(transfer.kind, transfer.kind)] += sent.item()
-    for entry in count(StepProgram(config).trace_step().jaxpr).collectives:
+    for entry in counted.collectives:
         traced[KINDS.get(entry.kind, entry.kind)] += entry.bytes
     assert traced
     # The costs leave out a few numbers: the loss, the count of tokens, and a router's statistics.
     for kind in stated.keys() | traced.keys():
         assert stated[kind] == pytest.approx(traced[kind], rel=0.005, abs=512), (stated, traced)
+    return config, counted
 
 
 @pytest.mark.slow
@@ -49,4 +52,4 @@ def assert_traffic_is_as_stated(config):
     ],
 )
 def test_a_strategy_sends_what_it_states(mesh, settings):
-    assert_traffic_is_as_stated(resolve(load_config(*f"{SMALL} {BATCH} {settings}".split(), mesh=mesh)))
+    assert_is_as_stated(mesh, settings)

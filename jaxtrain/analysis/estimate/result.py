@@ -11,7 +11,8 @@ from jaxtrain.analysis.gpu_schedule import GpuProgram
 from jaxtrain.analysis.hlo import ENTRY
 from jaxtrain.config import Config
 from jaxtrain.parallel.layout import Layout
-from jaxtrain.parallel.traced.flops import keys_in_a_full_row, model_flops_per_token
+from jaxtrain.parallel.pipeline.costs import chunk_loads
+from jaxtrain.parallel.traced.flops import keys_in_a_full_row, layer_loads, model_flops_per_token
 from jaxtrain.planner import Cluster
 from jaxtrain.planner.hardware.kernel_rates import KNOWN_ERROR
 from jaxtrain.planner.hardware.rates import peak_flops
@@ -115,8 +116,8 @@ def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster, skewed
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
     routing = Routing.skewed(model.experts, mesh.ep, model.layers) if skewed else Routing()
     if mesh.pp > 1:
-        layers = {chunk: len(held) for chunk, held in Layout(config).layers_by_chunk.items()}
-        stages = Stages(config.table_for(config.train.global_batch), layers)
+        loads = chunk_loads(layer_loads(model, config.tuning, length), config.parallel.schedule, mesh.pp, config.chunks)
+        stages = Stages(config.table_for(config.train.global_batch), loads)
         stages.check(schedule, actions_without_work(Layout(config).blueprint))
     tokens = config.train.global_batch * length / mesh.devices
     return Estimate(

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 
@@ -31,19 +31,18 @@ def actions_without_work(blueprint: Blueprint) -> list[str]:
 
 
 class Stages:
-    """`layers` is the number of layers at each stage and chunk."""
+    """`loads` is the work of each [stage, chunk], in any unit."""
 
-    def __init__(self, table: Table, layers: Mapping[tuple[int, int], int]) -> None:
+    def __init__(self, table: Table, loads: np.ndarray) -> None:
         self.count, columns = table.stages, timetable(table, assign_slots(table))
         amounts = {action: columns[action].astype(float) for action in ACTIONS if action in columns}
-        held = np.array([[layers[stage, chunk] for chunk in range(table.chunks)] for stage in range(table.stages)])
         for kind in amounts.keys() & PASSES:
             if table.aligned:
                 amounts[kind][:] = amounts[kind].max(1, keepdims=True)
         self._chances = {action: amount.mean() for action, amount in amounts.items()}
         for kind in () if table.aligned else amounts.keys() & PASSES:
-            # The program's labels give a pass the mean number of layers.
-            amounts[kind] *= held[np.arange(table.stages), columns[f"{kind}.chunk"]] / held.mean()
+            # The program's labels give each pass the average chunk's layers.
+            amounts[kind] *= loads[np.arange(table.stages), columns[f"{kind}.chunk"]] / loads.mean()
         self.ticks = [dict(zip(amounts, row, strict=True)) for row in zip(*amounts.values(), strict=True)]
 
     def is_tick_loop(self, schedule: GpuProgram, op: Instruction) -> bool:

@@ -1,8 +1,9 @@
-"""What context parallelism computes, saves and sends for one call of attention."""
+"""What context parallelism computes, saves and sends for one call of attention, or of `ops.recur`."""
 
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -122,3 +123,41 @@ class AttentionCosts:
                 yield Transfer(
                     "cp", when, "all_gather", moved * np.minimum(reach, 1) * cp, near * gathered * count, cp, tp
                 )
+
+
+class RecurrenceCosts(NamedTuple):
+    """Under `cp`, all-to-alls bring each rank the whole rows of some heads. Sizes are bytes a token, on a `tp` rank."""
+
+    layouts: Layouts
+    inputs: list[Values]
+    output: Values
+    residuals: Values
+    """What the step's backward needs, such as the state at each token. Backward recomputes them."""
+
+    @property
+    def workspace_bytes(self) -> Values:
+        return self.layouts.tokens * self.residuals
+
+    @property
+    def saved_bytes(self) -> Values:
+        """Selective recomputation does not repeat an all-to-all, so under `cp` it saves the step's inputs."""
+        layouts = self.layouts
+        return (layouts.choices.cp > 1) * layouts.recomputes("selective") * layouts.tokens * sum(self.inputs)
+
+    def memory_traffic(self, when: str, recomputed: Values) -> Values:
+        """Reordering what is exchanged, and in backward writing and reading the residuals."""
+        exchanged = self.layouts.tokens * (sum(self.inputs) + self.output) * sum(self._runs(when, recomputed))
+        return 2 * ((self.layouts.choices.cp > 1) * exchanged + (when == "backward") * self.workspace_bytes)
+
+    def transfers(self, when: str, recomputed: Values) -> Iterator[Transfer]:
+        """In one pass of the layer. `recomputed` is the share of the layers that backward runs again."""
+        cp, tp, tokens = self.layouts.choices.cp, self.layouts.choices.tp, self.layouts.tokens
+        forwards, backwards = self._runs(when, recomputed)
+        yield Transfer("cp", when, "all_gather", tokens * cp, forwards, cp, tp)  # Where documents start.
+        for size in *self.inputs, self.output:
+            yield Transfer("cp", when, "all_to_all", tokens * size, forwards + backwards, cp, tp)
+
+    @staticmethod
+    def _runs(when: str, recomputed: Values) -> tuple[Values, int]:
+        """How often a pass exchanges the values, and how often their gradients."""
+        return {"forward": (1, 0), "backward": (recomputed, 1), "weight": (0, 0)}[when]

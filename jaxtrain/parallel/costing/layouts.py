@@ -112,7 +112,7 @@ class Layouts:
 
     @functools.cached_property
     def activation_bytes(self) -> Values:
-        """One micro-batch's activations between two layers, summed over a `tp` group."""
+        """One micro-batch's [tokens, hidden] array, as it is after sequence parallelism's all-gather."""
         return self.tokens * self.model.hidden * self.itemsize
 
     @functools.cached_property

@@ -20,7 +20,5 @@ class Transfer(NamedTuple):
     """How many devices apart neighbouring ranks are."""
     overlaps: Values = False
     """The share of it that can overlap with compute."""
-    prefetch: bool = False
-    """Whether it is ZeRO-3's prefetch, which can run more often than the layers do."""
     arrays: Values = 1
     """How many arrays make up `size`. Each of them pays a ring's latency."""

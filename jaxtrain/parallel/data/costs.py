@@ -138,7 +138,7 @@ def padded_gradient_bytes(shards: list[Shards]) -> Values:
     return FP32 * functools.reduce(np.maximum, uneven, 0)
 
 
-def layer_transfers(layouts: Layouts, shards: list[Shards]) -> Iterator[Transfer]:
+def layer_transfers(layouts: Layouts, shards: list[Shards], cold_starts: Values) -> Iterator[Transfer]:
     """ZeRO-3's all-gathers of one layer's weights, and ZeRO-2's and ZeRO-3's reduce-scatters of its gradients."""
     zero = layouts.choices.zero
     for it in (it for it in shards if it.large):
@@ -146,18 +146,37 @@ def layer_transfers(layouts: Layouts, shards: list[Shards]) -> Iterator[Transfer
         # Beside ring attention's sends, XLA overlaps the all-gather in only one of the two passes.
         beside, gathered = np.where(layouts.uses("ring"), 0.5, 1), it.itemsize * whole
         for when in "forward", "backward":
-            yield Transfer("dp", when, "all_gather", gathered, zero == 3, *ranks, beside, True, it.arrays)
+            yield Transfer("dp", when, "all_gather", gathered, zero == 3, *ranks, beside, it.arrays)
+            # Where a layer's weights were not prefetched, one more all-gather fetches them, and nothing overlaps it.
+            yield Transfer("dp", when, "all_gather", gathered, (zero == 3) * cold_starts, *ranks, arrays=it.arrays)
         if it.like.trains:
             is_late = (it.like.role == "expert") & (layouts.choices.ep > 1)
             early = np.where(is_late, EARLY_EXPERT_GRADIENTS, EARLY_GRADIENTS)
             waits = layouts.splits_backward & defers_gradient(it.like)
             for when, now in ("backward", ~waits), ("weight", waits):
                 count = now & (zero >= 2)
-                yield Transfer("dp", when, "reduce_scatter", FP32 * whole, count, *ranks, early, arrays=it.arrays)
+                yield Transfer("dp", when, "reduce_scatter", FP32 * whole, count, *ranks, early, it.arrays)
+
+
+def outer_transfers(layouts: Layouts, shards: list[Shards], uses: int) -> Iterator[Transfer]:
+    """The same for weights outside the layers, which a micro-batch `uses` so often and computes one gradient of."""
+    zero = layouts.choices.zero
+    for it in (it for it in shards if it.large):
+        whole, ranks = it.shard * it.zero_ranks, (it.zero_ranks, _stride(layouts, it))
+        yield Transfer("dp", "micro_batch", "all_gather", it.itemsize * whole, uses * (zero == 3), *ranks)
+        yield Transfer("dp", "micro_batch", "reduce_scatter", FP32 * whole, it.like.trains & (zero >= 2), *ranks)
+
+
+def first_prefetch(layouts: Layouts, shards: list[Shards], cold_starts: Values) -> Iterator[Transfer]:
+    """ZeRO-3 starts a step by all-gathering a group's first layer, unless each turn does that for itself."""
+    count = (layouts.choices.zero == 3) & (cold_starts == 0)
+    for it in (it for it in shards if it.large):
+        ranks = it.zero_ranks, _stride(layouts, it)
+        yield Transfer("dp", "step", "all_gather", it.itemsize * it.shard * it.zero_ranks, count, *ranks)
 
 
 def step_transfers(layouts: Layouts, held: list[tuple[Shards, Values]]) -> Iterator[Transfer]:
-    """ZeRO's collectives outside the layers. `held` has all weights, each with the number of layers that hold it."""
+    """The collectives that run once a step. `held` has all weights, each with the number of layers that hold it."""
     choices, zero = layouts.choices, layouts.choices.zero
     small: Values = 0
     for it, layers in held:
@@ -170,16 +189,9 @@ def step_transfers(layouts: Layouts, held: list[tuple[Shards, Values]]) -> Itera
         early, arrays = (choices.pp == 1) & it.like.stacked, layers * it.arrays
         yield Transfer("dp", "step", "all_gather", layers * weights, zero < 3, *ranks, arrays=arrays)
         count = (zero < 2) & trains
-        yield Transfer("dp", "step", "reduce_scatter", layers * gradients, count, *ranks, early, arrays=arrays)
+        yield Transfer("dp", "step", "reduce_scatter", layers * gradients, count, *ranks, early, arrays)
         copies = it.copies, stride * it.zero_ranks
         yield Transfer("dp", "step", "all_reduce", FP32 * layers * it.shard, trains, *copies, early)
-        if it.like.stacked:  # The step's first prefetch.
-            yield Transfer("dp", "step", "all_gather", weights, zero == 3, *ranks)
-        else:
-            uses = 1 + (layouts.blueprint.head == layouts.blueprint.embedding)
-            reads = uses * layouts.runs_of("forward")
-            yield Transfer("dp", "micro_batch", "all_gather", weights, reads * (zero == 3), *ranks)
-            yield Transfer("dp", "micro_batch", "reduce_scatter", gradients, uses * trains * (zero >= 2), *ranks)
     yield Transfer("dp", "step", "all_gather", small, 1, _zero_ranks(layouts), choices.tp)
     yield Transfer("dp", "step", "all_reduce", small, 1, layouts.gpus / choices.pp, 1)
 

@@ -1,16 +1,17 @@
 """What a pipeline holds and sends on one stage, and how long its schedule is."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrain import schedules
-from jaxtrain.model.blueprint import Group
+from jaxtrain.model.blueprint import Blueprint, Group
 from jaxtrain.parallel.costing.distinct import looked_up
 from jaxtrain.parallel.costing.layouts import Layouts, Values
 from jaxtrain.parallel.costing.transfer import Transfer
-from jaxtrain.parallel.pipeline.stages import deal_layers, slots_of
+from jaxtrain.parallel.pipeline.stages import LayerSlots, bands_of, deal_layers, recomputed_slots, slots_of
 from jaxtrain.schedules.generators import SCHEDULES, breadth_first, depth_first, down_and_up
 
 # The simulator takes about ten milliseconds for a table of this many passes.
@@ -32,40 +33,75 @@ class Outline(NamedTuple):
     """The same for what backward leaves to the weight pass."""
 
 
+class StreamBytes(NamedTuple):
+    """What one layer passes to the next, on one device and for one micro-batch."""
+
+    whole: Values
+    read_by_head: Values
+
+
 class GroupSlots(NamedTuple):
-    """The room that each stage has for one group's layers."""
+    """How a stage holds and runs one group's layers."""
 
     depth: Values
     """The layer slots of one chunk."""
     per_stage: Values
-    prefetches: Values
-    """How many layers ZeRO-3 all-gathers in one micro-batch's forward."""
+    masked_layers: Values
+    """How many layers every turn of an aligned table runs: in each round, as many as the fullest chunk has."""
+    cold_starts: Values
+    """ZeRO-3's all-gathers that are no prefetch, for each layer run. If some chunks lack the group, a turn has one."""
     recomputed: Values
     """The share of the slots that is recomputed in full."""
 
 
-def chunk_layers(layouts: Layouts) -> Values:
-    """The layers of the fullest chunk."""
-    return np.ceil(layouts.model.layers / (layouts.choices.pp * layouts.choices.chunks))
-
-
 def group_slots(layouts: Layouts, group: Group) -> GroupSlots:
-    def find(schedule: int, stages: int, chunks: int) -> tuple[float, ...]:
-        dealt = deal_layers(layouts.model.layers, schedules.NAMES[schedule], stages, chunks)
-        slots = slots_of(layouts.blueprint.layers_by_group, dealt)[group.name]
-        entered = (slots.layers[..., 0] >= 0).sum() / stages
-        fetches = slots.slots_per_stage if slots.in_every_chunk else entered * (slots.depth + 1)
-        return slots.depth, slots.slots_per_stage, fetches
+    def find(*dealing: int) -> tuple[float, ...]:
+        by_group = _layer_slots(layouts.blueprint, *dealing)
+        slots, entered = by_group[group.name], np.any([by_group[name].per_round for name in band], (0, 3))
+        cold_turns = (not slots.in_every_chunk) * entered.sum()
+        return slots.depth, slots.slots_per_stage, slots.per_round.max((0, 1)).sum(), cold_turns, slots.share_of_band
 
-    choices = layouts.choices
-    if len(layouts.blueprint.groups) == 1:  # This closed form keeps a search fast.
-        depth = chunk_layers(layouts)
-        per_stage = prefetches = depth * np.minimum(choices.chunks, np.ceil(layouts.model.layers / choices.pp))
+    choices, layers = layouts.choices, layouts.model.layers
+    band = next(names for names in bands_of(layouts.blueprint.layers_by_group) if group.name in names)
+    if len(layouts.blueprint.groups) == 1 and np.all(
+        choices.pp * choices.chunks <= layers
+    ):  # This keeps a search fast.
+        depth = masked = np.ceil(layers / (choices.pp * choices.chunks))
+        per_stage, cold, share_of_band = depth * choices.chunks, 0, 1
     else:
-        depth, per_stage, prefetches = looked_up(find, choices.schedule, choices.pp, choices.chunks)
-    some = np.minimum(np.ceil(choices.recompute_layers / choices.chunks) / depth, 1)
+        depth, per_stage, masked, cold, share_of_band = looked_up(find, choices.schedule, choices.pp, choices.chunks)
+        cold = np.where(layouts.aligned, (cold > 0) / masked, cold / len(group.layers))
+    some = recomputed_slots(choices.recompute_layers, choices.chunks, share_of_band, depth) / depth
     recomputed = np.where(choices.recompute_layers > 0, some, layouts.recomputes("full"))
-    return GroupSlots(depth, per_stage, prefetches, recomputed)
+    return GroupSlots(depth, per_stage, masked, cold, recomputed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layer_slots(blueprint: Blueprint, schedule: int, stages: int, chunks: int) -> dict[str, LayerSlots]:
+    dealt = deal_layers(blueprint.model.layers, schedules.NAMES[schedule], stages, chunks)
+    return slots_of(blueprint.layers_by_group, dealt)
+
+
+def chunk_loads(layer_loads: np.ndarray, schedule: str, stages: int, chunks: int) -> np.ndarray:
+    """[stage, chunk]: the work of its layers, given that of each layer."""
+    loads = np.zeros((stages, chunks))
+    for chunk, layers in deal_layers(len(layer_loads), schedule, stages, chunks).items():
+        loads[chunk] = layer_loads[layers.start : layers.stop].sum()
+    return loads
+
+
+def busiest_loads(layouts: Layouts, layer_loads: np.ndarray) -> tuple[Values, Values]:
+    """The work of the busiest chunk, and that of the busiest stage."""
+
+    def find(schedule: int, stages: int, chunks: int) -> tuple[float, float]:
+        loads = chunk_loads(layer_loads, schedules.NAMES[schedule], stages, chunks).round(9)
+        return loads.max(), loads.sum(1).max()
+
+    choices, layers = layouts.choices, len(layer_loads)
+    if (layer_loads == 1).all():
+        return np.ceil(layers / (choices.pp * choices.chunks)), np.ceil(layers / choices.pp)
+    chunk, stage = looked_up(find, choices.schedule, choices.pp, choices.chunks)
+    return chunk, stage
 
 
 def waiting_bytes(layouts: Layouts, outline: Outline, saved: Values, deferred: Values = 0) -> Values:
@@ -74,21 +110,24 @@ def waiting_bytes(layouts: Layouts, outline: Outline, saved: Values, deferred: V
     return (outline.activation_slots + spare) * saved + (outline.deferred_slots + spare) * deferred
 
 
-def inbox_bytes(layouts: Layouts, outline: Outline) -> Values:
+def inbox_bytes(layouts: Layouts, outline: Outline, stream: StreamBytes) -> Values:
     """Where all forwards run first, every micro-batch's gradient waits. With several chunks, so does its input."""
     choices = layouts.choices
     all_at_once = (choices.pp > 1) & (outline.activation_slots >= choices.micro_batches * choices.chunks)
-    return all_at_once * choices.micro_batches * np.minimum(choices.chunks, 2) * layouts.activation_bytes / choices.tp
+    return all_at_once * choices.micro_batches * np.minimum(choices.chunks, 2) * stream.whole
 
 
-def transfers(layouts: Layouts) -> list[Transfer]:
-    """Each tick sends activations one way and gradients the other. A V-shaped schedule sends each of them both ways."""
-    choices = layouts.choices
+def transfers(layouts: Layouts, stream: StreamBytes) -> Iterator[Transfer]:
+    choices, forwards = layouts.choices, layouts.runs_of("forward")
+    stages = choices.pp, layouts.gpus / choices.pp
+    # Each tick sends activations one way and gradients the other. A V-shaped schedule sends each of them both ways.
     wires = 1 + (layouts.schedule_has("v_shaped") & (choices.pp > 2))
     # A GPU runs one collective at a time, so a send overlaps only with layers that have no collectives.
     hides = (choices.tp * choices.cp * choices.ep == 1) & ((choices.zero < 2) | (choices.dp == 1))
-    piece, count = layouts.activation_bytes / choices.tp, wires * (layouts.runs_of("forward") + 1)
-    return [Transfer("pp", "tick", "send", piece, count, choices.pp, layouts.gpus / choices.pp, overlaps=hides)]
+    yield Transfer("pp", "tick", "send", stream.whole, wires * (forwards + 1), *stages, overlaps=hides)
+    # All stages compute the head, so they share the last layer's output and sum its gradient.
+    yield Transfer("pp", "micro_batch", "all_reduce", stream.read_by_head, forwards, *stages)
+    yield Transfer("pp", "micro_batch", "all_reduce", stream.whole, 1, *stages)
 
 
 def outlines(layouts: Layouts) -> Outline:

@@ -36,13 +36,20 @@ def layer_transfers(layouts: Layouts, when: str, total_bytes: Values, calls: Val
     yield Transfer("tp", when, "send", size / tp, calls * rings * (tp - 1), tp, 1, overlaps=True)
 
 
-def vocabulary_transfers(layouts: Layouts, logits: Logits) -> Iterator[Transfer]:
-    """For the embedding's output, the head's input, the gradients of both, and the softmax's statistics."""
+def embedding_transfers(layouts: Layouts, look_ups: int) -> Iterator[Transfer]:
+    """Each rank looks tokens up in its slice of each table, and the results are summed. Gradients go the other way."""
+    blueprint, tp, pp = layouts.blueprint, layouts.choices.tp, layouts.choices.pp
+    for table in blueprint.tables:
+        size = layouts.tokens * blueprint.weights[table].shape[1] * layouts.itemsize
+        count = look_ups + bool(blueprint.trained_part(table))
+        yield Transfer("pp", "micro_batch", "all_reduce", size / tp, count, pp, layouts.gpus / pp)
+        yield Transfer("tp", "micro_batch", "all_gather", size, count, tp, 1)
+
+
+def head_transfers(layouts: Layouts, logits: Logits) -> Iterator[Transfer]:
+    """The head's input and its gradient, and each token's log-sum-exp and target logit."""
     tp, pp, forwards = layouts.choices.tp, layouts.choices.pp, layouts.runs_of("forward")
-    stages = pp, layouts.gpus / pp
-    count = 2 * forwards + 1 + bool(layouts.blueprint.trained_part(layouts.blueprint.embedding))
-    yield Transfer("pp", "micro_batch", "all_reduce", layouts.activation_bytes / tp, count, *stages)
-    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, count, tp, 1)
+    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, forwards + 1, tp, 1)
     statistics = 2 * FP32 * logits.tokens * tp * pp
     yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * logits.chunks * (pp == 1), tp, 1)
-    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * logits.chunks, *stages)
+    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * logits.chunks, pp, layouts.gpus / pp)

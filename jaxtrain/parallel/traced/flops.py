@@ -6,6 +6,8 @@
 import collections
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Group
 from jaxtrain.parallel.traced.layer_costs import Costs, LayerCosts, PassCosts, trace_costs
@@ -67,6 +69,17 @@ def model_flops_per_token(
     outer = [blueprint.weights[name] for name in blueprint.dense_names(*blueprint.outer)]
     layers += sum((4 + 2 * weight.trains) * weight.size for weight in outer if weight.role == "matrix")
     return layers + attention + 4 * model.vocab * model.hidden + (2 * blueprint.weights[trained].size if trained else 0)
+
+
+def layer_loads(model: ModelConfig, tuning: Tuning | None, length: int) -> np.ndarray:
+    """Each layer's FLOPs over the average layer's. The layers of a group count alike."""
+    flops = np.ones(model.layers)
+    if len(blueprint_of(model, tuning).groups) > 1:
+        for group, layer in _groups(model, length, tuning):
+            keys = (np.minimum(call.windows, length / 2).mean() for call in layer.attention)
+            a_key = (6 * call.heads * (call.head_dim + call.value_dim) for call in layer.attention)
+            flops[list(group.layers)] += _needed_matmuls(layer) + np.dot(list(keys), list(a_key))
+    return flops / flops.mean()
 
 
 def hardware_flops_per_token(

@@ -28,7 +28,7 @@ from jaxtrain.parallel.operations import Methods, Tokens, run_layer
 from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.tensor.fp8_projections import Fp8TensorParallel
 from jaxtrain.parallel.tensor.projections import TensorParallel
-from jaxtrain.parallel.traced.stand_ins import ROWS, TOKENS, AttentionCall, StandIns, stand_in
+from jaxtrain.parallel.traced.stand_ins import ROWS, TOKENS, AttentionCall, RecurrenceCall, StandIns, stand_in
 from jaxtrain.tracing.equations import MATMULS, matmul_flops, multiplies, summed_entries, variables
 from jaxtrain.tracing.saving import SAVED
 
@@ -105,6 +105,7 @@ _NO_MATMUL = Product._make([*[Extent(1, 0, 0)] * 3, 4, 4, False, ((0, 0, 0),) * 
 class LayerCosts:
     by_recompute: dict[str, Costs]
     attention: tuple[AttentionCall, ...]
+    recurrences: tuple[RecurrenceCall, ...]
     choices: float
     """The rows that a token sends to experts."""
     products: tuple[Product, ...]
@@ -138,9 +139,8 @@ def _trace_costs(
     local = DeviceSizes.under_tp(blueprint, rows, length, tp)
     stand_ins, traces = StandIns(len(group.layers)), []
     across_ranks = functools.partial(attend, stand_ins, "ring")
-    methods = Methods(
-        across_ranks, NO_WINDOW, Fp8TensorParallel() if in_fp8 else TensorParallel(), experts=stand_ins.experts
-    )
+    projections = Fp8TensorParallel() if in_fp8 else TensorParallel()
+    methods = Methods(across_ranks, NO_WINDOW, projections, stand_ins.experts, stand_ins.recur)
     positions, is_token = (jax.ShapeDtypeStruct((rows, length), kind) for kind in (jnp.int32, bool))
     tokens: Any = Tokens._make([positions, None, is_token, jax.ShapeDtypeStruct((), jnp.float32)])
     x = stream_shapes(blueprint, local, dtype)
@@ -167,7 +167,8 @@ def _trace_costs(
     products = (counter.of_matmul(eqn, tuple(tuple(it[eqn] for it in by_pass) for by_pass in runs)) for eqn in matmuls)
     choices = stand_ins.assignments * tp / counter.tokens
     repeated = counter.amount(_checkpointed_flops(backward)).per_token
-    return LayerCosts(by_recompute, tuple(stand_ins.calls), choices, tuple(products) or (_NO_MATMUL,), repeated)
+    calls = tuple(stand_ins.calls), tuple(stand_ins.recurrences)
+    return LayerCosts(by_recompute, *calls, choices, tuple(products) or (_NO_MATMUL,), repeated)
 
 
 @dataclasses.dataclass(frozen=True)

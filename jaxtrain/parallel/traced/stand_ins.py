@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jaxtrain.kernels.attention import NO_WINDOW, Mask, Options
 from jaxtrain.kernels.blocks import Blocks
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import Matmul
+from jaxtrain.model.operations import Step
+from jaxtrain.parallel.context import recurrence
 from jaxtrain.parallel.expert import dispatch
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.tracing.saving import keep
@@ -31,6 +33,14 @@ class AttentionCall:
     windows: tuple[int, ...]
     """Of each layer of the group; `NO_WINDOW` where it has none."""
     options: Options
+
+
+class RecurrenceCall(NamedTuple):
+    """Bytes a token."""
+
+    inputs: list[float]
+    output: float
+    residuals: float
 
 
 stand_in = Primitive("stand_in")
@@ -59,12 +69,13 @@ class _WithOneExpert(BlockLoop):
 
 
 class StandIns:
-    """An attention kernel and an exchange of rows that only take notes."""
+    """An attention kernel and an exchange of rows that only take notes, and `ops.recur` with notes."""
 
     name = "stand-in"
 
     def __init__(self, layers: int) -> None:
         self.calls: list[AttentionCall] = []
+        self.recurrences: list[RecurrenceCall] = []
         self.assignments, self._layers = 0, layers
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask, options: Options) -> tuple[Array, Array]:
@@ -81,6 +92,18 @@ class StandIns:
         self.calls.insert(0, AttentionCall(q.shape[2], k.shape[2], q.shape[3], v.shape[3], windows, options))
         d_q, d_k, d_v = _opaque("attention_backward", [q, k, v, out, lse, d_out], q, k, v)
         return d_q, d_k, d_v
+
+    def recur(self, step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:
+        def bytes_a_token(values: Any) -> float:
+            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(values)) / starts_bs.size
+
+        def residuals(starts: Array, *operands: Array) -> list[Array]:
+            return jax.tree.leaves(jax.vjp(lambda *given: step(None, starts, *given)[1], *operands)[1])
+
+        out = recurrence.recur(step, starts_bs, arrays, weights)
+        held = bytes_a_token(jax.eval_shape(residuals, starts_bs, *arrays, *weights))
+        self.recurrences.append(RecurrenceCall(list(map(bytes_a_token, arrays)), bytes_a_token(out), held))
+        return out
 
     @property
     def experts(self) -> ExpertMethods:

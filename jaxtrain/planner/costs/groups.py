@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.weights import Weight
-from jaxtrain.parallel.context.costs import AttentionCosts
+from jaxtrain.parallel.context.costs import AttentionCosts, RecurrenceCosts
 from jaxtrain.parallel.costing.layouts import FP32, RECOMPUTE, Layouts, Values
 from jaxtrain.parallel.data.costs import Shards, shards_of
 from jaxtrain.parallel.expert import costs as expert
@@ -87,6 +87,14 @@ class GroupCosts:
                 AttentionCosts(layouts, heads, kv_heads, call.head_dim, call.value_dim, np.array(call.windows))
             )
         return found
+
+    @functools.cached_property
+    def recurrences(self) -> list[RecurrenceCosts]:
+        if not self._any_traced.recurrences:
+            return []
+        sizes, places = self._tps  # A layer with a recurrence is traced at each of them in any case.
+        calls = jax.tree.map(lambda *each: np.array(each)[places], *(self._traces.at(tp).recurrences for tp in sizes))
+        return [RecurrenceCosts(self.layouts, *call) for call in calls]
 
     @property
     def expert_matrices(self) -> list[Weight]:

@@ -27,7 +27,7 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
     """Bytes by part. Those in `STATE` live between steps, and the others are the compiler's temporaries."""
     fewer, places = steps.by_layer
     weights = zero.weight_bytes(fewer, fewer.outer_shards)[:, places]
-    activations = pipeline.inbox_bytes(steps, steps.outline)
+    activations = pipeline.inbox_bytes(steps, steps.outline, steps.stream)
     for group, alike in zip(steps.groups, fewer.groups, strict=True):
         weights += group.slots.per_stage * zero.weight_bytes(fewer, alike.shards)[:, places]
         saved = _saved_bytes(alike, alike.costs.saved, 1 - alike.slots.recomputed) - alike.offloaded_bytes
@@ -71,11 +71,12 @@ def _late_gradient_bytes(steps: Steps) -> Values:
 def _saved_bytes(group: GroupCosts, traced: Amount, not_recomputed: Values) -> Values:
     """What a layer saves for backward. It was traced without `cp` and `ep`, which save what they exchange."""
     exchanged = group.dispatched_bytes + sum(call.saved_bytes for call in group.attention)
+    exchanged = exchanged + sum(call.saved_bytes for call in group.recurrences)
     return group.total(traced) + not_recomputed * exchanged
 
 
 def _buffer_bytes(steps: Steps) -> Values:
-    """What lives only during one layer's backward or one chunk of the loss."""
+    """What lives only during one layer's backward, one chunk of the loss, or the embedding's gradient."""
     logits, is_loop = steps.itemsize * steps.logits.tokens * steps.logits.vocab, steps.logits.chunks > 1
     table, gradient = zero.gathered_bytes(steps, [steps.head]), zero.unsharded_gradient_bytes(steps, steps.head)
     # A chunk holds its logits and their gradient. With a single chunk, the logits go before the table's gradient comes.
@@ -85,11 +86,15 @@ def _buffer_bytes(steps: Steps) -> Values:
     # With one micro-batch, XLA keeps the gathered table and its gradient through the layers' backward. With a single
     # chunk too, it may keep the logits' gradient instead, and compute the table's last.
     kept = steps.single_pass * (table + np.where(is_loop, gradient, np.minimum(logits, gradient)))
-    return np.maximum(head, layer + kept) + sum(prefetched) + steps.activation_bytes * (2 + 4 / steps.choices.tp)
+    tables = (zero.unsharded_gradient_bytes(steps, it) for it in steps.tables)
+    embedding = np.maximum(zero.gathered_bytes(steps, steps.tables), sum(tables))
+    # A block's input and its gradient are gathered over `tp`. A tick holds a stream and a gradient, each in and out.
+    always = sum(prefetched) + 2 * steps.activation_bytes + 4 * steps.stream.whole
+    return np.maximum(np.maximum(head, embedding), layer + kept) + always
 
 
 def _layer_bytes(steps: Steps, group: GroupCosts, prefetched: Values) -> Values:
-    """The peak of one layer's backward: at the input's gradient, at the weights' gradients, or in attention."""
+    """The peak of one layer's backward: at the input's gradient, at the weights', in attention or in a recurrence."""
     # XLA finishes one matrix's gradient before it starts the next, but computes all the experts' together.
     trained = [it for it in group.shards if it.large and it.like.trains]
     at_once = (it.working if it.like.role == "expert" else it.largest for it in trained)
@@ -110,7 +115,9 @@ def _layer_bytes(steps: Steps, group: GroupCosts, prefetched: Values) -> Values:
         copied = copied * np.where(by_turns, MATRICES_AT_ONCE, 1)
         sums = np.where(by_turns, MATRICES_AT_ONCE * sums + prefetched, sums)
         sums += rows.slots * steps.model.hidden * steps.itemsize
-    attending = attention.workspace_bytes(steps, group) + GRADIENT_SHARE * values + prefetched
+    recurring = (call.workspace_bytes for call in group.recurrences)
+    workspace = functools.reduce(np.maximum, recurring, attention.workspace_bytes(steps, group))
+    mixing = workspace + GRADIENT_SHARE * values + prefetched
     # The next layer's offloaded activations are being prefetched from the host.
     held = values + copied + group.offloaded_bytes
-    return np.maximum(held + np.maximum(gradients + prefetched, sums + padded), held / 2 + attending)
+    return np.maximum(held + np.maximum(gradients + prefetched, sums + padded), held / 2 + mixing)

@@ -11,6 +11,7 @@ from jaxtrain.parallel.costing.layouts import Choices, Layouts, Values
 from jaxtrain.parallel.data import costs as zero
 from jaxtrain.parallel.pipeline import costs as pipeline
 from jaxtrain.parallel.tensor.costs import Logits
+from jaxtrain.planner.costs import ends
 from jaxtrain.planner.costs.groups import GroupCosts
 from jaxtrain.planner.hardware.profiles import Cluster
 
@@ -64,8 +65,20 @@ class Steps(Layouts):
 
     def passes(self, group: GroupCosts, kind: str) -> Values:
         """How many of the group's layers a stage runs in a step, with the masked work of an aligned table."""
-        masked = getattr(self.outline, f"{kind}_turns") * group.slots.depth
+        masked = getattr(self.outline, f"{kind}_turns") * group.slots.masked_layers
         return self.runs_of(kind) * np.where(self.aligned, masked, group.useful_passes)
+
+    @functools.cached_property
+    def stream(self) -> pipeline.StreamBytes:
+        return ends.stream_bytes(self)
+
+    @property
+    def outer_uses(self) -> ends.Uses:
+        return ends.uses_of(self.blueprint, self.config.data.seq_len, self.runs_of("forward"))
+
+    @functools.cached_property
+    def tables(self) -> list[zero.Shards]:
+        return zero.shards_of(self, self.blueprint.tables)
 
     @functools.cached_property
     def logits(self) -> Logits:

@@ -10,7 +10,8 @@ from jaxtrain.parallel.costing.layouts import Values
 from jaxtrain.parallel.costing.transfer import Transfer
 from jaxtrain.parallel.expert.costs import ExpertRows, busiest_share
 from jaxtrain.parallel.expert.sizes import updates_a_peer
-from jaxtrain.parallel.pipeline.costs import chunk_layers
+from jaxtrain.parallel.pipeline.costs import busiest_loads
+from jaxtrain.parallel.traced.flops import layer_loads
 from jaxtrain.planner.costs import attention, matmuls, work
 from jaxtrain.planner.costs.groups import GroupCosts
 from jaxtrain.planner.costs.steps import Steps
@@ -49,9 +50,9 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
     parts["pp"] = (choices.pp > 1) * outline.ticks * SYNCS_PER_TICK * kernels.host_sync_us * 1e-6
     fewer, places = steps.by_layer
     chunk_backward: Values = 0
-    # A tick lasts about as long as its fullest chunk, so layers that divide unevenly add to the bubble.
-    fullest = chunk_layers(steps)
-    tick_layers = fullest - SPARE_SLOTS_REGAINED * (fullest - np.ceil(steps.model.layers / choices.pp) / choices.chunks)
+    # A tick lasts about as long as its busiest chunk, so layers that divide unevenly add to the bubble.
+    chunk, stage = busiest_loads(steps, layer_loads(steps.model, steps.config.tuning, steps.config.data.seq_len))
+    tick_layers = chunk - SPARE_SLOTS_REGAINED * (chunk - stage / choices.chunks)
     for group, alike in zip(steps.groups, fewer.groups, strict=True):
         passes = _layer_passes(fewer, alike, cluster)
         busy = {kind: steps.runs_of(kind) * np.sum(seconds, 0)[places] for kind, seconds in passes.items()}
@@ -63,13 +64,14 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
         for (axis, when), seconds in _exposed_in_layer(fewer, alike, cluster, passes).items():
             exposed = steps.runs_of(when) * seconds[places]
             parts[axis], turn[when] = parts[axis] + exposed * group.useful_passes, turn[when] + exposed
-        per_chunk = np.where(steps.aligned, group.slots.depth, tick_layers * group.count / steps.model.layers)
+        per_chunk = np.where(steps.aligned, group.slots.masked_layers, tick_layers * group.count / steps.model.layers)
         for turns, seconds in zip(outline[:3], turn.values(), strict=True):
             parts["idle"] = parts["idle"] + (turns * per_chunk - group.useful_passes) * seconds
         chunk_backward = chunk_backward + (busy["backward"] + busy["weight"]) * per_chunk
     parts["idle"] = np.maximum(parts["idle"], 0)
 
     head = matmuls.head_seconds(fewer, kernels) + kernels.memory_seconds(work.head_traffic(fewer))
+    head += work.outer_flops(fewer) / (kernels.matmul_tflops * 1e12)
     update = work.update_flops(steps) / (kernels.matmul_tflops * 1e12) + kernels.memory_seconds(
         work.update_traffic(steps)
     )

@@ -15,19 +15,32 @@ from jaxtrain.planner.costs.steps import Steps
 
 
 def layer_transfers(steps: Steps, group: GroupCosts) -> list[Transfer]:
-    found = list(zero.layer_transfers(steps, group.shards))
+    found = list(zero.layer_transfers(steps, group.shards, group.slots.cold_starts))
     for when, costs in group.costs.passes.items():
         found += tensor.layer_transfers(steps, when, group.total(costs.gathered), costs.gathers)
         for call in group.attention:
             found += call.transfers(when, costs.attention_forward, costs.attention_backward)
+        for recurrence in group.recurrences:
+            found += recurrence.transfers(when, group.slots.recomputed)
         if group.rows.choices:
             found += expert.transfers(steps, group.rows, when, costs.row_moves, group.slots.recomputed)
     return _live(found)
 
 
 def other_transfers(steps: Steps) -> list[Transfer]:
-    vocabulary = tensor.vocabulary_transfers(steps, steps.logits)
-    return _live([*zero.step_transfers(steps, steps.all_shards), *pipeline.transfers(steps), *vocabulary])
+    dense, uses = steps.blueprint.dense_names, steps.outer_uses
+    found = [
+        *zero.step_transfers(steps, steps.all_shards),
+        *zero.outer_transfers(steps, steps.tables, uses.tables),
+        *zero.outer_transfers(steps, zero.shards_of(steps, dense("embed")), uses.embedding),
+        *zero.outer_transfers(steps, [steps.head, *zero.shards_of(steps, dense("final_norm", "head"))], uses.head),
+        *tensor.embedding_transfers(steps, uses.tables),
+        *tensor.head_transfers(steps, steps.logits),
+        *pipeline.transfers(steps, steps.stream),
+    ]
+    for group in steps.groups:
+        found += zero.first_prefetch(steps, group.shards, group.slots.cold_starts)
+    return _live(found)
 
 
 def _live(transfers: Iterable[Transfer]) -> list[Transfer]:
@@ -42,5 +55,4 @@ def step_traffic(steps: Steps) -> Iterator[tuple[Transfer, Values]]:
         yield it, it.size * it.count * steps.repeats[it.when]
     for group in steps.groups:
         for it in layer_transfers(steps, group):
-            prefetches = it.prefetch * steps.runs_of(it.when) * steps.choices.micro_batches * group.slots.prefetches
-            yield it, it.size * it.count * np.maximum(steps.passes(group, it.when), prefetches)
+            yield it, it.size * it.count * steps.passes(group, it.when)

@@ -39,6 +39,7 @@ def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[st
         # Element-wise kernels run over all of the experts' slots, used or not.
         own = part.traffic.per_token * steps.tokens + part.traffic.per_row * rows.slots
         own += merged * (part.attention_forward + 1.5 * part.attention_backward) + part.row_moves * permuted
+        own += sum(call.memory_traffic(kind, group.slots.recomputed) for call in group.recurrences)
         moved[kind] = moved[kind] + own
     return moved
 
@@ -46,7 +47,7 @@ def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[st
 def head_traffic(steps: Steps) -> Values:
     """Bytes for one micro-batch, in the loss and in the gradients of the head and the embedding."""
     # Each table's unsharded gradient is filled with zeros, and later transposed for its reduce-scatter.
-    tables = 2 * 3 * zero.unsharded_gradient_bytes(steps, steps.head)
+    tables = 3 * sum(zero.unsharded_gradient_bytes(steps, it) for it in (steps.head, *steps.tables))
     passes, logits = LOGIT_PASSES + 2 * (steps.runs_of("forward") - 1), steps.logits
     return passes * steps.itemsize * logits.chunks * logits.tokens * logits.vocab + tables
 
@@ -68,7 +69,7 @@ def update_flops(steps: Steps) -> Values:
 
 def step_flops(steps: Steps) -> Values:
     """Forward and backward, with masked and padded work, as `explain` counts them."""
-    total = steps.choices.micro_batches * _head_flops(steps)
+    total = steps.choices.micro_batches * (_head_flops(steps) + outer_flops(steps))
     for group in steps.groups:
         forward: Values = 0
         backward: Values = 0
@@ -89,3 +90,13 @@ def _head_flops(steps: Steps) -> Values:
     if rows := steps.blueprint.weights.get(steps.blueprint.head + ROWS):
         entries = entries + (forwards + 2) * rows.size
     return 2 * logits.chunks * logits.tokens * entries
+
+
+def outer_flops(steps: Steps) -> Values:
+    """One micro-batch's matmuls with a family's own matrices in the embedding, the final norm and the head."""
+    blueprint, uses, entries = steps.blueprint, steps.outer_uses, 0
+    at_entry = dict.fromkeys(blueprint.dense_names("embed"), uses.tables + blueprint.embedding_trains)
+    for name, runs in (at_entry | dict.fromkeys(blueprint.dense_names("final_norm", "head"), uses.head + 1)).items():
+        if (weight := blueprint.weights[name]).role == "matrix":
+            entries += (runs + weight.trains) * weight.size
+    return 2 * entries * steps.tokens / steps.choices.tp
