@@ -21,7 +21,7 @@ from jaxtrain.huggingface.architectures import config_json
 from jaxtrain.huggingface.weights.adapters import read_adapters
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.huggingface.weights.tensor_names import TensorNames
-from jaxtrain.model import MLP, Attention, Decoder, Embedding, Head, Layers
+from jaxtrain.model import MLP, Attention, Decoder, Embedding, Head, Layers, weight
 from tests.engine.saved_runs import Bench
 from tests.families.own import EXAMPLES
 from tests.huggingface_models import load_model, our_logits, save_model
@@ -38,10 +38,19 @@ class Settings(ModelConfig):
     wide_layers: tuple[int, ...] = (0, 2)
 
 
+class TwoTables(Embedding):
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.second = weight(sizes, "vocab hidden", "embedding")
+
+    def __call__(self, ops):
+        return ops.look_up(self.weight) + ops.look_up(self.second)
+
+
 def build(sizes):
     wide = sizes.model.wide_layers
     return Decoder(
-        embed=Embedding(sizes),
+        embed=TwoTables(sizes),
         wide=Layers(llama.Block(sizes, Attention(sizes), MLP(sizes.where(mlp=10))), len(wide), at=wide),
         layers=Layers(llama.Block(sizes, Attention(sizes), MLP(sizes)), sizes.model.layers - len(wide)),
         final_norm=nnx.LayerNorm(sizes["hidden"], rngs=sizes.rngs),
@@ -55,6 +64,7 @@ def by_heads(model, *weights):
 
 TENSORS = {
     "embed": "backbone.tokens.weight",
+    "embed.second": "backbone.second.weight",
     "final_norm.scale": "backbone.ln.weight",
     "final_norm.bias": Reshaped("backbone.ln.bias", lambda model, bias: bias[None, None]),
     "head": "output.weight",
@@ -112,6 +122,10 @@ def test_an_export_has_the_stated_tensors_and_any_region_reads_back(tmp_path):
         region = tuple(slice(size // 2, size) for size in values.shape)
         np.testing.assert_allclose(stored.read(name), values, rtol=0, atol=2e-7 * ("attention_norm" in name))
         np.testing.assert_array_equal(stored.read(name, region), stored.read(name)[region])
+    grown = StoredModel(load_config(f"model.init_from={tmp_path / 'out'}", "model.vocab=300").model).read(
+        "embed.second"
+    )
+    assert len(grown) == 300 and np.array_equal(grown[:257], ours["embed.second"])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
@@ -50,3 +51,15 @@ def find_either(source: str, first: str, second: str) -> Path | None:
     if not expand_home(source).exists() and cache.is_cached(source, second):
         return find_file(source, first if cache.is_cached(source, first) else second)
     return find_file(source, first) or find_file(source, second)
+
+
+def open_tensors(path: Path) -> Any:
+    import safetensors
+
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). Copy or download it again; "
+            "in a git clone, run `git lfs pull`."
+        ) from None

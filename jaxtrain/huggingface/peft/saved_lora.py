@@ -14,6 +14,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.huggingface.configs.values import shown
+from jaxtrain.huggingface.hub.model_files import open_tensors
 from jaxtrain.huggingface.peft.adapter_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
 from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
 from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
@@ -47,8 +48,6 @@ class _Adapter(NamedTuple):
 
 class SavedLora:
     def __init__(self, folder: str) -> None:
-        import safetensors
-
         self.path = real_path(folder)
         if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (self.path / name).is_file()]:
             raise InputError(
@@ -56,13 +55,7 @@ class SavedLora:
                 "safetensors: pickled weights are never read."
             )
         self._config = read_json(self.path / CONFIG_FILE)
-        try:
-            self._file = safetensors.safe_open(self.path / WEIGHTS_FILE, "numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(
-                f"{self.path / WEIGHTS_FILE} is not a whole safetensors file ({error}). Copy or download it again; "
-                "in a git clone, run `git lfs pull`."
-            ) from None
+        self._file = open_tensors(self.path / WEIGHTS_FILE)
         names = [name for name in self._file.keys() if not _OF_IMAGES.search(name)]  # noqa: SIM118 (not a dict)
         matrices = [name for name in names if not TABLE_TENSOR.fullmatch(name)]
         self._refuse_other_methods(matrices)

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from jaxtrain.config import ModelConfig
 from jaxtrain.errors import InputError
@@ -76,13 +75,7 @@ class StoredModel:
     def _open(self, named: Any) -> dict[str, Fp8File]:
         files: dict[str, Fp8File] = {}
         for path in _weight_files(self.source, named):
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except (OSError, safetensors.SafetensorError) as error:
-                raise InputError(
-                    f"{path} is not a whole safetensors file ({error}). Copy or download it again; "
-                    "in a git clone, run `git lfs pull`."
-                ) from None
+            file = model_files.open_tensors(path)
             self.tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             files |= dict.fromkeys(file.keys(), Fp8File(path))
         return files
@@ -108,7 +101,7 @@ class StoredModel:
 
     def _read_stored(self, name: str, region: tuple[slice, ...] | None) -> np.ndarray:
         blueprint = self.names.blueprint
-        if self.model.vocab == self._vocab or name not in (blueprint.embedding, blueprint.head):
+        if self.model.vocab == self._vocab or "vocab" not in blueprint.weights[name].axes:
             return self.names.read(name, self.tensors, region)
         if name not in self._grown:
             stored = functools.partial(self.names.read, name, self.tensors)
