@@ -51,7 +51,7 @@ class Space:
     @functools.cached_property
     def meshes(self) -> list[MeshShape]:
         """The meshes that pass `train`'s checks under some schedule."""
-        return [mesh for mesh in self._objections if not self._objections[mesh] and self._schedules(mesh.pp)]
+        return [mesh for mesh in self._objections if not self._objections[mesh] and self._schedules[mesh.pp]]
 
     def objection(self, mesh: MeshShape) -> InputError | None:
         try:
@@ -83,7 +83,7 @@ class Space:
         for mesh in self.meshes:
             zeros, sizes = tuple(self._zeros(mesh)), tuple(self._micro_batches(mesh))
             offloads = tuple(map(OFFLOAD.index, self._offloads(mesh)))
-            grids.append(_grid(zeros, sizes, tuple(recomputes), offloads, tuple(self._schedules(mesh.pp))))
+            grids.append(_grid(zeros, sizes, tuple(recomputes), offloads, tuple(self._schedules[mesh.pp])))
             shared.append((*mesh.sizes.values(), parallel.zero_group or mesh.dp))
         zero, size, recompute, offload, schedule, chunks = np.concatenate(grids, axis=1)
         dp, tp, cp, pp, ep, group = np.repeat(np.array(shared, float).T, [len(grid[0]) for grid in grids], axis=1)
@@ -184,7 +184,12 @@ class Space:
         spread = sorted({round(step * (len(sizes) - 1) / steps) for step in range(steps + 1)})
         return self._options("train.micro_batch", (sizes[index] for index in spread))
 
-    def _schedules(self, stages: int) -> list[tuple[int, int]]:
+    @functools.cached_property
+    def _schedules(self) -> dict[int, list[tuple[int, int]]]:
+        depths = {mesh.pp for mesh, objection in self._objections.items() if not objection}
+        return {stages: self._schedules_for(stages) for stages in depths}
+
+    def _schedules_for(self, stages: int) -> list[tuple[int, int]]:
         """(schedule's index, chunks) pairs. A chunk is left without layers only if the user asks for it."""
         names = self._options("parallel.schedule", schedules.NAMES if stages > 1 else ["1f1b"])
         chosen = {"parallel.schedule", "parallel.chunks", "pp"} & self.fixed.keys()
@@ -204,7 +209,6 @@ def _grid(zeros: tuple, sizes: tuple, recomputes: tuple, offloads: tuple, plans:
     return np.array([(*row, *plan) for *row, plan in rows], float).T
 
 
-@functools.cache
 def _takes(name: str, stages: int, chunks: int) -> bool:
     try:
         schedules.check(name, stages, chunks)

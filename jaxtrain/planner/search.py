@@ -26,6 +26,7 @@ from jaxtrain.planner.hardware.profiles import CLUSTERS, GIB, Cluster, load_clus
 from jaxtrain.planner.prediction import Prediction, basis, predict_all
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.text import amount
+from jaxtrain.tracing.editions import running_own_code
 
 VERSION = 1
 MOST_GPUS = 2**20
@@ -203,7 +204,8 @@ def _rounder_batches(config: Config, gpus: int) -> list[int]:
 def _in_blocks(config: Config, choices: Choices, cluster: Cluster, measure: Any) -> np.ndarray:
     starts = range(0, len(choices.dp), BLOCK)
     parts = (measure(Steps(config, choices.take(slice(start, start + BLOCK)), cluster)) for start in starts)
-    return np.concatenate([sum(part.values()) for part in parts] or [[]])
+    with running_own_code():  # `Space` has checked for edits to the model's code, so each block need not.
+        return np.concatenate([sum(part.values()) for part in parts] or [[]])
 
 
 def _peaks(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> np.ndarray:

@@ -117,16 +117,19 @@ def inbox_bytes(layouts: Layouts, outline: Outline, stream: StreamBytes) -> Valu
     return all_at_once * choices.micro_batches * np.minimum(choices.chunks, 2) * stream.whole
 
 
-def transfers(layouts: Layouts, stream: StreamBytes) -> Iterator[Transfer]:
-    choices, forwards = layouts.choices, layouts.runs_of("forward")
-    stages = choices.pp, layouts.gpus / choices.pp
-    # Each tick sends activations one way and gradients the other. A V-shaped schedule sends each of them both ways.
-    wires = 1 + (layouts.schedule_has("v_shaped") & (choices.pp > 2))
+def sends(layouts: Layouts, stream: StreamBytes) -> Transfer:
+    """Each tick sends activations one way and gradients the other. A V-shaped schedule sends each of them both ways."""
+    choices = layouts.choices
+    count = (layouts.runs_of("forward") + 1) * (1 + (layouts.schedule_has("v_shaped") & (choices.pp > 2)))
     # A GPU runs one collective at a time, so a send overlaps only with layers that have no collectives.
     hides = (choices.tp * choices.cp * choices.ep == 1) & ((choices.zero < 2) | (choices.dp == 1))
-    yield Transfer("pp", "tick", "send", stream.whole, wires * (forwards + 1), *stages, overlaps=hides)
-    # All stages compute the head, so they share the last layer's output and sum its gradient.
-    yield Transfer("pp", "micro_batch", "all_reduce", stream.read_by_head, forwards, *stages)
+    return Transfer("pp", "tick", "send", stream.whole, count, choices.pp, layouts.gpus / choices.pp, overlaps=hides)
+
+
+def head_transfers(layouts: Layouts, stream: StreamBytes) -> Iterator[Transfer]:
+    """All stages compute the head, so they share the last layer's output and sum its gradient."""
+    stages = layouts.choices.pp, layouts.gpus / layouts.choices.pp
+    yield Transfer("pp", "micro_batch", "all_reduce", stream.read_by_head, layouts.runs_of("forward"), *stages)
     yield Transfer("pp", "micro_batch", "all_reduce", stream.whole, 1, *stages)
 
 

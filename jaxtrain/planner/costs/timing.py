@@ -15,7 +15,7 @@ from jaxtrain.parallel.traced.flops import layer_loads
 from jaxtrain.planner.costs import attention, matmuls, work
 from jaxtrain.planner.costs.groups import GroupCosts
 from jaxtrain.planner.costs.steps import Steps
-from jaxtrain.planner.costs.traffic import layer_transfers, other_transfers
+from jaxtrain.planner.costs.traffic import layer_transfers, micro_batch_transfers, step_transfers
 from jaxtrain.planner.hardware import rates
 from jaxtrain.planner.hardware.collectives import collective_seconds, ragged_seconds
 from jaxtrain.planner.hardware.profiles import Cluster
@@ -77,7 +77,9 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
     )
     parts["compute"] = parts["compute"] + head[places] * choices.micro_batches + update
     parts["host"] = parts["host"] + 2 * kernels.host_seconds(steps.offloaded_moment_bytes)
-    priced = [_priced(steps, cluster, it) for it in other_transfers(steps)]
+    for it in micro_batch_transfers(fewer):  # None of these overlaps with compute.
+        parts[it.axis] = parts[it.axis] + _priced(fewer, cluster, it)[1][places] * choices.micro_batches
+    priced = [_priced(steps, cluster, it) for it in step_transfers(steps)]
     for (axis, when), seconds in _exposed(priced, cluster, lambda *_: chunk_backward).items():
         parts[axis] = parts[axis] + seconds * steps.repeats[when]
     return parts

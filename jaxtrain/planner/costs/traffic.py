@@ -27,17 +27,23 @@ def layer_transfers(steps: Steps, group: GroupCosts) -> list[Transfer]:
     return _live(found)
 
 
-def other_transfers(steps: Steps) -> list[Transfer]:
+def micro_batch_transfers(steps: Steps) -> list[Transfer]:
+    """Those of the embedding and the head. They do not depend on the schedule."""
     dense, uses = steps.blueprint.dense_names, steps.outer_uses
     found = [
-        *zero.step_transfers(steps, steps.all_shards),
         *zero.outer_transfers(steps, steps.tables, uses.tables),
         *zero.outer_transfers(steps, zero.shards_of(steps, dense("embed")), uses.embedding),
         *zero.outer_transfers(steps, [steps.head, *zero.shards_of(steps, dense("final_norm", "head"))], uses.head),
         *tensor.embedding_transfers(steps, uses.tables),
         *tensor.head_transfers(steps, steps.logits),
-        *pipeline.transfers(steps, steps.stream),
+        *pipeline.head_transfers(steps, steps.stream),
     ]
+    return _live(found)
+
+
+def step_transfers(steps: Steps) -> list[Transfer]:
+    """Those that run once a step, or once a tick."""
+    found = [*zero.step_transfers(steps, steps.all_shards), pipeline.sends(steps, steps.stream)]
     for group in steps.groups:
         found += zero.first_prefetch(steps, group.shards, group.slots.cold_starts)
     return _live(found)
@@ -51,7 +57,7 @@ def _live(transfers: Iterable[Transfer]) -> list[Transfer]:
 
 def step_traffic(steps: Steps) -> Iterator[tuple[Transfer, Values]]:
     """Each transfer with its bytes over a whole step, as `explain` counts them."""
-    for it in other_transfers(steps):
+    for it in micro_batch_transfers(steps) + step_transfers(steps):
         yield it, it.size * it.count * steps.repeats[it.when]
     for group in steps.groups:
         for it in layer_transfers(steps, group):
