@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.checkpoints.export_folder import check_is_free
-from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import ARRAYS, FROZEN, TOKENIZER, Checkpoint, find_checkpoint
 from jaxtrain.cli import command, command_parser
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import local_folder
 from jaxtrain.huggingface.architectures import model_type_of
 from jaxtrain.job import user_code
-from jaxtrain.text import Notify
+from jaxtrain.text import Notify, to_stderr
 
 DTYPES = ("fp32", "bf16", "fp16")
 

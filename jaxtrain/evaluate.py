@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint
 from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.cli import command, command_parser
 from jaxtrain.config import Config, MeshShape, load_config
@@ -17,7 +17,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.job import backend, exits, user_code
 from jaxtrain.job.launchers import Process, find_process
 from jaxtrain.objectives.registry import rows_for
-from jaxtrain.text import Notify, to_json
+from jaxtrain.text import Notify, to_json, to_stderr
 
 # What has a bearing on an evaluation: keys, and whole sections.
 SETTINGS = (

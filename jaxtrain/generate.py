@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.folders import to_stderr
 from jaxtrain.cli import command, command_parser
 from jaxtrain.engine.generation import MOST_TOKENS, check_prompt, decoding_of, draw_tokens, encode_prompt, open_model
 from jaxtrain.errors import InputError
 from jaxtrain.job import backend, user_code
 from jaxtrain.job.launchers import Process
 from jaxtrain.settings.cluster import ClusterConfig
-from jaxtrain.text import Notify, without_controls
+from jaxtrain.text import Notify, to_stderr, without_controls
 
 DTYPES = ("fp32", "bf16")
 

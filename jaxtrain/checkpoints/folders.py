@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import re
 import shlex
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -37,10 +36,6 @@ _OWN_NAME = re.compile(rf"{STEP}[0-9]{{8,}}(\.[0-9]+)?({re.escape(UNFINISHED)})?
 _OWN_FILE = re.compile(rf"({'|'.join(PARTS)})/.+|({MANIFEST}|receipt_[0-9]+)({UNFINISHED})?|{DRAFT}\w+")
 _DAMAGE_TEXT = b"This checkpoint failed its check. jaxtrain will never delete it.\n"
 _BYTE_VOCAB = 257
-
-
-def to_stderr(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 class OnlyOlder(InputError):

@@ -11,7 +11,7 @@ from jaxtrain.checkpoints import folders, ownership, resuming, rounding, run_fol
 from jaxtrain.checkpoints.arrays import check_folder_name, load_tree, load_weights, open_weight
 from jaxtrain.checkpoints.branching import Branch
 from jaxtrain.checkpoints.destination import Destination
-from jaxtrain.checkpoints.folders import Checkpoint, to_stderr
+from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.checkpoints.saver import Saver
 from jaxtrain.checkpoints.store import Store, read_record, write_record
@@ -30,7 +30,7 @@ from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.job.coordination import all_processes
 from jaxtrain.job.team import Team
 from jaxtrain.step.program import StepProgram, TrainState
-from jaxtrain.text import Notify
+from jaxtrain.text import Notify, to_stderr
 
 
 @dataclasses.dataclass(frozen=True)

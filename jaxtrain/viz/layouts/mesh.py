@@ -13,7 +13,7 @@ from jaxtrain import planner
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.parallel.layout import MESH_AXES, Axes, Layout
-from jaxtrain.text import size
+from jaxtrain.text import counted, size
 from jaxtrain.viz.layouts import holdings, links, shards
 from jaxtrain.viz.layouts.canvas import Canvas, positioned
 from jaxtrain.viz.layouts.grid import COLUMNS, Cell, Grid
@@ -55,7 +55,7 @@ def mesh(
     nodes = math.ceil(config.mesh.devices / grid.per_node)
     title = heading(
         f"{holdings.model_name(config)} on {config.mesh}, ZeRO-{config.parallel.zero}",
-        f"{_count(config.mesh.devices, 'GPU')} on {_count(nodes, f'{cluster.name} node')}. "
+        f"{counted(config.mesh.devices, 'GPU')} on {counted(nodes, f'{cluster.name} node')}. "
         "Click a GPU, and a weight or a collective in the lists."
         + " A weight that several groups of layers have is listed once."
         * (len(weights) < len(layout.splits)),
@@ -101,7 +101,7 @@ class _Drawing:
         key |= {"holds another part": OTHER} if parts > 1 else {}
         key |= {"holds none": NOTHING} if is_empty.any() else {}
         cut = f"cut into {parts:,} parts ({', '.join(cuts)}), each" if parts > 1 else "whole"
-        self._explain(view, f"{name} is {cut} on {_count(copies, 'GPU')}.", key)
+        self._explain(view, f"{name} is {cut} on {counted(copies, 'GPU')}.", key)
         self._list(view, 0, LIST_SPLIT - 16, line, name)
         if len(self.cells) <= MOST_WITH_SHARDS:
             with self._shards.tagged(view=view), self.canvas.tagged(view=view):
@@ -240,7 +240,3 @@ def _colour(per_node: int) -> str:
     is_partner = f"datum.gpu != gpu && {group} && (!length(views[view].hops) || indexof(views[view].hops, {hop}) >= 0)"
     link = f"floor(datum.gpu / {per_node}) == floor(gpu / {per_node}) ? '{INSIDE}' : '{ACROSS}'"
     return f"views[view].dimensions ? ({weight}) : {is_partner} ? ({link}) : '{OTHER}'"
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
