@@ -187,9 +187,11 @@ def interface():
     from jaxtrain.config import Config
 
     names, flags = {}, {}
+    manual = " ".join(path.read_text() for path in (HERE.parents[1] / "docs").glob("*.md"))
     for name in ("config", "data", "experiments", "planner", "schedules", "viz", *DOCUMENTED):
         module = importlib.import_module(f"jaxtrain.{name}")
-        for member in DOCUMENTED.get(name) or module.__all__:
+        shown = (it for it in DOCUMENTED.get(name) or module.__all__ if re.search(rf"[`. ]{it}\b[`(,\n]", manual))
+        for member in shown:
             names[f"jaxtrain.{name}:{member}"] = parameters_of(getattr(module, member))
     for name in COMMANDS:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):

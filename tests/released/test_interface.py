@@ -1,4 +1,4 @@
-"""Programs written against release 0.1.0 keep working. make.py listed its names, flags and keys."""
+"""Programs written against release 0.1.0 keep working. make.py listed its documented names, flags and keys."""
 
 import importlib
 import inspect
