@@ -2,7 +2,7 @@
 
 from jaxtrain.schedules.drawing import draw
 from jaxtrain.schedules.registry import NAMES, build, check, default_chunks, placement
-from jaxtrain.schedules.simulator import BrokenTable, Durations, Simulation, TimedAction, idle_fraction, simulate
+from jaxtrain.schedules.simulator import BrokenTable, Durations, Simulation, idle_fraction, simulate
 from jaxtrain.schedules.slots import Slots, assign_slots
 from jaxtrain.schedules.table import Action, Table, TickWork
 
@@ -15,7 +15,6 @@ __all__ = [
     "Slots",
     "Table",
     "TickWork",
-    "TimedAction",
     "assign_slots",
     "build",
     "check",

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxtrain.schedules.slots import Slots, assign_slots
@@ -107,32 +107,14 @@ def idle_fraction(table: Table) -> float:
     return simulate(table).idle_fraction
 
 
-def _events(rows: Sequence[Sequence[TickWork]]) -> Iterator[tuple[int, StageAction]]:
-    """Every action with its tick, in the order in which they run."""
-    for tick, row in enumerate(rows):
-        for stage, work in enumerate(row):
-            for kind, action in zip(TickWork._fields, work, strict=True):
-                if action:
-                    yield tick, StageAction(stage, kind, action)
-
-
-def _needs(table: Table) -> Callable[[StageAction], StageAction | None]:
-    """A function from an event to the one whose result it consumes."""
-    order = {place: index for index, place in enumerate(table.placement)}
-
-    def needed(event: StageAction) -> StageAction | None:
-        stage, kind, action = event
-        if kind == "weight":
-            return StageAction(stage, "backward", action)
-        place = order[stage, action.chunk] + (1 if kind == "backward" else -1)
-        if place == len(order):
-            return StageAction(stage, "forward", action)
-        if place < 0:
-            return None
-        stage, chunk = table.placement[place]
-        return StageAction(stage, kind, Action(action.micro_batch, chunk))
-
-    return needed
+def _needed_by(table: Table, event: StageAction) -> StageAction | None:
+    """The event whose result it consumes."""
+    stage, kind, action = event
+    if kind == "weight":
+        return StageAction(stage, "backward", action)
+    if source := table.neighbour(stage, action, 1 if kind == "backward" else -1):
+        return StageAction(source[0], kind, source[1])
+    return StageAction(stage, "forward", action) if kind == "backward" else None
 
 
 def _lengths(table: Table, costs: Durations) -> list[float]:
@@ -147,17 +129,16 @@ def _check(table: Table) -> None:
         if (following - stage) % table.stages not in (0, 1, table.stages - 1):
             raise BrokenTable(f"Stages {stage} and {following} hold neighbouring layers but are not neighbours.")
     kinds = TickWork._fields if table.splits_backward else ("backward", "forward")
-    needed_by = _needs(table)
     ran: dict[StageAction, int] = {}
-    for tick, event in _events(table.ticks):
-        index, chunk = event.action
-        if event.kind not in kinds or not (0 <= index < table.micro_batches and 0 <= chunk < table.chunks):
+    for tick, stage, kind, action in table.actions():
+        event, (index, chunk) = StageAction(stage, kind, action), action
+        if kind not in kinds or not (0 <= index < table.micro_batches and 0 <= chunk < table.chunks):
             raise BrokenTable(f"Tick {tick}: {event} is no part of this step.")
         if event in ran:
             raise BrokenTable(f"Tick {tick}: {event} runs twice.")
-        needed = needed_by(event)
+        needed = _needed_by(table, event)
         # Only a weight gradient may share a tick with what it needs; all else waits for the tick's sends.
-        if needed and ran.get(needed, tick + 1) > tick - (event.kind != "weight"):
+        if needed and ran.get(needed, tick + 1) > tick - (kind != "weight"):
             raise BrokenTable(f"Tick {tick}: {event} runs before the result of {needed} has arrived.")
         ran[event] = tick
     if missing := len(kinds) * len(table.placement) * table.micro_batches - len(ran):

@@ -4,19 +4,14 @@ import dataclasses
 import heapq
 from typing import NamedTuple
 
-from jaxtrain.schedules.table import Action, Table
+from jaxtrain.schedules.table import Action, Table, TickWork
 
 
 class Buffer(NamedTuple):
     slot: dict[tuple[int, Action], int]
     """By stage and action."""
-    depths: tuple[int, ...]
-    """The slots that each stage uses."""
-
-    @property
-    def depth(self) -> int:
-        """Every stage runs one program, so each allocates the deepest stage's buffer."""
-        return max(self.depths)
+    depth: int
+    """The slots of the stage that uses the most. Every stage runs one program, so each allocates that many."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +27,15 @@ class Slots:
 
 
 def assign_slots(table: Table) -> Slots:
-    forward, backward, weight = (_ticks_of(table, kind) for kind in ("forward", "backward", "weight"))
-    order = {place: index for index, place in enumerate(table.placement)}
-
-    def neighbour(key: tuple[int, Action], step: int) -> tuple[int, Action] | None:
-        index = order[key[0], key[1].chunk] + step
-        if not 0 <= index < len(order):
-            return None
-        stage, chunk = table.placement[index]
-        return stage, Action(key[1].micro_batch, chunk)
+    ticks: dict[str, dict[tuple[int, Action], int]] = {kind: {} for kind in TickWork._fields}
+    for tick, stage, kind, action in table.actions():
+        ticks[kind][stage, action] = tick
+    forward, backward, weight = ticks["forward"], ticks["backward"], ticks["weight"]
 
     # Each span is (the first tick that needs the slot, the first tick in which another value may take it).
     forward_waits, backward_waits = {}, {}
     for key in forward:
-        before, after = neighbour(key, -1), neighbour(key, +1)
+        before, after = table.neighbour(*key, -1), table.neighbour(*key, +1)
         forward_waits[key] = (forward[before] + 1 if before else forward[key], forward[key] + 1)
         backward_waits[key] = ((backward[after] if after else forward[key]) + 1, backward[key] + 1)
     return Slots(
@@ -56,15 +46,6 @@ def assign_slots(table: Table) -> Slots:
     )
 
 
-def _ticks_of(table: Table, kind: str) -> dict[tuple[int, Action], int]:
-    return {
-        (stage, action): tick
-        for tick, row in enumerate(table.ticks)
-        for stage, work in enumerate(row)
-        if (action := getattr(work, kind)) is not None
-    }
-
-
 def _pack(table: Table, spans: dict[tuple[int, Action], tuple[int, int]]) -> Buffer:
     """Takes the values in the order of their first tick, and reuses the earliest free slot. That needs the fewest."""
     in_use: list[list[tuple[int, int]]] = [[] for _ in range(table.stages)]
@@ -73,4 +54,4 @@ def _pack(table: Table, spans: dict[tuple[int, Action], tuple[int, int]]) -> Buf
         heap = in_use[key[0]]
         slots[key] = heapq.heappop(heap)[1] if heap and heap[0][0] <= start else len(heap)
         heapq.heappush(heap, (end, slots[key]))
-    return Buffer(slots, tuple(len(heap) for heap in in_use))
+    return Buffer(slots, max(map(len, in_use)))

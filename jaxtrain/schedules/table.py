@@ -1,6 +1,8 @@
 """A pipeline schedule as data."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -34,3 +36,23 @@ class Table:
 
     A stage that has no such work then runs it on dummy values and drops the result. That is called masked work.
     """
+
+    def actions(self) -> Iterator[tuple[int, int, str, Action]]:
+        """Every action with its tick, its stage and its field of `TickWork`, in the order in which they run."""
+        for tick, row in enumerate(self.ticks):
+            for stage, work in enumerate(row):
+                for kind, action in zip(TickWork._fields, work, strict=True):
+                    if action:
+                        yield tick, stage, kind, action
+
+    def neighbour(self, stage: int, action: Action, step: int) -> tuple[int, Action] | None:
+        """The same micro-batch in the next layers (`step` 1) or the previous ones (-1). None past the model's ends."""
+        place = self._places[stage, action.chunk] + step
+        if not 0 <= place < len(self.placement):
+            return None
+        stage, chunk = self.placement[place]
+        return stage, Action(action.micro_batch, chunk)
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[int, int], int]:
+        return {chunk: place for place, chunk in enumerate(self.placement)}
