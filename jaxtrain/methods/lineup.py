@@ -89,6 +89,3 @@ class Contest:
     @property
     def usual(self) -> list[Method]:
         return [method for method in self.methods if not method.only_if_faster]
-
-    def entered(self, lineup: Lineup, method: Method) -> Lineup:
-        return dataclasses.replace(lineup, **{self.field: method.build()})

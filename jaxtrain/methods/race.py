@@ -52,10 +52,7 @@ class Race:
 
     @property
     def lineup(self) -> Lineup:
-        lineup = rule.twins(self.contests)
-        for contest in self.contests:
-            lineup = contest.entered(lineup, self.winners[contest.field])
-        return lineup
+        return rule.lineup_of(self.contests, self.winners.values())
 
     def run(self, timed: bool, kept: dict[str, str], binding: bool = False) -> None:
         """Untimed, each contest goes to its first usual method that passes.
@@ -134,7 +131,7 @@ class Race:
     def _enter(
         self, contest: Contest, method: Method, others: Lineup, twin: tuple[Finish, TrialOutputs], timed: bool
     ) -> tuple[Finish, TrialOutputs]:
-        lineup = self._on_every_rank(lambda: contest.entered(others, method))
+        lineup = self._on_every_rank(lambda: dataclasses.replace(others, **{contest.field: method.build()}))
         self._on_every_rank(lambda: _raise_if(contest.check(lineup, self.trial.mesh)))
         finish, results = self._measure(method, lineup, timed)
         if cause := self.trial.disagreement(results, twin[1]):

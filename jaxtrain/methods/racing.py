@@ -22,7 +22,8 @@ def gpus_of(config: Config, devices: Sequence[Any]) -> rule.Gpus | None:
     """None for other kinds of device. GPUs that are only described, for compiling, have a process for each node."""
     if devices[0].platform not in ("gpu", "cuda"):
         return None
-    nodes = list(map(node_of, devices)) if _are_present(devices) else [device.process_index for device in devices]
+    are_present = devices[0] in jax.devices()
+    nodes = [node_of(device) if are_present else device.process_index for device in devices]
     group = config.mesh.ep * config.mesh.cp * config.mesh.tp
     return rule.Gpus(float(devices[0].compute_capability), groups_stay_inside_nodes(group, nodes))
 
@@ -42,15 +43,11 @@ def race_of(config: Config, devices: Sequence[Any], segments: Callable[[], np.nd
 
 def checked_lineup(config: Config, devices: Sequence[Any]) -> tuple[Lineup, list[str]]:
     """The usual methods that pass their check, untimed, and notices for the user."""
-    if not (contests := rule.contests_of(config, gpus_of(config, devices))):
-        return rule.twins(contests), []
+    if not rule.contests_of(config, gpus_of(config, devices)):
+        return Lineup(), []
     is_shared = any(device.process_index != jax.process_index() for device in devices)
     three_documents = 1 + 3 * np.arange(config.data.seq_len)[None] // config.data.seq_len
     segments = three_documents if rows_hold_many_documents(config) else np.ones_like(three_documents)
     race = race_of(config, devices, lambda: segments, coordination.all_processes() if is_shared else ALONE)
     race.run(timed=False, kept={})
     return race.lineup, race.notices
-
-
-def _are_present(devices: Sequence[Any]) -> bool:
-    return devices[0] in jax.devices()

@@ -1,7 +1,9 @@
 """The contests that a config has on its devices, and the method that usually wins each. No device is touched."""
 
 import dataclasses
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple, NoReturn
 
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
@@ -24,7 +26,7 @@ def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
     """For a resolved config. Other devices than GPUs have only the portable methods, and so no contest."""
     if gpus is None:
         for key in _NAMING_KEYS:
-            if (name := _value(config, key)) not in _PORTABLE:
+            if (name := attrgetter(key)(config)) not in _PORTABLE:
                 refuse(key, name, "needs a GPU")
         return []
     contests = [attention.contest(attention.uses_of(config), gpus.capability, config.train.deterministic)]
@@ -32,7 +34,7 @@ def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
         contests.append(experts.grouped_matmul_contest(config, gpus.capability))
         if config.mesh.ep > 1:
             contests.append(experts.exchange_contest(config, gpus.exchange_stays_inside_nodes))
-    contests = [narrowed(contest, _value(config, contest.key)) for contest in contests]
+    contests = [narrowed(contest, attrgetter(contest.key)(config)) for contest in contests]
     return [*contests, _overlap_contest(config)] if config.mesh.tp > 1 else contests
 
 
@@ -51,18 +53,14 @@ def refuse(key: str, name: str, cause: str) -> NoReturn:
     raise InputError(f"{key}={name} {cause}. {key}={works} would work.")
 
 
-def twins(contests: list[Contest]) -> Lineup:
-    lineup = Lineup(halves_from_bytes=HALVES_FROM_BYTES) if contests else Lineup()
-    for contest in contests:
-        lineup = contest.entered(lineup, contest.twin)
-    return lineup
+def lineup_of(contests: list[Contest], methods: Iterable[Method]) -> Lineup:
+    """With one method for each contest."""
+    built = {contest.field: method.build() for contest, method in zip(contests, methods, strict=True)}
+    return Lineup(halves_from_bytes=HALVES_FROM_BYTES, **built) if contests else Lineup()
 
 
 def usual_lineup(contests: list[Contest]) -> Lineup:
-    lineup = twins(contests)
-    for contest in contests:
-        lineup = contest.entered(lineup, contest.usual[0])
-    return lineup
+    return lineup_of(contests, (contest.usual[0] for contest in contests))
 
 
 def _overlap_contest(config: Config) -> Contest:
@@ -72,8 +70,3 @@ def _overlap_contest(config: Config) -> Contest:
     if contest.key in config.unset and config.train.precision != "fp8":
         return contest
     return narrowed(contest, on.name if config.parallel.tp_overlap else off.name)
-
-
-def _value(config: Config, key: str) -> Any:
-    section, _, name = key.partition(".")
-    return getattr(getattr(config, section), name)

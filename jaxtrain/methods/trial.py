@@ -69,10 +69,9 @@ class Trial:
         self.mesh = self._placement.mesh
         self._by_device = NamedSharding(self.mesh, PartitionSpec(MESH_AXES))
 
-    def lower(self, lineup: Lineup, inputs: Any = None) -> jax.stages.Lowered:
-        """Allocates nothing if it is given `inputs` as shapes."""
+    def lower(self, lineup: Lineup) -> jax.stages.Lowered:
         passes = functools.partial(_both_passes, _FewLayers(lineup.applied_to(self._config)), lineup)
-        mesh, inputs = self.mesh, inputs or self.inputs
+        mesh, inputs = self.mesh, self.inputs
         on_each_device = jax.shard_map(
             in_order(passes) if mesh.devices.flat[0].platform == "cpu" else passes,
             mesh=mesh,
@@ -92,17 +91,13 @@ class Trial:
         positions = column - np.maximum.accumulate(column * (np.diff(segments, prepend=-1) != 0), axis=1)
         columns = {"inputs": segments, "targets": segments, "positions": positions, "segments": segments}
         batch = self._placement.place_batch(lambda a, b: {key: it[a:b] for key, it in columns.items()}, len(segments))
-        return *self._draw()(), batch
+        return *self._draw(), batch
 
     def release(self) -> None:
         """Frees the devices' memory."""
         vars(self).pop("inputs", None)
 
-    def input_shapes(self) -> tuple[Any, ...]:
-        rows = self._config.micro_batch * self._config.mesh.batch_ranks
-        return *self._draw().eval_shape(), self._placement.batch_struct(rows)
-
-    def _draw(self) -> Any:
+    def _draw(self) -> tuple[Any, ...]:
         config, mesh, placement = self._config, self._config.mesh, self._placement
         names = [name for name, weight in placement.layout.blueprint.weights.items() if weight.group]
         blueprint, dtype = placement.layout.blueprint, DTYPES[config.train.precision]
@@ -110,10 +105,8 @@ class Trial:
         stream = stream_shapes(blueprint, sizes, dtype)
 
         def draw() -> tuple[Any, ...]:
-            weights, keys = (
-                placement.initial_weights(jnp.uint32(0)),
-                optax.tree.split_key_like(jax.random.key(1), [stream] * 2),
-            )
+            weights = placement.initial_weights(jnp.uint32(0))
+            keys = optax.tree.split_key_like(jax.random.key(1), [stream] * 2)
             x, dy = jax.tree.map(
                 lambda key, own: jax.random.normal(key, (mesh.devices * len(own), *own.shape[1:]), dtype),
                 keys,
@@ -121,9 +114,8 @@ class Trial:
             )
             return {name: weights[name] for name in names}, x, dy
 
-        return jax.jit(
-            draw, out_shardings=({name: placement.shardings[name] for name in names}, *[self._by_device] * 2)
-        )
+        shardings = {name: placement.shardings[name] for name in names}, self._by_device, self._by_device
+        return jax.jit(draw, out_shardings=shardings)()
 
     def disagreement(self, found: TrialOutputs, expected: TrialOutputs) -> str | None:
         """All ranks get the same answer."""
