@@ -2,8 +2,6 @@
 
 import dataclasses
 import re
-import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from jaxtrain.files.writing import profile_file
 from jaxtrain.job import user_code
 from jaxtrain.planner.calibration.fitting import is_measured
 from jaxtrain.planner.calibration.measured import PREDICTED_COLUMNS, trainer_of
+from jaxtrain.text import to_stderr
 
 DEFAULT_CLUSTER = "h100"
 DEFAULT_TOP = 5
@@ -70,7 +69,7 @@ def search(
         result = dataclasses.replace(plan, rows=tuple(_importing(row, imports) for row in plan.rows))
         found = bool(plan.rows)
         if found and compiled:
-            again = compiled_plans.compile_best(result, compiled, profile, lambda line: print(line, file=sys.stderr))
+            again = compiled_plans.compile_best(result, compiled, profile, to_stderr)
     else:
         if top is not None or compiled is not None:
             flag = "--compile" if top is None else "--top"
@@ -87,19 +86,9 @@ def search(
     return PlanOutput(f"{text}\n\n{again}", document | {"compiled": again.to_json()}, again.rows[0].fits)
 
 
-@dataclasses.dataclass(frozen=True)
-class _PredictionWithImports(planner.Prediction):
-    imports: Sequence[str] = ()
-
-    @property
-    def command(self) -> str:
-        return " ".join([super().command, *map(shlex.quote, user_code.flags(self.imports))])
-
-
 def _importing(prediction: planner.Prediction, imports: Sequence[str]) -> planner.Prediction:
     """The printed command needs the user's code as much as this one did."""
-    fields = {field.name: getattr(prediction, field.name) for field in dataclasses.fields(prediction)}
-    return _PredictionWithImports(**fields, imports=imports)
+    return dataclasses.replace(prediction, flags=user_code.flags(imports))
 
 
 def _counts(text: str) -> list[int]:

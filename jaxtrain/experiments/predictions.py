@@ -20,7 +20,9 @@ def predict_trials(trials: list[SweepTrial], cluster: str, file: SweepFile) -> l
 def _predict(trial: SweepTrial, cluster: planner.Cluster) -> TrialRow:
     assert trial.config and trial.gpus
     try:
-        config = planner.best_config(trial.config, trial.gpus, cluster) if trial.config.mesh.auto else trial.config
+        config = trial.config
+        if config.mesh.auto:
+            config = planner.plan(config, trial.gpus, cluster, top=1).best.config
         prediction = planner.predict(config, cluster)
     except InputError as error:
         return {"reason": f"no prediction: {error}"}

@@ -1,31 +1,24 @@
 """Predicts a layout's memory and speed, and searches for the best one. It traces the model, but touches no device."""
 
-from jaxtrain.planner.budget import Hyperparameters, Scaling, scaling, suggest_hyperparameters
-from jaxtrain.planner.calibration.fitting import Accuracy, accuracy, calibrate, cross_validate
-from jaxtrain.planner.calibration.measured import Forecast, predict_runs, predicted_csv
-from jaxtrain.planner.calibration.runs import MeasuredRun, MeasuredRuns, read_runs, read_table
+from jaxtrain.planner.budget import Scaling, scaling, suggest_hyperparameters
+from jaxtrain.planner.calibration.fitting import accuracy, calibrate
+from jaxtrain.planner.calibration.measured import predict_runs, predicted_csv
+from jaxtrain.planner.calibration.runs import read_runs, read_table
 from jaxtrain.planner.calibration.spreadsheet import Sheet, write_csv
 from jaxtrain.planner.hardware.profiles import CLUSTERS, Cluster, cluster_for_device, load_cluster, save_cluster
 from jaxtrain.planner.prediction import Prediction, predict
-from jaxtrain.planner.search import Plan, best_config, plan
+from jaxtrain.planner.search import Plan, plan
 
 __all__ = [
     "CLUSTERS",
-    "Accuracy",
     "Cluster",
-    "Forecast",
-    "Hyperparameters",
-    "MeasuredRun",
-    "MeasuredRuns",
     "Plan",
     "Prediction",
     "Scaling",
     "Sheet",
     "accuracy",
-    "best_config",
     "calibrate",
     "cluster_for_device",
-    "cross_validate",
     "load_cluster",
     "plan",
     "predict",

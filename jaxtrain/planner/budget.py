@@ -83,8 +83,12 @@ class Scaling(display.Displayed):
         ]
 
 
-def token_budget(config: Config) -> tuple[int, str]:
+def _budget(config: Config, tokens: float | None) -> tuple[int, str]:
     """The budget, and where it comes from."""
+    if tokens is not None:
+        if not 1 <= tokens < math.inf:
+            raise InputError(f"tokens={tokens} is no budget. tokens=1e12 would work.")
+        return int(tokens), "as given"
     train = config.train
     if train.tokens:
         return train.tokens, "train.tokens"
@@ -153,12 +157,6 @@ def _share_before(best: Prediction) -> float:
     plain = predict(with_usual_objective(best.config, "documents"), best.cluster).step_time_s
     forward = (best.step_time_s - plain) / (objective.forwards - 1) if objective.forwards > 1 else plain / 3
     return objective.forwards_before * forward / best.step_time_s
-
-
-def _budget(config: Config, tokens: float | None) -> tuple[int, str]:
-    if tokens is not None and not 1 <= tokens < math.inf:
-        raise InputError(f"tokens={tokens} is no budget. tokens=1e12 would work.")
-    return token_budget(config) if tokens is None else (int(tokens), "as given")
 
 
 def _cells(row: ScalingRow) -> tuple[str, ...]:

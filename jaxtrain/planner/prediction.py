@@ -56,6 +56,8 @@ class Prediction(display.Displayed):
     """The pool of pinned host memory that offloading needs."""
     saved_bytes: int = 0
     """The host memory that saving a checkpoint needs on top of that."""
+    flags: Sequence[str] = ()
+    """What else the printed command needs, such as `--import`."""
 
     @property
     def state_bytes(self) -> int:
@@ -109,7 +111,7 @@ class Prediction(display.Displayed):
         }
         changes = [f"{key}={_text(value)}" for key, value in wanted.items() if key in named or value != before.get(key)]
         kept = [part for part in run if part.partition("=")[0] not in {change.partition("=")[0] for change in changes}]
-        return shlex.join(["jaxtrain", "train", *kept, "--mesh", str(config.mesh), *changes])
+        return shlex.join(["jaxtrain", "train", *kept, "--mesh", str(config.mesh), *changes, *self.flags])
 
     def to_json(self) -> dict[str, Any]:
         config = self.config

@@ -97,7 +97,7 @@ class Plan(display.Displayed):
     def blocks(self) -> list[display.Paragraph]:
         blocks: list[display.Paragraph] = [f"{describe(self.config)} on {self.gpus:,} × {self.cluster.name}"]
         if self.fixed:
-            blocks.append(f"Held fixed, as given: {_listed(self.fixed)}")
+            blocks.append("Held fixed, as given: " + " ".join(f"{key}={value}" for key, value in self.fixed.items()))
         if not self.rows:
             return [*blocks, "", *self.advice]
         blocks += [
@@ -143,11 +143,6 @@ def plan(
     config = config.for_platform("gpu")
     found = search(config, gpus, load_cluster(cluster), top, held_fixed(config, axes), run)
     return found if found.rows else dataclasses.replace(found, advice=_advice(found))
-
-
-def best_config(config: Config, gpus: int, cluster: str | Path | Cluster) -> Config:
-    """The config on its fastest layout. If none fits, the `InputError` says what would."""
-    return plan(config, gpus, cluster, top=1).best.config
 
 
 def search(
@@ -309,10 +304,6 @@ def _unset(config: Config, *keys: str) -> Config:
     for section, _, name in (key.partition(".") for key in keys if "." in key):
         config = config.replace(None, **{section: {name: type(getattr(config, section)).model_fields[name].default}})
     return config
-
-
-def _listed(fixed: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in fixed.items())
 
 
 def _cells(row: Prediction, settings: Sequence[str]) -> tuple[str, ...]:

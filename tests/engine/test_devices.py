@@ -73,7 +73,7 @@ def test_auto_asks_the_planner(eight_gpus):
     config, said = load_config("model.preset=llama3-1b", "train.global_batch=16", mesh="auto"), []
     chosen = devices.start(config, "gpu", said.append)
     assert chosen.mesh.devices == 8 and f"--mesh {chosen.mesh}" in said[0]
-    assert chosen == planner.best_config(config, 8, planner.load_cluster("h100"))
+    assert chosen == planner.plan(config, 8, "h100", top=1).best.config
 
 
 def test_auto_says_all_that_it_chose():

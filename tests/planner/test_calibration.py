@@ -2,6 +2,7 @@ import statistics
 
 import pytest
 
+from benchmarks.playbook_fit import cross_validate
 from jaxtrain import planner
 from jaxtrain.config import load_config
 from jaxtrain.errors import InputError
@@ -22,7 +23,7 @@ def assert_meets_the_targets(result):
 
 @pytest.fixture(scope="module")
 def held_out(playbook):
-    return planner.cross_validate(playbook, "h100")
+    return cross_validate(playbook, "h100")
 
 
 @pytest.mark.slow
@@ -83,7 +84,7 @@ def test_calibration_recovers_nanotrons_constants_and_both_network_states(tmp_pa
     assert fitted.nanotron.activation_bytes == pytest.approx(40, rel=0.05)
     assert fitted.network_states["slow"].stall_us == pytest.approx(150, rel=0.1)
     assert fitted.network_states["fast"].stall_us < 20
-    held_out = planner.cross_validate(runs, "h100")
+    held_out = cross_validate(runs, "h100")
     assert held_out.speed_error < 0.03 < 0.15 < planner.accuracy(runs, "h100").speed_error
     assert held_out.memory_error < 0.02
 

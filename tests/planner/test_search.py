@@ -94,7 +94,7 @@ def test_given_settings_are_held_fixed():
 
 def test_a_micro_batch_suits_every_step_of_a_batch_ramp():
     config = load_config({"train": {"global_batch": 12}, "data": {"phases": [{"step": 9, "global_batch": 32}]}})
-    assert 4 % planner.best_config(config, 1, "h100").micro_batch == 0
+    assert 4 % planner.plan(config, 1, "h100", top=1).best.config.micro_batch == 0
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_micro_batch_suits_every_step_of_a_batch_ramp():
 def test_when_nothing_fits_the_advice_does(settings, gpus, expected):
     config = config_of(settings)
     with pytest.raises(InputError, match=expected) as caught:
-        planner.best_config(config, gpus, "h100")
+        _ = planner.plan(config, gpus, "h100", top=1).best
     for count in re.findall(r"--gpus (\d+)", str(caught.value)):
         assert planner.plan(config, int(count), top=1).rows
     for setting in re.findall(r"or (\w+\.\w+=\w+)", str(caught.value)):

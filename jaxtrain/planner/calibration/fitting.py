@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 import statistics
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.errors import InputError
-from jaxtrain.planner.calibration.measured import Forecast, Predictor, predict_runs, trainer_of, usable_gib
+from jaxtrain.planner.calibration.measured import Predictor, predict_runs, trainer_of, usable_gib
 from jaxtrain.planner.calibration.runs import MeasuredRun, MeasuredRuns
 from jaxtrain.planner.hardware.kernel_rates import FOLLOWERS
 from jaxtrain.planner.hardware.profiles import Cluster, Nanotron, load_cluster
@@ -109,17 +110,6 @@ def accuracy(runs: MeasuredRuns, cluster: str | Cluster, trainer: str | None = N
     return score(list(zip(runs, predict_runs(runs, cluster, trainer), strict=True)))
 
 
-def cross_validate(runs: MeasuredRuns, base: str | Cluster, trainer: str | None = None) -> Accuracy:
-    """Predicts each (model, GPU count) group with a profile that was fitted to the other groups."""
-    runs = runs.where(is_measured)
-    pairs: list[tuple[MeasuredRun, Forecast | None]] = []
-    for group in dict.fromkeys(map(group_of, runs)):
-        held_out = runs.where(lambda run, group=group: group_of(run) == group)
-        fitted = calibrate(runs.where(lambda run, group=group: group_of(run) != group), base, trainer)
-        pairs += zip(held_out, predict_runs(held_out, fitted, trainer), strict=True)
-    return score(pairs)
-
-
 def score(pairs: list[tuple[MeasuredRun, Any]]) -> Accuracy:
     speed_errors, memory_errors, groups = [], [], collections.defaultdict(list)
     for run, forecast in pairs:
@@ -145,14 +135,11 @@ class _Constants:
 
     def __init__(self, base: Cluster, keys: tuple[str, ...], states: list[str]) -> None:
         self.base, self.keys, self.states = base, keys, states
-        values = [self._value(key) or 0.01 for key in keys]
+        self.before = {key: operator.attrgetter(key)(base) for key in keys}
+        values = [value or 0.01 for value in self.before.values()]
         self.start = np.log(values + [max(base.network.stall_us, FIRST_STALL_US)] * len(states))
         shares = [key.startswith(SHARES) for key in keys] + [False] * len(states)
         self.upper = np.where(shares, 0, self.start + 7)
-
-    def _value(self, key: str) -> float:
-        section, _, name = key.rpartition(".")
-        return getattr(getattr(self.base, section) if section else self.base, name)
 
     def cluster(self, logs: np.ndarray, digits: int = 17) -> Cluster:
         values = [float(f"{value:.{digits}g}") for value in np.exp(logs)]
@@ -165,7 +152,7 @@ class _Constants:
         # `kernel_rates` scales only the default rates, so those that the profile gives are scaled here.
         pairs = zip(self.keys, values, strict=False)
         rates = self.base.kernels.scaled(
-            {key: new / (self._value(key) or new) for key, new in pairs if key in FOLLOWERS}
+            {key: new / (self.before[key] or new) for key, new in pairs if key in FOLLOWERS}
         )
         given = {name: rates[name] for name in rates.keys() & self.base.kernels.model_fields_set}
         changes["kernels"] = self.base.kernels.model_copy(update=given)

@@ -93,8 +93,7 @@ def _shape(config: Config) -> tuple:
 
 
 def _nanotron_model(configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Forecasts]:
-    jobs = nanotron.Jobs.of(configs)
-    return lambda cluster: nanotron.predict(jobs, cluster)
+    return functools.partial(nanotron.predict, nanotron.Jobs.of(configs))
 
 
 def _jaxtrain_model(base: Cluster, configs: Sequence[Config]) -> Callable[[Cluster], nanotron.Forecasts]:

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, field_serializer, field_validator
+from pydantic import Field, ValidationError, field_serializer
 
 from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.paths import expand_home
@@ -133,12 +133,6 @@ class Cluster(Section):
     nanotron: Nanotron | None = None
     """Present in a profile that was fitted to nanotron's runs."""
 
-    @field_validator("version", mode="before")
-    @classmethod
-    def _upgrade(cls, version: Any) -> Any:
-        """Later versions only added keys."""
-        return VERSION if version in (1, 2) else version
-
     @field_serializer("kernels")
     def _given_rates(self, kernels: KernelRates) -> dict[str, Any]:
         return kernels.given()
@@ -212,7 +206,7 @@ def load_cluster(name_or_file: str | Path | Cluster) -> Cluster:
         if str(base).lower() not in CLUSTERS:
             raise InputError(f"{source}: base={base} is not a built-in cluster. {suggest(str(base), CLUSTERS)}")
         settings = _merge(_built_in(str(base).lower()) | {"source": f"Based on {base}."}, settings)
-    return _validate(settings | {"version": VERSION}, source)
+    return _validate(settings | {"version": VERSION}, source)  # Later versions only added keys.
 
 
 def save_cluster(cluster: Cluster, path: str | Path) -> None:
