@@ -62,15 +62,19 @@ def has_cuda_plugin() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 
 
+def check_has_compiler(flag: str) -> None:
+    if not has_cuda_plugin():
+        raise InputError(
+            f"{flag} needs XLA's GPU compiler, though no GPU. "
+            "Install the cuda extra: pip install '.[cuda]' in jaxtrain's folder."
+        )
+
+
 def described_devices(target: str, count: int) -> list[Any]:
     """`count` devices that programs can be compiled for, but not run on."""
     if target not in GPUS:
         raise InputError(f"--target {target} is not a GPU that jaxtrain can compile for. {suggest(target, GPUS)}")
-    if not has_cuda_plugin():
-        raise InputError(
-            f"--target {target} needs XLA's GPU compiler, though no GPU. "
-            "Install the cuda extra: pip install '.[cuda]' in jaxtrain's folder."
-        )
+    check_has_compiler(f"--target {target}")
     from jax.experimental import topologies
 
     hosts = -(-count // GPUS_PER_HOST)

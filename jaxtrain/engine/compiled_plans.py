@@ -72,11 +72,7 @@ def target_for(cluster: planner.Cluster) -> str:
 def check_can_compile(count: int) -> None:
     if count < 1:
         raise InputError(f"--compile {count} leaves nothing to compile. --compile 3 would work.")
-    if not gpu_devices.has_cuda_plugin():
-        raise InputError(
-            "--compile needs XLA's GPU compiler, though no GPU. "
-            "Install the cuda extra: pip install '.[cuda]' in jaxtrain's folder."
-        )
+    gpu_devices.check_has_compiler("--compile")
 
 
 def compile_best(plan: planner.Plan, count: int, profile: str, notify: Callable[[str], None]) -> CompiledPlan:

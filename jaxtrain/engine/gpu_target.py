@@ -18,14 +18,14 @@ from jaxtrain.analysis.gpu_schedule import GpuProgram, Traffic
 from jaxtrain.config import Config
 from jaxtrain.job.xla import GPU_MEMORY_FRACTION, gpu_flags
 from jaxtrain.methods import rule
+from jaxtrain.methods.race import device_bytes
 from jaxtrain.methods.racing import gpus_of
 from jaxtrain.planner import load_cluster
-from jaxtrain.planner.hardware.profiles import HEADROOM
+from jaxtrain.planner.hardware.profiles import GIB, HEADROOM
 from jaxtrain.planner.hardware.rates import peak_flops
 from jaxtrain.step.offloading import HOST_MEMORY
 from jaxtrain.step.program import StepProgram
 
-GIB = 2**30
 # The machine code never runs, and polishing it changes neither the schedule nor the memory.
 SKIP_POLISHING = {
     "xla_backend_optimization_level": 0,
@@ -130,7 +130,7 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
         target=target,
         devices=len(devices),
         attention=kernel.name,
-        state_bytes=memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        state_bytes=device_bytes(compiled) - memory.temp_size_in_bytes,
         temp_bytes=memory.temp_size_in_bytes,
         usable_bytes=int(gpu.memory_bytes * GPU_MEMORY_FRACTION * (1 - HEADROOM)),
         matmul_types=sorted(schedule.matmul_types()),

@@ -111,10 +111,10 @@ class Estimate:
         return "\n\n".join(filter(None, sections))
 
 
-def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster, skewed: bool = True) -> Estimate:
+def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster) -> Estimate:
     """`schedule` is `config`'s step. Raises `CannotPrice` if it holds an operation whose cost is not known."""
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
-    routing = Routing.skewed(model.experts, mesh.ep, model.layers) if skewed else Routing()
+    routing = Routing.skewed(model.experts, mesh.ep, model.layers)
     if mesh.pp > 1:
         loads = chunk_loads(layer_loads(model, config.tuning, length), config.parallel.schedule, mesh.pp, config.chunks)
         stages = Stages(config.table_for(config.train.global_batch), loads)
