@@ -20,7 +20,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
 from jaxtrain.job import backend, coordination
 from jaxtrain.job.faults import Watchdog
-from jaxtrain.job.launchers import Process, find_process
+from jaxtrain.job.launchers import Process
 from jaxtrain.planner import Cluster, cluster_for_device, load_cluster
 from jaxtrain.settings.cluster import ClusterConfig
 from jaxtrain.text import Notify
@@ -57,18 +57,17 @@ class Diagnosis:
 
 
 def diagnose(
-    folders: Sequence[str | Path] = (".",),
-    platform: str | None = None,
+    folders: Sequence[str | Path],
+    platform: str | None,
     *,
-    largest_mib: float | None = None,
-    cpu_devices: int = 2,
-    settings: ClusterConfig | None = None,
-    process: Process | None = None,
-    notify: Notify = lambda message: None,
+    largest_mib: float | None,
+    cpu_devices: int,
+    settings: ClusterConfig,
+    process: Process,
+    notify: Notify,
 ) -> Diagnosis:
     """`cpu_devices` are simulated in each process when there is no accelerator. All processes must call this."""
-    process, platform = process or find_process(), backend.choose_platform(platform)
-    settings = settings or ClusterConfig()
+    platform = backend.choose_platform(platform)
     found = backend.connect(platform, process, settings, cpu_devices, notify)
     found = backend.by_node(found)[: cpu_devices * process.count if platform == "cpu" else None]
     with Watchdog(process, settings.stall_timeout_s) as watchdog:

@@ -17,7 +17,7 @@ from jaxtrain.job import coordination
 from jaxtrain.parallel.layout import Axes
 
 SECONDS_PER_SAMPLE = 0.03
-SAMPLES = 3
+SAMPLES, CALLS_PER_SAMPLE = 3, 4
 _MOST_REPEATS = 200
 
 
@@ -122,11 +122,11 @@ def noise(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.resize(np.random.default_rng(0).standard_normal(1_000_003, np.float32).astype(dtype), shape)
 
 
-def best_seconds(work: Callable[[], Any], calls: int = 4) -> float:
+def best_seconds(work: Callable[[], Any]) -> float:
     jax.block_until_ready(work())
     samples = []
     for _ in range(SAMPLES):
         began = time.perf_counter()
-        jax.block_until_ready([work() for _ in range(calls)])
-        samples.append((time.perf_counter() - began) / calls)
+        jax.block_until_ready([work() for _ in range(CALLS_PER_SAMPLE)])
+        samples.append((time.perf_counter() - began) / CALLS_PER_SAMPLE)
     return min(samples)

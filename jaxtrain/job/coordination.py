@@ -22,6 +22,7 @@ from jaxtrain.job import addresses
 from jaxtrain.job.launchers import Process
 from jaxtrain.job.team import Team
 from jaxtrain.settings.cluster import ClusterConfig
+from jaxtrain.text import to_stderr
 
 _MOST_DIFFERENCES_SHOWN = 8
 
@@ -73,11 +74,9 @@ def _give_up(process: Process, seconds: float) -> None:
         cause = "It is listening, so another process is late, has failed, or was given another address"
     except OSError as error:
         cause = f"It cannot be reached from here ({error.strerror or error}); see whether rank 0 has started"
-    print(
+    to_stderr(
         f"error: {process.name}: the {process.count} expected processes had not all joined the coordinator at "
-        f"{process.coordinator} after {seconds:g} s. {cause}. To wait longer, raise cluster.startup_timeout_s.",
-        file=sys.stderr,
-        flush=True,
+        f"{process.coordinator} after {seconds:g} s. {cause}. To wait longer, raise cluster.startup_timeout_s."
     )
     os._exit(1)  # The main thread is blocked inside XLA.
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.job.launchers import Process
+from jaxtrain.text import to_stderr
 
 # Slurm can send USR1 ahead of the time limit, and a closed terminal or SSH connection sends HUP.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -88,11 +89,9 @@ class Watchdog:
         while not self._finished.wait(min(self._seconds / 4, 10)):
             activity, since = self._latest
             if time.monotonic() - since > self._seconds:
-                print(
+                to_stderr(
                     f"error: {self.process.name} has been {activity} for over {self._seconds:g} s "
-                    "(the limit set by stall_timeout_s). Its threads:",
-                    file=sys.stderr,
-                    flush=True,
+                    "(the limit set by stall_timeout_s). Its threads:"
                 )
                 faulthandler.dump_traceback(sys.__stderr__ or sys.stderr)
                 os._exit(1)  # The main thread is stuck, so no exception would reach it.
