@@ -17,6 +17,15 @@ PLATE, OTHER_PLATE = "#cbd2d9", "#a9b4c0"
 LINE, NODE_GAP, WIDEST = 14, 4, 64
 
 
+def ranks_of(mesh: MeshShape, device: int) -> dict[str, int]:
+    """The device's rank on each axis that is longer than 1, outermost first."""
+    ranks = {}
+    for axis in reversed(OUTERMOST_FIRST):
+        if (size := getattr(mesh, axis)) > 1:
+            device, ranks[axis] = divmod(device, size)
+    return dict(reversed(ranks.items()))
+
+
 class Cell(NamedTuple):
     x: float
     y: float
@@ -46,16 +55,9 @@ class Grid:
     @functools.cached_property
     def _rows(self) -> list[list[int]]:
         def row_of(device: int) -> list[int]:
-            return [rank // self._across.get(axis, 1) for axis, rank in self.ranks(device).items()]
+            return [rank // self._across.get(axis, 1) for axis, rank in ranks_of(self.mesh, device).items()]
 
         return [list(row) for _, row in itertools.groupby(range(self.mesh.devices), row_of)]
-
-    def ranks(self, device: int) -> dict[str, int]:
-        """On each axis that is longer than 1."""
-        ranks = {}
-        for axis, size in reversed(self._sizes.items()):
-            device, ranks[axis] = divmod(device, size)
-        return dict(reversed(ranks.items()))
 
     def draw(self, canvas: Canvas, top: float) -> list[Cell]:
         """Draws the axes' ranks and the nodes, and returns each device's place."""
@@ -87,7 +89,7 @@ class Grid:
         return cells
 
     def _row_name(self, row: list[int]) -> str:
-        first, last = self.ranks(row[0]), self.ranks(row[-1])
+        first, last = ranks_of(self.mesh, row[0]), ranks_of(self.mesh, row[-1])
         down = [axis for axis, size in self._sizes.items() if self._across.get(axis, 1) < size]
         return " · ".join(_run_of(axis, first[axis], last[axis]) for axis in down)
 

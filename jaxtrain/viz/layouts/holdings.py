@@ -1,7 +1,6 @@
 """Which entries of each weight and activation a device holds."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +23,8 @@ from jaxtrain.parallel.layout import (
     zigzag_pieces,
 )
 from jaxtrain.parallel.traced.layer_costs import trace_costs
+from jaxtrain.settings.number_ranges import ranges_of
+from jaxtrain.viz.layouts.grid import ranks_of
 
 Spans = tuple[range, ...]
 Part = dict[str, Spans]
@@ -53,9 +54,7 @@ class Device:
 
     @property
     def ranks(self) -> dict[str, int]:
-        """The device's rank on each of the user's axes that is longer than 1."""
-        inner = {"pp": ("pp",), "dp": ("replica", "dp"), "ep": ("ep",), "cp": ("cp",), "tp": TENSOR}
-        return {axis: self.rank(axes) for axis, axes in inner.items() if self.layout.live(axes)}
+        return ranks_of(self.layout.config.mesh, self.index)
 
     def _layers(self, groups: Iterable[str | None]) -> Spans:
         """Those of these groups' layers that this device has."""
@@ -194,6 +193,4 @@ def _mlp_widths(layout: Layout) -> dict[tuple[str, int], set[str]]:
 
 def _spans(indices: Iterable[int]) -> Spans:
     """The indices as runs of consecutive numbers."""
-    runs = itertools.groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
-    members = ([index for _, index in run] for _, run in runs)
-    return tuple(range(run[0], run[-1] + 1) for run in members)
+    return tuple(range(first, last + 1) for first, last in ranges_of(indices))

@@ -16,7 +16,7 @@ from jaxtrain.parallel.layout import MESH_AXES, Axes, Layout
 from jaxtrain.text import counted, size
 from jaxtrain.viz.layouts import holdings, links, shards
 from jaxtrain.viz.layouts.canvas import Canvas, positioned
-from jaxtrain.viz.layouts.grid import COLUMNS, Cell, Grid
+from jaxtrain.viz.layouts.grid import COLUMNS, Cell, Grid, ranks_of
 from jaxtrain.viz.layouts.holdings import Device
 from jaxtrain.viz.picture import BLUE, FAINT, GREEN, INK, MUTED, ORANGE, LivePicture, Rows, heading, table, tint
 
@@ -182,7 +182,7 @@ class _Drawing:
         ]
 
     def _gpu(self, index: int, cell: Cell) -> dict[str, Any]:
-        ranks = (f"{axis} {rank}" for axis, rank in self.grid.ranks(index).items())
+        ranks = (f"{axis} {rank}" for axis, rank in ranks_of(self.grid.mesh, index).items())
         name = f"GPU {index} ({', '.join([f'node {index // self.grid.per_node}', *ranks])})"
         corners = {"x": cell.x, "y": cell.y, "x2": cell.x + cell.side, "y2": cell.y + cell.side}
         return {"gpu": index, "name": name} | {key: round(value, 2) for key, value in corners.items()}

@@ -8,7 +8,7 @@ from jaxtrain.viz.layouts.canvas import Canvas
 from jaxtrain.viz.picture import BLUE, MUTED, ORANGE, Picture, heading
 
 LEFT, LONGEST, LANE = 440, 340, 20
-OPERATIONS, MOST_LETTERS = 10, 48
+MOST_LETTERS = 48
 
 
 def profile(report: TargetReport) -> Picture:
@@ -16,7 +16,7 @@ def profile(report: TargetReport) -> Picture:
     if not (estimate := report.estimate):
         raise InputError(f"this step has no estimate to draw. {' '.join(report.notices)}")
     parts = [(part, "", seconds) for part, seconds in estimate.parts.items() if seconds >= 5e-4 * estimate.step_time_s]
-    operations = [(it["what"], _source(it["source"]), it["seconds"]) for it in estimate.costliest(OPERATIONS)]
+    operations = [(it["what"], _source(it["source"]), it["seconds"]) for it in estimate.costliest()]
     canvas, y, pixels = Canvas(), 0, LONGEST / parts[0][2]
     for title, bars, colour in (("By kind of work", parts, BLUE), ("The costliest operations", operations, ORANGE)):
         canvas.label(0, y + 7, title, 12, bold=True)
