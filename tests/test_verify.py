@@ -5,7 +5,8 @@ import pytest
 from jax import lax
 
 from jaxtrain import verify
-from jaxtrain.engine.verification import Answer, compare
+from jaxtrain.engine.starting import host_memory
+from jaxtrain.engine.verification import Answer, compare, fitted
 from jaxtrain.engine.verifying.shrinking import differences, shrunk
 from jaxtrain.families import Family, register
 from jaxtrain.families.llama import Block
@@ -110,3 +111,10 @@ def test_it_names_the_first_and_the_worst_gradient_and_takes_a_missing_one_for_z
     assert (verification.to_json()["first_mismatch"], verification.to_json()["worst_mismatch"]) == ("q", "down")
     assert str(verification).endswith("tp=2 does NOT match one device in q, down.")
     assert compare("tp=2", found, Answer(1.0, 1.0, found.gradients | {"bias": one})).mismatches == ["bias"]
+
+
+def test_a_model_is_shrunk_to_the_memory_limit_of_a_container(monkeypatch):
+    config = small_config("dp=1", "model.layers=64 model.hidden=256 model.mlp=1024")
+    assert fitted(config) == config
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 2**28)
+    assert fitted(config) == fitted(config, memory_gib=1 / 4) != config

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from jaxtrain.config import Config, resolve
 from jaxtrain.config.one_rule import fault_across_rows
+from jaxtrain.engine.starting import host_memory
 from jaxtrain.engine.verifying.culprits import Culprit, origin_of
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
@@ -22,6 +22,7 @@ from jaxtrain.objectives.objective import ReadRows
 from jaxtrain.step.losses import OwnLoss
 from jaxtrain.step.own_optimizer import MakeOptimizer
 from jaxtrain.step.program import StepProgram
+from jaxtrain.text import finite
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
@@ -96,16 +97,13 @@ class Verification:
         return f"does NOT match one device in {', '.join([*others, *counted])}"
 
     def to_json(self) -> dict[str, Any]:
-        def number(value: float) -> float | None:
-            return value if np.isfinite(value) else None
-
         return {
             "ok": self.ok,
             "mesh": self.mesh,
-            "loss": number(self.loss),
-            "reference_loss": number(self.reference_loss),
-            "errors": {name: number(error) for name, error in self.errors.items()},
-            "update_errors": {name: number(error) for name, error in self.update_errors.items()},
+            "loss": finite(self.loss),
+            "reference_loss": finite(self.reference_loss),
+            "errors": finite(self.errors),
+            "update_errors": finite(self.update_errors),
             "mismatches": self.mismatches,
             "first_mismatch": self.first_mismatch,
             "worst_mismatch": self.worst_mismatch,
@@ -253,7 +251,7 @@ def fitted(config: Config, memory_gib: float | None = None, updates: bool = Fals
     if memory_gib is not None and not memory_gib > 0:
         raise InputError(f"--memory-gib {memory_gib:g} is not above 0. --memory-gib 16 would work.")
     device, hosts = jax.local_devices()[0], coordination.hosts()
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / hosts.count(hosts[jax.process_index()])
+    host = host_memory.available_bytes() / hosts.count(hosts[jax.process_index()])
     own = memory_gib * 2**30 if memory_gib else (device.memory_stats() or {}).get("bytes_limit", host)
     own, host = USABLE_SHARE * np.min(coordination.gather([own, host]), axis=0)
 
