@@ -44,6 +44,13 @@ def test_mfu_is_worked_out_from_the_model_and_the_gpu(csv):
         assert (cluster or "h100") in runs.notes[0]
 
 
+def test_mfu_counts_only_the_keys_inside_a_window(csv):
+    (row,) = viz.results(csv(f"{HEADER},model.sliding_window\n{LINES[4]},256\n")).rows
+    matrices = 16 * (4 * 2048**2 + 3 * 2048 * 8192) + 131072 * 2048
+    keys = sum(min(position, 256) for position in range(1, 4097)) / 4096
+    assert row["mfu"] == pytest.approx(40000.5 * (6 * matrices + 12 * 16 * 2048 * keys) / 989.4e12, rel=1e-3)
+
+
 def test_an_empty_mfu_column_is_not_filled_with_a_guess(csv):
     runs = viz.results(csv("\n".join([f"{HEADER},mfu", *LINES])))
     assert {row["mfu"] for row in runs.rows} == {None}

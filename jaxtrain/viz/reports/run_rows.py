@@ -143,9 +143,9 @@ def _add_model_figures(rows: Rows, path: Path, encoding: str, cluster: str | Non
 
 
 def _mfu(config: Config, speed: float, cluster: planner.Cluster) -> float | None:
-    peak = cluster.peak_flops(config.train.precision)
-    length = config.data.seq_len
-    return peak and speed * flops.model_flops_per_token(config.model, (length + 1) / 2, config.tuning, length) / peak
+    peak, length = cluster.peak_flops(config.train.precision), config.data.seq_len
+    keys = flops.keys_in_a_full_row(config.model, length)
+    return peak and speed * flops.model_flops_per_token(config.model, keys, config.tuning, length) / peak
 
 
 def _labels(row: dict[str, Any], varied: list[str]) -> dict[str, Any]:
