@@ -5,9 +5,10 @@ import pytest
 from jax import lax
 
 from jaxtrain import verify
+from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.engine.starting import host_memory
 from jaxtrain.engine.verification import Answer, compare, fitted
-from jaxtrain.engine.verifying.shrinking import differences, shrunk
+from jaxtrain.engine.verifying.shrinking import shrunk
 from jaxtrain.families import Family, register
 from jaxtrain.families.llama import Block
 from jaxtrain.families.registry import blueprint_of
@@ -92,7 +93,7 @@ def test_a_model_that_does_not_fit_is_shrunk_and_the_report_says_how(capsys):
 )
 def test_shrinking_keeps_the_mesh_and_every_kind_of_layer(mesh, settings, expected):
     config = small_config(mesh, f"model.layers=9 train.global_batch=12 {settings}")
-    changes = differences(config, shrunk(config, lambda _: 2))
+    changes = changes_between(config, shrunk(config, lambda _: 2))
     assert {key: changes[f"model.{key}"][1] for key in expected} == expected
 
 

@@ -1,7 +1,6 @@
 """`plan --compile`: a plan's best layouts, ranked again by compiling each for the GPU."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxtrain import planner
@@ -12,6 +11,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.kernels.cudnn_sizes import HOPPER
 from jaxtrain.planner import display
 from jaxtrain.planner.hardware.profiles import GIB
+from jaxtrain.text import Notify
 
 
 class Compiled(NamedTuple):
@@ -75,7 +75,7 @@ def check_can_compile(count: int) -> None:
     gpu_devices.check_has_compiler("--compile")
 
 
-def compile_best(plan: planner.Plan, count: int, profile: str, notify: Callable[[str], None]) -> CompiledPlan:
+def compile_best(plan: planner.Plan, count: int, profile: str, notify: Notify) -> CompiledPlan:
     """`profile` is the name or file of the plan's cluster."""
     devices.simulate(1)
     rows, compiled = plan.rows[:count], []

@@ -36,9 +36,9 @@ def start(
     elif simulated and not config.mesh.auto:
         resolve(config, simulated)
 
-    if platform == "gpu" and config.train.deterministic:
-        _ask_for_determinism()
     if platform == "gpu":
+        if config.train.deterministic:
+            _ask_for_determinism()
         _reserve_host_memory(config, process)
     available = backend.connect(platform, process, config.cluster, simulated // process.count, notify)
     if process.count > 1:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from jaxtrain.objectives.objective import ReadRows
 from jaxtrain.step.losses import OwnLoss
 from jaxtrain.step.own_optimizer import MakeOptimizer
 from jaxtrain.step.program import StepProgram
-from jaxtrain.text import finite
+from jaxtrain.text import Notify, finite
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
@@ -179,16 +179,16 @@ def verify(
     optimizer: MakeOptimizer | None = None,
     loss: OwnLoss | None = None,
     memory_gib: float | None = None,
-    notify: Callable[[str], None] = lambda message: None,
+    notify: Notify = lambda message: None,
 ) -> Verification:
     """On the run's first batch and initial weights. Both sides compute in fp32, where rounding hides nothing.
 
     A model that does not fit one device, or `memory_gib`, is shrunk first.
     """
     from jaxtrain.checkpoints.importing import import_weights
+    from jaxtrain.checkpoints.resuming import changes_between
     from jaxtrain.data import open_training_data
     from jaxtrain.engine.running.preparing import prepared_alone
-    from jaxtrain.engine.verifying.shrinking import differences
 
     # Only these kernels have an fp32 form.
     named = {"attention": config.train.attention, "grouped_matmul": config.train.grouped_matmul}
@@ -240,7 +240,7 @@ def verify(
         weight = None if in_forward else origin_of(config, answers[0].gradients, answers[1].gradients, _differs)
         culprit = Culprit.found(config, matches, in_forward, weight or (verification.worst_mismatch, None))
     return dataclasses.replace(
-        verification, update_errors=update_errors, shrunk=differences(whole, config), culprit=culprit
+        verification, update_errors=update_errors, shrunk=changes_between(whole, config), culprit=culprit
     )
 
 

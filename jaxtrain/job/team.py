@@ -42,6 +42,10 @@ class Team:
             raise InputError(problem or who + problems[failed[0]])
         return values[0]
 
+    def first_problem(self, problem: str | None) -> str | None:
+        """That of the lowest rank that has one."""
+        return next(filter(None, self.gather(problem)), None)
+
     def blind_to(self, folder: Path, patience_s: float) -> list[int]:
         """The ranks that do not see a file that rank 0 puts in `folder`. It leaves nothing behind."""
         if self.size == 1:

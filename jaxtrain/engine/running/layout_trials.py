@@ -16,7 +16,7 @@ BUDGET = 0.01
 """The share of a run's time that it may spend on trials, unless `cluster.try_layouts` says how many."""
 # The layouts so far may have come from the compile cache, and the next will not.
 LEAST_SET_UP_S = 30.0
-# One end in a trial may be a kill. A second is taken for the layout's doing.
+# A run that dies in a trial may just have been killed. If it dies there twice, the layout is blamed.
 MOST_STARTS = 2
 
 
@@ -81,8 +81,8 @@ class LayoutTrials:
         return json.dumps({"version": VERSION, "layouts": layouts, "occasion": self._occasion}, indent=1).encode()
 
     @property
-    def has_timed_one(self) -> bool:
-        return any(not it.error for it in self.finished)
+    def timed(self) -> list[Tried]:
+        return [it for it in self.finished if not it.error]
 
     @property
     def finished(self) -> list[Tried]:
@@ -95,12 +95,11 @@ class LayoutTrials:
 
     def next(self, steps_left: int) -> Prediction:
         """The next to try, or else the fastest. Raises MemoryError if all have failed."""
-        timed = [it for it in self.finished if not it.error]
-        if self.untried and (not timed or self._may_try_another(timed, steps_left)):
+        if self.untried and (not self.timed or self._may_try_another(steps_left)):
             return self.untried[0]
-        if not timed:
+        if not self.timed:
             raise MemoryError(f"none of the planner's {len(self._rows)} best layouts ran: {self.finished[0].error}")
-        return self._rows[min(timed, key=lambda it: it.step_time_s or 0).layout]
+        return self._rows[min(self.timed, key=lambda it: it.step_time_s or 0).layout]
 
     def is_on_trial(self, row: Prediction) -> bool:
         return not self._entry(row).step_time_s
@@ -109,7 +108,7 @@ class LayoutTrials:
         self._entry(row).starts += self.is_on_trial(row)
 
     def interrupt(self, row: Prediction) -> None:
-        """The run was stopped in good order, which is none of the layout's doing."""
+        """The run was stopped on request, which does not count against the layout."""
         self._entry(row).starts = 0
 
     def add_time(self, row: Prediction, step_time_s: float, set_up_s: float) -> None:
@@ -133,15 +132,14 @@ class LayoutTrials:
             self._tried[layout] = Tried(layout, row.command, row.step_time_s)
         return self._tried[layout]
 
-    def _may_try_another(self, timed: list[Tried], steps_left: int) -> bool:
+    def _may_try_another(self, steps_left: int) -> bool:
         if steps_left < STEPS:
             return False
         if self._most:
             return len(self.finished) < self._most
-        fastest = min(it.step_time_s or 0 for it in timed)
-        spent = sum(it.set_up_s for it in self.finished[1:]) + sum(
-            STEPS * ((it.step_time_s or 0) - fastest) for it in timed
-        )
+        step_times = [it.step_time_s or 0 for it in self.timed]
+        fastest = min(step_times)
+        spent = sum(it.set_up_s for it in self.finished[1:]) + sum(STEPS * (each - fastest) for each in step_times)
         # The next may take twice as long a step, and the state may have to move back.
         set_up = max(LEAST_SET_UP_S, *(it.set_up_s for it in self.finished))
         return spent + set_up + STEPS * fastest < BUDGET * self._total_steps * fastest

@@ -58,7 +58,7 @@ def comparison(plan: planner.Prediction, step_time_s: float, data_wait_s: float,
     if lineup.attention.name == "blockwise":
         places.append("Attention runs on the portable kernel; the lines before the first step say why.")
     if plan.config.mesh.devices > 1:
-        axis = max((axis for axis in plan.config.mesh.sizes), key=plan.time.__getitem__)
+        axis = max(plan.config.mesh.sizes, key=plan.time.__getitem__)
         places.append(
             f"The plan's largest transfer is {CAUSES[axis]}. `jaxtrain doctor --full` measures the links, names a "
             "slow GPU, and says if NCCL has fallen back to TCP."

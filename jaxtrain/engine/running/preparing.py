@@ -82,7 +82,7 @@ class _Model:
     rows: int
     step: int
     _live: Live
-    _keep: Keep
+    keep: Keep
     _announce: Notify
 
     def score(self, read: ReadRows, per_row: PerRow | None = None) -> Iterator[Any]:
@@ -100,9 +100,6 @@ class _Model:
                 arrays, tree = jax.tree.flatten(program.score(weights, batch, per_row or _log_probabilities))
                 yield jax.tree.unflatten(tree, [np.asarray(array)[: min(size, self.rows - first)] for array in arrays])
 
-    def keep(self, names: Sequence[str], make: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
-        return self._keep(names, make)
-
 
 def _log_probabilities(row: Arrays, log_prob: jax.Array) -> jax.Array:
     return log_prob
@@ -112,7 +109,7 @@ def _not_on_policy() -> Any:
     raise InputError("prepare runs ahead of the steps, so it cannot use the model. on_policy = True would work.")
 
 
-def _too_late(*_: Any) -> Any:
+def _too_late(names: Any, make: Any) -> Any:
     raise InputError("model.keep stores what is made before step 1. Call it in begin.")
 
 

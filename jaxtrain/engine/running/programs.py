@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +70,12 @@ class Programs:
         if math.isinf(self.memory_bytes):
             return
         memory: Any = program.compile_step(self._most_rows(program.config)).memory_analysis()
-        cause = None
-        try:
+
+        def allocate() -> None:
             for device in program.mesh.local_devices:
                 jnp.zeros((memory.temp_size_in_bytes // MIB, MIB), jnp.uint8, device=device).block_until_ready()
-        except Exception as error:
-            if not (cause := exits.memory_failure(error)):
-                raise
-        if cause := next(filter(None, self._team.gather(cause)), None):
-            raise MemoryError(cause)
+
+        agreeing_on_memory(allocate, self._team)
 
     def remember(self, program: StepProgram, folder: Path) -> None:
         """That the run trains with this program's methods. Call it while the folder is this run's."""
@@ -97,7 +94,7 @@ class Programs:
         if math.isinf(self.memory_bytes):
             return -math.inf
         own = host_memory.shortage(program.config) if self._devices[0].platform == "gpu" else None
-        if shortage := next(filter(None, self._team.gather(own)), None):
+        if shortage := self._team.first_problem(own):
             raise MemoryError(shortage)
         needed = device_bytes(program.compile_step(self._most_rows(program.config)))
         return max(self._team.gather(needed)) - (1 - HEADROOM) * self.memory_bytes
@@ -120,6 +117,19 @@ class Programs:
     def _segments(self) -> np.ndarray:
         batch = self._data.plan(1, self._data.start())
         return batch.read(0, min(batch.rows, 16))["segments"]
+
+
+def agreeing_on_memory(work: Callable[[], Any], team: Team) -> Any:
+    """The result of `work`. Raises MemoryError on all ranks if it ran out of memory on any."""
+    result, cause = None, None
+    try:
+        result = work()
+    except Exception as error:
+        if not (cause := exits.memory_failure(error)):
+            raise
+    if cause := team.first_problem(cause):
+        raise MemoryError(cause)
+    return result
 
 
 def recall(file: Place, most_bytes: int, team: Team) -> str:

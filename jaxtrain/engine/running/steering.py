@@ -4,12 +4,11 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from jaxtrain.config import Config
 from jaxtrain.engine.running import layout_trials
 from jaxtrain.engine.running.layout_trials import LayoutTrials, name_of
-from jaxtrain.engine.running.programs import Programs, digest, recall
+from jaxtrain.engine.running.programs import Programs, agreeing_on_memory, digest, recall
 from jaxtrain.engine.starting import elasticity
 from jaxtrain.files.place import Place
 from jaxtrain.files.writing import run_files
@@ -63,7 +62,7 @@ class TriedLayouts:
             self._write()
             began, self._step_times = time.perf_counter(), []
             try:
-                state = self.agreeing(lambda: state_for(self.program))
+                state = agreeing_on_memory(lambda: state_for(self.program), self._team)
                 self._programs.check_room(self.program)
             except MemoryError as error:
                 state = None  # Frees the devices for the next.
@@ -96,18 +95,6 @@ class TriedLayouts:
         self._trials.interrupt(self._row)
         self._write()
 
-    def agreeing(self, work: Callable[[], Any]) -> Any:
-        """Raises MemoryError on all ranks if `work` ran out of memory on any."""
-        result, cause = None, None
-        try:
-            result = work()
-        except (MemoryError, RuntimeError) as error:
-            if not (cause := exits.memory_failure(error)):
-                raise
-        if cause := next(filter(None, self._team.gather(cause)), None):
-            raise MemoryError(cause)
-        return result
-
     def pass_over(self, cause: str) -> None:
         self._trials.add_error(self._row, cause, max(self._team.gather(self._set_up_s)))
         self._built.pop(name_of(self._row), None)
@@ -119,9 +106,7 @@ class TriedLayouts:
     def _build_next(self) -> tuple[Prediction, StepProgram]:
         while True:
             row, began = self._trials.next(self._steps_left), time.perf_counter()
-            has_alternatives = self._trials.is_on_trial(row) and (
-                self._trials.untried[1:] or self._trials.has_timed_one
-            )
+            has_alternatives = self._trials.is_on_trial(row) and (self._trials.untried[1:] or self._trials.timed)
             try:
                 if name_of(row) not in self._built:
                     self._built[name_of(row)] = self._programs.build(row.config, bool(has_alternatives))

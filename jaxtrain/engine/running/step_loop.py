@@ -19,6 +19,7 @@ from jaxtrain.engine.running import layout_trials, preparing
 from jaxtrain.engine.running.callbacks import Callbacks
 from jaxtrain.engine.running.pace import Pace
 from jaxtrain.engine.running.parking import ParkedState
+from jaxtrain.engine.running.programs import agreeing_on_memory
 from jaxtrain.engine.running.steering import FixedLayout, StateFor, TriedLayouts
 from jaxtrain.engine.running.stragglers import Stragglers
 from jaxtrain.job import coordination, exits
@@ -106,7 +107,7 @@ class StepLoop:
                 pass
         if self._diverged:
             return "diverged"
-        if self.bookmark.step >= self._first_step and self.run.due(self.bookmark.step, last=True):
+        if self.bookmark.step >= self._first_step and self.program.config.checkpoint.due(self.bookmark.step, last=True):
             with self.log.timeline.counting("saving"):
                 self._save()
         return "finished" if self.bookmark.step >= self.total_steps and not self._evaluation_is_owed else "stopped"
@@ -178,7 +179,7 @@ class StepLoop:
 
         self._collect()
         try:
-            self.steering.agreeing(launch_and_wait)
+            agreeing_on_memory(launch_and_wait, coordination.all_processes())
         except MemoryError as error:
             self._launched.clear()
             self.steering.pass_over(str(error))
@@ -299,7 +300,7 @@ class StepLoop:
         if self._evaluates(step):
             with self._pause(f"evaluating step {step}", "evaluating"):
                 self._evaluate()
-        if self.run.due(step, last=False) or save_is_overdue or self._save_is_owed:
+        if self.program.config.checkpoint.due(step, last=False) or save_is_overdue or self._save_is_owed:
             with self._pause(f"saving step {step}", "saving"):
                 self._save_unless_suspect()
 

@@ -86,7 +86,7 @@ def _choices(given: Config, best: Config) -> str:
 
 
 def shrinking_warning(config: Config, devices: int, device: Any, process: Process) -> str | None:
-    """Says at the start, and not on the night that a node is lost, if the run could not go on without it."""
+    """Says at the start if the run could not go on after losing nodes."""
     fewest, processes = os.environ.get(FEWEST_PROCESSES, ""), process.count
     counts = range(max(int(fewest), 1), processes, process.local_count) if fewest.isdecimal() else range(0)
     # A search takes seconds, so the planner is asked only about the tightest fit.

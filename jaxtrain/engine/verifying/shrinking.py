@@ -27,13 +27,6 @@ def shrunk(config: Config, fullness: Callable[[Config], float]) -> Config:
     return config
 
 
-def differences(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
-    """By key, the two values."""
-    old, new = (each.model_dump(mode="json") for each in (before, after))
-    keys = [(section, key) for section in ("model", "train", "data") for key in new[section]]
-    return {f"{s}.{key}": (old[s][key], new[s][key]) for s, key in keys if old[s][key] != new[s][key]}
-
-
 def _with_a_short_step(config: Config) -> Config:
     """One device has to run the whole batch too."""
     enough = MICRO_BATCHES_PER_STAGE * config.mesh.pp * config.mesh.batch_ranks
