@@ -1,4 +1,4 @@
-"""A checksum of each adapter's values. Their files hold the optimizer's arrays too, whose damage must not cost them."""
+"""A checksum of each adapter's values. It shows them whole even if the optimizer's arrays in their files are not."""
 
 import contextlib
 import dataclasses

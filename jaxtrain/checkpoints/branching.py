@@ -37,7 +37,7 @@ class Branch:
     team: Team
 
     def find_parent(self, notify: Notify, *, verify: bool = True) -> Checkpoint:
-        """It changes nothing."""
+        """The checkpoint to start from. Looking for it writes nothing."""
         parent, step = self.settings.load_from()
         if (first := self.team.on_first(self._step_of_first_start)) is not None:
             with contextlib.suppress(DamagedCheckpoint):

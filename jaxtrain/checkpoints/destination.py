@@ -71,7 +71,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 def _is_missing(path: Path) -> bool:
-    """A server that does not answer has lost nothing."""
+    """Other errors, such as those of a server that does not answer, do not count."""
     try:
         path.stat()
     except OSError as error:

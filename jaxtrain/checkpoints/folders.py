@@ -143,7 +143,7 @@ def open_checkpoint(store: Store, folder: Place, team: Team = ALONE, unchecked: 
         verify_files(folder, share_of(files, team))
     except DamagedCheckpoint as damage:
         problem = str(damage)
-    if problem := next(filter(None, team.gather(problem)), None):
+    if problem := team.first_problem(problem):
         raise DamagedCheckpoint(problem)
     return checkpoint
 

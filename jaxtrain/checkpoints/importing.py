@@ -10,14 +10,13 @@ from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.weights.adapters import read_adapters
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.model.token_rows import ROWS, read_rows
+from jaxtrain.text import Notify
 
 if TYPE_CHECKING:
     from jaxtrain.step.program import StepProgram
 
 
-def import_weights(
-    program: "StepProgram", notify: Callable[[str], None] = lambda message: None
-) -> dict[str, jax.Array]:
+def import_weights(program: "StepProgram", notify: Notify = lambda message: None) -> dict[str, jax.Array]:
     """The weights of `model.init_from`, placed for `program.init_state`."""
     config = program.config
     stored = StoredModel(config.model, config.lora.init_from)

@@ -13,6 +13,7 @@ from jaxtrain.config.load import with_values
 from jaxtrain.errors import InputError
 from jaxtrain.settings.checkpoint import CheckpointConfig
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, NAMING_KEYS
+from jaxtrain.settings.section import by_dotted_key
 
 # These decide which samples a position in the data stands for.
 _ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
@@ -49,12 +50,7 @@ def changes_between(saved: Config, current: Config) -> Changes:
 
 
 def _flatten(config: Config) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for section, keys in config.model_dump(mode="json").items():
-        flat |= (
-            {f"{section}.{key}": value for key, value in keys.items()} if isinstance(keys, dict) else {section: keys}
-        )
-    return flat
+    return by_dotted_key(config.model_dump(mode="json"))
 
 
 def describe(changes: Changes) -> str:
@@ -114,7 +110,7 @@ def _load_the_same(before: CheckpointConfig, now: CheckpointConfig) -> bool:
     return False
 
 
-def optimizer_mismatch(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: Collection[str]) -> str | None:
+def _optimizer_mismatch(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: Collection[str]) -> str | None:
     """Why the saved state is not one that this run's optimizer can go on from."""
     before, now = checkpoint.own_code.get("optimizer_state"), own_code.get("optimizer_state")
     if before is None:
@@ -133,7 +129,7 @@ def optimizer_mismatch(checkpoint: Checkpoint, own_code: dict[str, Any], untrain
 def check_own_code(checkpoint: Checkpoint, own_code: dict[str, Any], untrained: Collection[str]) -> list[str]:
     """Refuses a resume that lacks the user's code, and returns a warning for each part of it that has changed."""
     before, run = checkpoint.own_code, checkpoint.store.home
-    cause, branch = optimizer_mismatch(checkpoint, own_code, untrained), " checkpoint.load_optimizer=false"
+    cause, branch = _optimizer_mismatch(checkpoint, own_code, untrained), " checkpoint.load_optimizer=false"
     if not cause and "loss" in before and "loss" not in own_code:
         cause, branch = "it was trained with a script's own loss, and now none is given to train() as loss=", ""
     if not cause and "objective" in before and "objective" not in own_code:
@@ -161,16 +157,20 @@ def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
         )
 
 
-def check_branch(checkpoint: Checkpoint, config: Config) -> None:
+def check_branch(checkpoint: Checkpoint, config: Config, own_code: dict[str, Any], untrained: Collection[str]) -> None:
+    """Refuses another model, and an optimizer's state that this run is to load but cannot use."""
     check_same_model(checkpoint, config)
+    if not config.checkpoint.load_optimizer:
+        return
     changes = changes_between(checkpoint.config, config)
-    if config.checkpoint.load_optimizer and "optimizer.name" in changes:
-        raise InputError(
-            f"checkpoint.load={config.checkpoint.load} holds the state of {checkpoint.config.optimizer.name}, not of "
-            f"optimizer.name={config.optimizer.name}. checkpoint.load_optimizer=false would work."
-        )
-    if config.checkpoint.load_optimizer and checkpoint.config.tuning != config.tuning:
-        raise InputError(
-            f"checkpoint.load={config.checkpoint.load} holds the optimizer's state of other weights: "
-            f"{_describe_tuning(changes)}. checkpoint.load_optimizer=false would work."
-        )
+    if "optimizer.name" in changes:
+        held = f"the state of {checkpoint.config.optimizer.name}, not of optimizer.name={config.optimizer.name}"
+    elif checkpoint.config.tuning != config.tuning:
+        held = f"the optimizer's state of other weights: {_describe_tuning(changes)}"
+    elif mismatch := _optimizer_mismatch(checkpoint, own_code, untrained):
+        held = f"no state for this optimizer: {mismatch}"
+    else:
+        return
+    raise InputError(
+        f"checkpoint.load={config.checkpoint.load} holds {held}. checkpoint.load_optimizer=false would work."
+    )

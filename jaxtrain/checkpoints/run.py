@@ -81,7 +81,8 @@ class RunCheckpoints:
         self._untrained = set(program.layout.splits) - set(program.trained)
         self._source: Checkpoint | None = None
         self._with_optimizer = True
-        self._bookmark = Bookmark(data_position=data.start().to_json())
+        self.bookmark = Bookmark(data_position=data.start().to_json())
+        """Where the run starts from."""
         self._origin: dict[str, Any] | None = None
         self._start: rounding.Sample | None = None
         self._saver = Saver(self._writer)
@@ -99,7 +100,7 @@ class RunCheckpoints:
                 self._plan_import()
             team.on_first(self._start_afresh)
             self._source = branch.begin_at(self._source)
-        if settings.saves and not self._bookmark.step:
+        if settings.saves and not self.bookmark.step:
             self._say_if_not_exportable()
         if settings.keep_every and not settings.saves:
             notify("checkpoint.every=0 saves nothing, so checkpoint.keep_every makes no milestones either.")
@@ -118,11 +119,6 @@ class RunCheckpoints:
         return self._writer.saved_step
 
     @property
-    def bookmark(self) -> Bookmark:
-        """Where it starts from."""
-        return self._bookmark
-
-    @property
     def failure(self) -> str | None:
         """Why the latest save wrote nothing, as of the last `wait`."""
         return self._writer.failure
@@ -130,34 +126,30 @@ class RunCheckpoints:
     def check_can_save(self) -> None:
         """Raises InputError now if a save would fail. It is slow only in importing Orbax."""
         if self._config.checkpoint.saves:
-            self._saver.check_can_save(range(self._bookmark.step + 1, self._data.total_steps() + 1))
+            self._saver.check_can_save(range(self.bookmark.step + 1, self._data.total_steps() + 1))
 
     def restore(self) -> tuple[TrainState, Bookmark]:
         """Resumes, or else branches from `checkpoint.load`, or else imports `model.init_from`, or else seeds."""
         program, source = self._program, self._source
         if source is None:
             weights = import_weights(program) if self._config.model.init_from else None
-            return program.init_state(weights), self._bookmark
+            return program.init_state(weights), self.bookmark
         weights = load_weights(source, program)
         if not self._with_optimizer:
-            return program.init_state(weights), self._bookmark
+            return program.init_state(weights), self.bookmark
         before, now = source.config.train, self._config.train
         loss_scale, guard = program.init_safeguards()
         if before.precision == now.precision:
             loss_scale = load_tree(source, program, "loss_scale")
         if before.spike_guard:
             guard = load_tree(source, program, "spike_guard")
-        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self._bookmark
+        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self.bookmark
 
     def use(self, program: StepProgram) -> None:
         """From now on, saves and restores states of `program`: the same model in another layout."""
         self._writer.use(program)
         self._program, self._config = program, program.config
         self._team.on_first(lambda: run_folder.write_config(self.folder, self._config))
-
-    def due(self, step: int, last: bool) -> bool:
-        """Whether to save after this step."""
-        return self._config.checkpoint.due(step, last)
 
     def is_overdue(self) -> bool:
         """Whether to call `save` now, by this host's clock or after a fault. The processes must still agree."""
@@ -259,7 +251,7 @@ class RunCheckpoints:
             cause = f"it would end at step {total}, which is past; train.steps={checkpoint.step} or more would work"
             raise resuming.refusal(checkpoint, cause)
         self._source, self._origin = checkpoint, checkpoint.manifest["origin"]
-        self._bookmark, self._start = Bookmark(**checkpoint.manifest["progress"]), checkpoint.manifest.get("start")
+        self.bookmark, self._start = Bookmark(**checkpoint.manifest["progress"]), checkpoint.manifest.get("start")
         self._writer.saved_step = checkpoint.step
         self._team.on_first(lambda: self._take_over(checkpoint))
         self._notify(f"Resuming from step {checkpoint.step} of {store.home}.")
@@ -301,15 +293,8 @@ class RunCheckpoints:
         return origin is not None and origin["fingerprint"] in self._team.on_first(fingerprints)
 
     def _plan_branch(self, checkpoint: Checkpoint) -> None:
-        config = self._config
-        resuming.check_branch(checkpoint, config)
-        own_code = self._program.own_code
-        mismatch = resuming.optimizer_mismatch(checkpoint, own_code, self._untrained)
-        if mismatch and config.checkpoint.load_optimizer:
-            raise InputError(
-                f"checkpoint.load={config.checkpoint.load} holds no state for this optimizer: {mismatch}. "
-                "checkpoint.load_optimizer=false would work."
-            )
+        config, own_code = self._config, self._program.own_code
+        resuming.check_branch(checkpoint, config, own_code, self._untrained)
         self._check_tokenizer(checkpoint)
         self._source, self._origin = checkpoint, checkpoint.manifest["origin"]
         keeps_adapters = config.tuning.goes_on_from(checkpoint.config.tuning)
@@ -321,7 +306,7 @@ class RunCheckpoints:
         changes = resuming.changes_between(checkpoint.config, config)
         stopped = DataPosition.from_json(checkpoint.manifest["progress"]["data_position"])
         position, fates = self._data.branch(checkpoint.config, checkpoint.manifest["data"], checkpoint.step, stopped)
-        self._bookmark = Bookmark(data_position=position.to_json())
+        self.bookmark = Bookmark(data_position=position.to_json())
         self._notify(
             f"Branching from step {checkpoint.step} of {checkpoint.store.home}, with "
             f"{'its optimizer state' if self._with_optimizer else 'a new optimizer'}. Steps count from 1. "

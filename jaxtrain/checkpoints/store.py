@@ -71,7 +71,7 @@ def write_record(folder: Path, store: Store, step: int) -> None:
 
 
 def read_record(home: Place) -> SaveRecord | None:
-    """None if it is missing or damaged. The record is only a witness, so a run can do without it."""
+    """None if it is missing or damaged. It only shows whether checkpoints were lost, so a run can do without it."""
     try:
         content = read(home / RECORD, MAX_RECORD_BYTES)
     except OSError:

@@ -226,7 +226,7 @@ class CheckpointWriter:
             verify_files(folder, folders.share_of(files, self.team))
         except DamagedCheckpoint as error:
             damage = str(error)
-        if damage := next(filter(None, self.team.gather(damage)), None):
+        if damage := self.team.first_problem(damage):
             if self._linkable:
                 self.notify(f"warning: in {self._linkable[0]}, {damage}. The frozen weights are written anew.")
                 (folder / folders.FROZEN).remove()
@@ -260,7 +260,7 @@ class CheckpointWriter:
         self.destination.confirm()
         copy_to_store(self.destination.folder, self.store)  # First, so that no checkpoint is ahead of the metrics.
         finished = self._commit(folder, manifest)
-        read_manifest(finished)  # Nothing older is deleted on the word of a server that then loses this.
+        read_manifest(finished)  # Older checkpoints are deleted only once this one reads back.
         announce_save(self._step)
         try:
             write_record(self.destination.folder, self.store, self._step)

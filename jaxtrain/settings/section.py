@@ -30,6 +30,14 @@ class Unread(Section):
     model_config = ConfigDict(extra="allow")
 
 
+def by_dotted_key(sections: Settings) -> Settings:
+    """A config's values by `section.key`. What is in no section, such as `mesh`, keeps its name."""
+    flat: Settings = {}
+    for name, section in sections.items():
+        flat |= {f"{name}.{key}": it for key, it in section.items()} if isinstance(section, dict) else {name: section}
+    return flat
+
+
 def _as_number(value: Any) -> Any:
     """Reads `1e9`, which YAML and the command line both leave as text, and refuses `true` for 1."""
     if isinstance(value, bool):

@@ -194,8 +194,7 @@ def test_a_later_format_is_refused_rather_than_passed_over(out):
 
 def test_the_last_few_are_kept_and_milestones_for_ever(tmp_path):
     bench = Bench("checkpoint.every=2", "checkpoint.keep=2", "checkpoint.keep_every=3")
-    with bench.open(tmp_path) as run:
-        due = [step for step in range(1, 8) if run.due(step, last=step == 7)]
+    due = [step for step in range(1, 8) if bench.config.checkpoint.due(step, last=step == 7)]
     assert due == [2, 3, 4, 6, 7]
     bench.save(tmp_path, *due)
     assert saved_steps(tmp_path) == [3, 6, 7]
