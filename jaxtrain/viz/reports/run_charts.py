@@ -39,7 +39,7 @@ def scatter(rows: Rows) -> Picture:
     )
     runs = runs.encode(**_grid(rows), **TIP)
     spiral: dict[str, Any] = {"xOffset": alt.ExprRef("datum.dx"), "yOffset": alt.ExprRef("datum.dy")}
-    size = alt.Size("share:Q", title=["Tokens/s per GPU, of", "the model's best"])
+    size = alt.Size("share:Q", title=_utilisation_title("share"))
     size = size.scale(domain=[0, 1], range=[4, 3.6 * spacing**2])
     size = size.legend(format=".0%", values=[0.25, 0.5, 1], symbolFillColor=MUTED)
     finished = runs.transform_filter(FINISHED).mark_circle(opacity=1, stroke="white", strokeWidth=0.4, **spiral)
@@ -93,11 +93,8 @@ def scaling(rows: Rows) -> Picture:
         linear.mark_line(strokeDash=[3, 3], strokeWidth=1, opacity=0.7).encode(y=total),
         best.mark_line(**curve).encode(y=total),
     )
-    field, _ = _utilisation_field(rows)
-    share = alt.Y(f"{field}:Q", title=" ".join(_utilisation_title(field))).axis(format=".0%", tickCount=6)
-    panels = [
-        panel.properties(width=400, height=270) for panel in (throughput, best.mark_line(**curve).encode(y=share))
-    ]
+    utilisation = best.mark_line(**curve).encode(y=_utilisation_axis(rows))
+    panels = [panel.properties(width=400, height=270) for panel in (throughput, utilisation)]
     line = "The fastest run at each size. Dashes show linear scaling from a model's smallest job."
     return Picture(
         alt.hconcat(*panels, spacing=36, title=_heading(rows, "Scaling", line), usermeta=_needs()), {"runs": rows}
@@ -128,10 +125,9 @@ def fastest(rows: Rows) -> Picture:
 
 def memory_and_speed(rows: Rows) -> Picture:
     points = _runs().transform_filter(f"{FINISHED} && isValid(datum.memory)").mark_circle(size=34, opacity=0.7)
-    field, _ = _utilisation_field(rows)
     drawing = points.encode(
         x=alt.X("memory:Q", title="Peak memory per GPU (GiB)").axis(tickCount=8),
-        y=alt.Y(f"{field}:Q", title=" ".join(_utilisation_title(field))).axis(format=".0%", tickCount=6),
+        y=_utilisation_axis(rows),
         color=_by_model(rows),
         **TIP,
     )
@@ -208,6 +204,11 @@ def _utilisation_field(rows: Rows) -> tuple[str, float]:
 
 def _utilisation_title(field: str) -> list[str]:
     return ["MFU"] if field == "mfu" else ["Tokens/s per GPU, of", "the model's best"]
+
+
+def _utilisation_axis(rows: Rows) -> alt.Y:
+    field, _ = _utilisation_field(rows)
+    return alt.Y(f"{field}:Q", title=" ".join(_utilisation_title(field))).axis(format=".0%", tickCount=6)
 
 
 def _utilisation(rows: Rows) -> alt.Color:

@@ -15,6 +15,7 @@ from jaxtrain.files.storage import place_of
 from jaxtrain.files.writing.run_files import CONFIG, METRICS
 from jaxtrain.monitoring import timeline
 from jaxtrain.monitoring.history import History, read_history
+from jaxtrain.settings.section import by_dotted_key
 from jaxtrain.text import Notify
 from jaxtrain.viz.reports import curves
 from jaxtrain.viz.reports.curves import Event, Series
@@ -31,11 +32,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """By `section.key`."""
-        flat: dict[str, Any] = {}
-        for section, keys in self.config.items():
-            flat |= {f"{section}.{key}": it for key, it in keys.items()} if isinstance(keys, dict) else {section: keys}
-        return flat
+        return by_dotted_key(self.config)
 
     @property
     def goodput(self) -> float | None:
