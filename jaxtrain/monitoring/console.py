@@ -92,7 +92,7 @@ def layout_entries(
 ) -> list[tuple[str, str]]:
     """`own` holds "optimizer", "loss" and "objective", if the user gave them."""
     model, mesh, train, parallel = config.model, config.mesh, config.train, config.parallel
-    parameters = sum(weight.size for weight in blueprint_of(model).weights.values())
+    parameters = blueprint_of(model).parameter_count
     experts = f", {model.top_k} of {model.experts} experts" if model.experts else ""
     depth = counted(model.layers, "layer")
     shape = f"{depth}, hidden {model.hidden}, {model.heads} heads{experts}, vocabulary {model.vocab:,}"

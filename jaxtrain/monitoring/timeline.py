@@ -124,7 +124,7 @@ class Timeline:
         seconds["other"] = 0
         seconds["other"] = max(self._written_at - self._began - sum(seconds.values()), 0)
         if self._folder:
-            with contextlib.suppress(OSError, NotOurs):  # No reason to end the run, which only keeps an account.
+            with contextlib.suppress(OSError, NotOurs):  # The timeline is not worth ending the run for.
                 disk.replace(self._folder / TIMELINE, _Stored(starts=self.starts).model_dump_json(indent=1) + "\n")
 
     def _add(self, activity: Activity, seconds: float) -> None:
