@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jaxtrain.tracing.equations import ELEMENTWISE, all_equations
 
-_CALLS = frozenset({"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"})
+_CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"})
 _CONTROL_FLOW = frozenset({"while", "scan", "cond"})
 
 

@@ -63,8 +63,7 @@ def run_step(
     micro_batches = _split(batch, table.micro_batches)
     # Every micro-batch is divided by the whole step's counts, so how the tokens are split up cannot matter.
     per_label, per_token = (loss_scale / jnp.maximum(count, 1) for count in (labels, tokens))
-    arguments = layout, methods, master, micro_batches, per_token
-    stage = _Stage(*arguments, defer=table.splits_backward)
+    stage = _Stage(layout, methods, master, micro_batches, per_token, defer=table.splits_backward)
     stage.losses, stage.per_label = losses, per_label
 
     sums = stage.zero.zero_sums() if backward else {}

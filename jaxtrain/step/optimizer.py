@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxtrain.config import Config
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.model.weights import Weights
+from jaxtrain.model.weights import Weight, Weights
 from jaxtrain.settings.rate_warnings import warmup_steps
 from jaxtrain.settings.training import OptimizerConfig
 
@@ -75,14 +75,12 @@ def _update_rule(config: Config, trained: list[str]) -> optax.GradientTransforma
     direction = optax.scale_by_adam(settings.b1, settings.b2, settings.eps)
     if settings.name == "muon":
         labels = {name: "muon" if weight.role in MUON_ROLES else "adam" for name, weight in weights.items()}
-        direction = optax.partition({"muon": _muon(config), "adam": direction}, labels)
+        direction = optax.partition({"muon": _muon(weights), "adam": direction}, labels)
     decayed = {name: weight.role in DECAYED_ROLES for name, weight in weights.items()}
     return optax.chain(direction, optax.add_decayed_weights(settings.weight_decay, decayed))
 
 
-def _muon(config: Config) -> optax.GradientTransformation:
-    weights = blueprint_of(config.model, config.tuning).weights
-
+def _muon(weights: dict[str, Weight]) -> optax.GradientTransformation:
     def last_two_axes(updates: optax.Updates) -> optax.Updates:
         return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), updates)
 
