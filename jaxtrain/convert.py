@@ -91,19 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--allow-rounding", action="store_true", help="export even if --dtype loses much of what the run learnt"
     )
-    args = parser.parse_args(argv)
-    user_code.import_all(args.imports)
-    step = convert(
-        args.run,
-        args.out,
-        args.step,
-        dtype=args.dtype,
-        shard_gb=args.shard_gb,
-        tokenizer=args.tokenizer,
-        adapter=args.adapter,
-        allow_rounding=args.allow_rounding,
-    )
-    print(f"Exported step {step} to {args.out}.")
+    options = vars(parser.parse_args(argv))
+    user_code.import_all(options.pop("imports"))
+    print(f"Exported step {convert(**options)} to {options['out']}.")
     return 0
 
 

@@ -12,6 +12,7 @@ from jaxtrain.diagnostics.output import DEFAULT_PROFILE, describe, profile_path
 from jaxtrain.errors import InputError
 from jaxtrain.job import exits, user_code
 from jaxtrain.settings.cluster import ClusterConfig
+from jaxtrain.text import to_stderr
 
 
 @command
@@ -34,11 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"--{name.replace('_', '-')} {value:g} is not above 0 and at most {most}. 2 would work.")
     process = exits.process_from(args)
     settings = ClusterConfig(startup_timeout_s=args.startup_timeout_s, stall_timeout_s=args.stall_timeout_s)
-
-    def notify(message: str) -> None:
-        if process.rank == 0:
-            print(message, file=sys.stderr)
-
+    notify = to_stderr if process.rank == 0 else lambda message: None
     with exits.failing_as(process), nccl_log.listening() if args.full else contextlib.nullcontext() as network:
         user_code.import_all(args.imports)
         out = profile_path(args.out)
@@ -71,9 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         finally:  # What was found so far may explain a failure.
             if process.rank == 0 and args.json:
-                print(
-                    json.dumps(diagnosis.to_json() | ({"full": full.to_json()} if full else {}), indent=2), flush=True
-                )
+                document = diagnosis.to_json() | ({"full": full.to_json()} if full else {})
+                print(json.dumps(document, indent=2), flush=True)
             elif process.rank == 0:
                 print(describe(diagnosis, full.lines() if full else ()), flush=True)
     return 1 if diagnosis.problems else 0

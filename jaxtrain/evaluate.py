@@ -9,7 +9,7 @@ from typing import Any
 from jaxtrain.checkpoints.folders import Checkpoint, find_checkpoint
 from jaxtrain.checkpoints.resuming import changes_between
 from jaxtrain.cli import command, command_parser
-from jaxtrain.config import Config, MeshShape, load_config
+from jaxtrain.config import Config, load_config
 from jaxtrain.config.load import stated_keys, with_usual_objective
 from jaxtrain.engine import devices
 from jaxtrain.engine.published_model import is_published, published_config
@@ -45,7 +45,12 @@ def evaluate(
     process = process or find_process()
     notify = notify if process.rank == 0 else lambda message: None
     if is_published(run):
-        return _evaluate_published(run, settings, step, mesh, platform, process, notify)
+        config = devices.start(_published_config_for(run, step, settings, mesh), platform, notify, process)
+
+        from jaxtrain.checkpoints.importing import import_weights
+
+        may_grow = "data.seq_len" in config.unset
+        return _measure(config, may_grow, 0, lambda program: import_weights(program, notify), notify)
     # The processes check the files together, so they must start first, with the settings of a readable manifest.
     likely = find_checkpoint(run, step, notify=lambda message: None, verify=False)
     config = devices.start(_config_for(likely, settings, mesh), platform, notify, process)
@@ -59,24 +64,6 @@ def evaluate(
     # A length that the user has not given may grow, unless the run says what becomes of long documents.
     may_grow = not (likely.config.data.long_documents or "data.seq_len" in stated_keys(*settings))
     return _measure(config, may_grow, checkpoint.step, lambda program: load_weights(checkpoint, program), notify)
-
-
-def _evaluate_published(
-    run: str | Path,
-    settings: Sequence[Any],
-    step: int | None,
-    mesh: str | None,
-    platform: str | None,
-    process: Process,
-    notify: Notify,
-) -> dict[str, Any]:
-    usual = {"parallel": {"zero": 3}, "train": {"precision": "fp32"}}
-    base, config = published_config(run, step, usual), published_config(run, step, usual, *settings, mesh=mesh)
-    config = devices.start(_checked(base, config), platform, notify, process)
-
-    from jaxtrain.checkpoints.importing import import_weights
-
-    return _measure(config, "data.seq_len" in config.unset, 0, lambda program: import_weights(program, notify), notify)
 
 
 def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
@@ -95,6 +82,11 @@ def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], An
     sources = evaluate_sources(program, load(program), held_out)
     summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
     return {"step": step, **scores_of(summed, sum(source["tokens"] for source in sources.values())), "sources": sources}
+
+
+def _published_config_for(run: str | Path, step: int | None, settings: Sequence[Any], mesh: str | None) -> Config:
+    usual = {"parallel": {"zero": 3}, "train": {"precision": "fp32"}}
+    return _checked(published_config(run, step, usual), published_config(run, step, usual, *settings, mesh=mesh))
 
 
 def _config_for(checkpoint: Checkpoint, settings: Sequence[Any], mesh: str | None) -> Config:
@@ -129,13 +121,13 @@ def _checked(base: Config, config: Config) -> Config:
         # Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on.
         config = with_usual_objective(config, rows_in(config.data.eval_sources, config))
     if "train.global_batch" not in changes:
-        config = config.replace(train={"global_batch": _rows_that_fit(config, config.mesh)})
+        config = config.replace(train={"global_batch": _rows_that_fit(config)})
     return config
 
 
-def _rows_that_fit(config: Config, mesh: MeshShape) -> int:
+def _rows_that_fit(config: Config) -> int:
     """The run's batch, rounded up to what the mesh divides. The result is the same at any size."""
-    multiple = abs(mesh.batch_ranks * mesh.pp) * (config.train.micro_batch or 1)
+    multiple = abs(config.mesh.batch_ranks * config.mesh.pp) * (config.train.micro_batch or 1)
     return math.ceil(config.train.global_batch / multiple) * multiple
 
 

@@ -9,6 +9,7 @@ from jaxtrain.cli import command, config_from, run_parser
 from jaxtrain.errors import InputError
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.job import user_code
+from jaxtrain.text import to_stderr
 
 # What each mode has no use for.
 UNUSED = {
@@ -71,12 +72,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         options = {name: getattr(args, name) for name in ("mesh", "gpus", "cluster", "top", "imports")}
         given = config_from(args).for_platform("gpu")
-        config = with_planned_length(given, lambda line: print(line, file=sys.stderr))
+        config = with_planned_length(given, to_stderr)
         run = args.run + [f"data.seq_len={config.data.seq_len}"] * (config != given)
         answer = planning.search(config, run, compiled=args.compile, **options)
     print(json.dumps(answer.document, indent=2) if args.json else answer.text)
     if answer.remark:
-        print(answer.remark, file=sys.stderr)
+        to_stderr(answer.remark)
     return 0 if answer.found else 1
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxtrain.cli import command, config_from, run_parser
 from jaxtrain.job import user_code
+from jaxtrain.text import to_stderr
 
 
 @command
@@ -22,16 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     config = devices.start(config, args.platform)
     if config.train.precision != "fp32":
-        print(f"Comparing in fp32: {config.train.precision}'s rounding would hide a mismatch.", file=sys.stderr)
+        to_stderr(f"Comparing in fp32: {config.train.precision}'s rounding would hide a mismatch.")
 
     import jax
 
     from jaxtrain.engine.verification import verify
 
-    def notify(message: str) -> None:
-        if jax.process_index() == 0:
-            print(message, file=sys.stderr)
-
+    notify = to_stderr if jax.process_index() == 0 else lambda message: None
     verification = verify(config, backend.ordered(config), memory_gib=args.memory_gib, notify=notify)
     if jax.process_index() == 0:
         print(json.dumps(verification.to_json(), indent=2) if args.json else verification)
