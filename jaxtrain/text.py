@@ -1,5 +1,6 @@
 """Numbers, tables and messages as plain text."""
 
+import hashlib
 import json
 import math
 import re
@@ -34,6 +35,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> s
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
         for row in (header, ["-" * width for width in widths], *rows)
     )
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def to_stderr(message: str) -> None:

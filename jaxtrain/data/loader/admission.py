@@ -1,7 +1,6 @@
 """What a new run refuses to train on or to measure, since the result would not be what the user meant."""
 
 import contextlib
-import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,6 @@ from jaxtrain.data.loader.sources import (
     OpenSource,
     Sources,
     list_source,
-    naming,
     read_options,
     tokenizer_of_model,
     tokenizer_spec,
@@ -25,13 +23,14 @@ from jaxtrain.data.store.token_store import Manifest, read_manifest
 from jaxtrain.data.tokenising.preparation import cached_store
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import CONVERT, has_tokenizer
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, naming
 from jaxtrain.files.paths import is_url
 from jaxtrain.files.reading.remote import path_of
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
+from jaxtrain.text import short_hash
 
 _RECORDS_PEEKED = 10
-_EMPTY_DIGEST = hashlib.sha256().hexdigest()[:32]
+_EMPTY_DIGEST = short_hash("")
 
 
 def check_data_is_named(config: Config, parent: Config | None = None) -> None:
@@ -130,7 +129,7 @@ def _no_tokenizer(config: Config, source: Source) -> InputError:
 
 
 def _fault_of_older(manifest: Manifest, tokenizer: Tokenizer) -> str | None:
-    """What the store itself records; or, if its files are small and still there, what reading them again shows."""
+    """Why an older release's store is unfit, if it is. Small files that are still there are read again to see."""
     recipe, contents = manifest.recipe, manifest.contents
     if any(text.endswith("nothing will stop it") for text in contents.remarks):
         return "gave replies no end token, so the model would not learn to stop"
@@ -155,7 +154,7 @@ def _check_nothing_is_dropped(config: Config, opened: Sequence[OpenSource]) -> N
         if kind not in accepted
     }
     if lost:
-        # Such a store does not tell the reasoning of earlier turns, which may be dropped, from that of the last.
+        # Stores before version 4 do not record whether only earlier turns lost their reasoning, which is harmless.
         is_vague = "reasoning" in lost and any(manifest.version < 4 for manifest in manifests)
         raise InputError(
             f"the model would never see a part of the data: {'; '.join(lost.values())}. Mend the rows, or name a "

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from jaxtrain.config import Config
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, SyntheticRows
-from jaxtrain.data.loader.sources import Sources, naming
-from jaxtrain.errors import InputError
+from jaxtrain.data.loader.sources import Sources
+from jaxtrain.errors import InputError, naming
 from jaxtrain.settings.data import HOLDOUT
 
 if TYPE_CHECKING:
@@ -43,15 +43,15 @@ def open_eval_data(
     if not data.evaluates:
         return {}
     sources = sources or Sources(config)
-    opened: dict[str, CorpusRows | SyntheticRows] = {}
-    notes: dict[str, list[str]] = {}
+    opened: dict[str, EvalData] = {}
     whole_documents = functools.partial(CorpusRows, config=data, keep_documents_whole=True, version=rows_version)
     for each in sources.eval:
         with naming("data.eval"):
             if corpus := sources.corpus(each, rows_version):
-                opened[each.source.name], notes[each.source.name] = whole_documents(corpus), corpus.notes
+                opened[each.source.name] = EvalData(whole_documents(corpus), config, corpus.notes)
             else:
-                opened[each.source.name] = SyntheticRows(SYNTHETIC_ROWS, data.seq_len, config.model.vocab, (0, 1, 0))
+                rows = SyntheticRows(SYNTHETIC_ROWS, data.seq_len, config.model.vocab, (0, 1, 0))
+                opened[each.source.name] = EvalData(rows, config)
     for each in sources.train if data.holdout else ():
         if not (whole := sources.corpus(each, rows_version)):
             continue
@@ -63,5 +63,5 @@ def open_eval_data(
                 raise InputError(f"data.eval also has a source named {name}. Give that one another name.")
             if corpus.tokens < 2:
                 raise InputError(f"{data.holdout} of {source.path} is a single token. Raise it, or add data.")
-            opened[name] = whole_documents(corpus)
-    return {name: EvalData(rows, config, notes.get(name, ())) for name, rows in opened.items()}
+            opened[name] = EvalData(whole_documents(corpus), config)
+    return opened

@@ -81,7 +81,7 @@ class Mixture(grain.transforms.DatasetSelectionMap):
         return self._rows
 
     def __getitem__(self, index: int) -> tuple[int, int]:
-        """Follows `drawn` down to the one count that this row raises."""
+        """Halves the sources as `drawn` does, to find the one whose count rises at this row."""
         place, low, high = self._first + index, 0, len(self._weights)
         while high - low > 1:
             middle = low + (high - low) // 2

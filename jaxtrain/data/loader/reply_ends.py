@@ -12,8 +12,8 @@ from jaxtrain.data.tokenising.stops import ending, going_on, inside_replies
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 1 << 17
-# Of a larger shard, so many blocks are read, spread evenly over it. One reply that goes on rules a token out, so that
-# search reads more.
+# How many blocks of a large shard are read, spread evenly: to find the tokens that end replies, and to check them. The
+# check reads more, since a single reply that continues after such a token rules it out.
 _BLOCKS_FOR_ENDS, _BLOCKS_FOR_ALL = 64, 1024
 
 
@@ -42,7 +42,7 @@ def label_blocks(shards: Sequence[Shard], most: int = _BLOCKS_FOR_ALL, of_tokens
     for shard in shards:
         stride = max(_BLOCK_TOKENS, (shard.stop - shard.start) // most)
         for start in range(shard.start, shard.stop, stride):
-            stop = min(start + _BLOCK_TOKENS + 64, shard.stop)  # They overlap, so that no token lacks its sequel.
+            stop = min(start + _BLOCK_TOKENS + 64, shard.stop)  # With an overlap, to see what follows each token.
             ends = np.append(shard.ends_between(start, stop), [stop] * (stop == shard.stop)).astype(np.int64)
             labels = (shard.tokens if of_tokens or shard.labels is None else shard.labels)[start:stop]
             yield np.insert(labels.astype(np.int64), ends - start, NO_LOSS)

@@ -106,9 +106,8 @@ class CorpusRows:
 
     def row_for(self, other: "CorpusRows", row: int) -> int:
         """The row that holds the token with which that row of `other`, cut from the same corpus, begins."""
-        if any(
-            rows._dropped or rows._truncated or rows._equal for rows in (self, other)
-        ):  # Their tokens do not line up.
+        if any(rows._dropped or rows._truncated or rows._equal for rows in (self, other)):
+            # The two hold different tokens, so only the share of rows carries over.
             return row * len(self) // len(other)
         return bisect.bisect_right(range(len(self)), other._span(row)[:2], key=lambda each: self._span(each)[:2]) - 1
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from jaxtrain.data.loader.reply_ends import with_final_ends
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
 from jaxtrain.data.raw.downloads import on_disk
-from jaxtrain.data.raw.files import HASHED_BYTES, Listing, find_files
+from jaxtrain.data.raw.files import HASHED_BYTES, READABLE, Listing, find_files
 from jaxtrain.data.raw.forms import ON_PAIRS
 from jaxtrain.data.raw.readers import suited_rows
 from jaxtrain.data.raw.records import ReadOptions
@@ -25,7 +24,7 @@ from jaxtrain.data.store.shards import Corpus
 from jaxtrain.data.tokenising.preparation import cached_store, discard_cached
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.tokenising.tokenizer_files import has_tokenizer
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, as_bad_input, naming
 from jaxtrain.files.paths import is_url
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.huggingface.hub import model_files
@@ -33,7 +32,7 @@ from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
 from jaxtrain.objectives.objective import RowKind
 from jaxtrain.objectives.registry import rows_for, takes_pairs
 from jaxtrain.settings.data import BUILT_IN, BYTES, SYNTHETIC, Source
-from jaxtrain.text import counted
+from jaxtrain.text import counted, short_hash
 
 # Of token files read in place, this much is hashed and checked at the start; each batch is checked as it is read.
 SAMPLED_BYTES = 8 << 20
@@ -158,14 +157,6 @@ def tokenizer_notes(config: Config, tokenizer: Tokenizer) -> list[str]:
     return []
 
 
-@contextlib.contextmanager
-def naming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
-
-
 def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool) -> OpenSource:
     needs_pairs, objective = takes_pairs(config), config.train.objective
     if source.path == SYNTHETIC:
@@ -194,7 +185,7 @@ def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out:
         )
     if not any(shard.stop > 1 for shard in shards):
         raise InputError(f"{source.path}: the data set is empty. It needs a document of two tokens or more.")
-    digest = hashlib.sha256(" ".join(part.digest for part in parts).encode()).hexdigest()[:32]
+    digest = short_hash(" ".join(part.digest for part in parts))
     notes = dict.fromkeys(note for part in parts for note in part.notes)
     corpus = Corpus(shards, digest, listing.notes + list(notes))
     return OpenSource(source, corpus, listing, [manifest for _, manifest in opened if manifest])
@@ -205,14 +196,12 @@ def _open_tokenised(
 ) -> tuple[Corpus, token_store.Manifest | None]:
     """One of so many files, which share the time that checking may take."""
     budget = SAMPLED_BYTES // files
-    try:
+    with as_bad_input(file.path, READABLE):
         if file.format == "store":
             corpus, manifest = token_store.open_store(file.path)
             _check_suits(file.path, manifest, config, tokenizer)
             return replace(corpus, notes=corpus.notes + check_on_opening(file.path, manifest, files)), manifest
         corpus = (open_megatron if file.format == "megatron" else open_datatrove)(file.path, budget)
-    except OSError as error:
-        raise InputError(f"{error.filename or file.path}: {error.strerror}. Give data that can be read.") from None
     for shard in corpus.shards:
         check_ids(shard.tokens[: max(1024, budget // 4)], config.model.vocab, shard.name)
     return corpus, None

@@ -15,10 +15,10 @@ from jaxtrain.data.loader.phases import Phases
 from jaxtrain.data.loader.reply_ends import stop_tokens
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
-from jaxtrain.data.loader.sources import Sources, naming, tokenizer_notes
-from jaxtrain.data.store.shards import Corpus, Shard
+from jaxtrain.data.loader.sources import Sources, tokenizer_notes
+from jaxtrain.data.store.shards import Corpus
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, naming
 from jaxtrain.settings.data import SYNTHETIC, Source
 from jaxtrain.settings.training import DEFAULT_STEPS
 from jaxtrain.text import counted
@@ -59,7 +59,7 @@ class StepRows:
 class _CutSource:
     name: str
     rows: CorpusRows | SyntheticRows
-    corpus: Corpus | None
+    corpus: Corpus | None = None
 
 
 def open_training_data(
@@ -74,12 +74,9 @@ def open_training_data(
             corpus = sources.corpus(source, rows_version)
             cut.append(_cut(source.source, corpus, index, config, earlier_rows, rows_version))
     tokenizer, holds_chats = sources.tokenizer, any(source.holds_chats for source in sources.train)
-    tokenizer.stop_on(stop_tokens(_shards_of(cut), tokenizer, holds_chats))
+    shards = [shard for each in cut if each.corpus for shard in each.corpus.shards]
+    tokenizer.stop_on(stop_tokens(shards, tokenizer, holds_chats))
     return TrainingData(config, cut, tokenizer, rows_version)
-
-
-def _shards_of(sources: list[_CutSource]) -> list[Shard]:
-    return [shard for each in sources if each.corpus for shard in each.corpus.shards]
 
 
 def _cut(
@@ -87,9 +84,7 @@ def _cut(
 ) -> _CutSource:
     if corpus is None:
         key = (config.train.seed, 0, index)
-        return _CutSource(
-            source.name, SyntheticRows(sys.maxsize - 1, config.data.seq_len, config.model.vocab, key), None
-        )
+        return _CutSource(source.name, SyntheticRows(sys.maxsize - 1, config.data.seq_len, config.model.vocab, key))
     if config.data.holdout:
         corpus, held_out = corpus.split(config.data.holdout)
         corpus = replace(corpus, notes=[f"{counted(held_out.tokens, 'more token')} held out", *corpus.notes])
@@ -102,7 +97,7 @@ def _cut(
 def _carried_over(
     source: _CutSource, cursor: int, parent: Config, saved: Fingerprint, config: Config
 ) -> tuple[int, str]:
-    """The cursor in this run's rows that stands for the parent's in its own, and how well it does."""
+    """The parent's cursor, converted to this run's rows, and a phrase that tells the user how exact that is."""
     goes_on = "goes on where it stopped"
     cut_alike = all(getattr(parent.data, key) == getattr(config.data, key) for key in ("seq_len", "long_documents"))
     version = fingerprints.rows_version(saved)
@@ -122,9 +117,7 @@ def _carried_over(
 
 
 class TrainingData:
-    def __init__(
-        self, config: Config, sources: list[_CutSource], tokenizer: Tokenizer, rows_version: int = ROWS_VERSION
-    ) -> None:
+    def __init__(self, config: Config, sources: list[_CutSource], tokenizer: Tokenizer, rows_version: int) -> None:
         from jaxtrain.data.loader import order  # Grain imports JAX, which `prepare` and the checks of files do without.
 
         self.config, self.tokenizer = config, tokenizer

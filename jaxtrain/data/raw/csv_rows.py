@@ -68,12 +68,9 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
             continue
         # An empty cell is how a table spells a field that the row lacks, unless the row needs it.
         filled = {name: value for name, value in row.items() if value != ""}
-        yield (
-            place,
-            filled
-            if makes_a_row(filled, text_field)
-            else {name: value for name, value in row.items() if name in filled or name not in STRUCTURED},
-        )
+        if not makes_a_row(filled, text_field):
+            filled = {name: value for name, value in row.items() if name in filled or name not in STRUCTURED}
+        yield place, filled
 
 
 def is_other_table(path: Path, options: ReadOptions) -> bool:
@@ -110,7 +107,7 @@ def _find_header(top: list[str], path: Path, text_field: str) -> Header | None:
 
 
 def _value(name: str, cell: str) -> Any:
-    if cell and (name in STRUCTURED or (name in _TEXT_OR_MESSAGES and _PYTHON_MESSAGES.match(cell))):
+    if cell and (name in STRUCTURED or _has_python_messages(name, cell)):
         # pandas writes lists and objects as Python does, not as JSON.
         for parse in (json.loads, _python_literal):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -122,11 +119,11 @@ def _is_printed_array(name: str, value: Any) -> bool:
     """What `to_csv` in `datasets` makes of a list, and `_value` could not read."""
     if not isinstance(value, str):
         return False
-    return (
-        value.startswith("[")
-        if name in STRUCTURED
-        else name in _TEXT_OR_MESSAGES and bool(_PYTHON_MESSAGES.match(value))
-    )
+    return value.startswith("[") if name in STRUCTURED else _has_python_messages(name, value)
+
+
+def _has_python_messages(name: str, cell: str) -> bool:
+    return name in _TEXT_OR_MESSAGES and bool(_PYTHON_MESSAGES.match(cell))
 
 
 def _python_literal(cell: str) -> Any:

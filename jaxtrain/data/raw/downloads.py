@@ -1,16 +1,14 @@
 """Token files are mapped into memory and read in any order, so those at a URL are first copied to the cache."""
 
-import hashlib
 import shutil
-import sys
 from pathlib import Path
 
 from jaxtrain.data.raw.data_file import DataFile, sibling
-from jaxtrain.errors import InputError
+from jaxtrain.errors import as_bad_input
 from jaxtrain.files.paths import cache_folder, private_cache
 from jaxtrain.files.reading.remote import RemotePath
 from jaxtrain.files.storage.exclusion import alone
-from jaxtrain.text import size
+from jaxtrain.text import short_hash, size, to_stderr
 
 _BLOCK_BYTES = 64 << 20
 _ANNOUNCED_BYTES = 256 << 20
@@ -22,15 +20,12 @@ def on_disk(file: DataFile) -> DataFile:
         return file
     originals = {path.relative_to(file.path.parent).as_posix(): path for path in _parts(file)}
     versions = [(str(path), path.version()) for path in originals.values() if isinstance(path, RemotePath)]
-    try:
-        folder = private_cache("downloads") / hashlib.sha256(ascii(versions).encode()).hexdigest()[:32]
+    with as_bad_input(cache_folder(), f"Set JAXTRAIN_CACHE to a folder that can hold a copy of {file.path}."):
+        folder = private_cache("downloads") / short_hash(ascii(versions))
         folder.mkdir(mode=0o700, exist_ok=True)
         with alone(folder / ".lock", wait=True):
             for name, original in originals.items():
                 _download(original, folder / name)
-    except OSError as error:
-        advice = f"Set JAXTRAIN_CACHE to a folder that can hold a copy of {file.path}."
-        raise InputError(f"{error.filename or cache_folder()}: {error.strerror}. {advice}") from None
     return DataFile(folder / file.path.name, file.format)
 
 
@@ -53,7 +48,7 @@ def _download(original: Path, copy: Path) -> None:
     if copy.exists() and copy.stat().st_size == length:
         return
     if length >= _ANNOUNCED_BYTES:
-        print(f"copying {original} ({size(length)}) to {copy.parent}", file=sys.stderr)
+        to_stderr(f"copying {original} ({size(length)}) to {copy.parent}")
     copy.parent.mkdir(parents=True, exist_ok=True)
     # The copy goes on from its length, so a kill costs nothing, and a short one is never taken for whole.
     with original.open("rb") as source, copy.open("ab") as target:

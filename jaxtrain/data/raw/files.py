@@ -13,7 +13,7 @@ from pathlib import Path
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile, Format, sibling
 from jaxtrain.data.raw.folder_contents import NOT_DATA, LeftOut, beside_the_data, named_as_held_out, other_splits
 from jaxtrain.data.raw.records import ReadOptions
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, as_bad_input
 from jaxtrain.files.reading.remote import RemotePath, path_of
 from jaxtrain.settings.data import BUILT_IN
 from jaxtrain.text import counted
@@ -21,6 +21,7 @@ from jaxtrain.text import counted
 MANIFEST = "store.json"
 # Inside a store, a newer one that is taking its place: see `store/replacing.py`.
 SUCCESSOR = ".jaxtrain-successor"
+READABLE = "Give data that can be read."
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -85,14 +86,12 @@ def find_files(
     skipped: LeftOut = {}
     doubtful: list[Path] = []
     for pattern in patterns:
-        try:
+        with as_bad_input(pattern, READABLE):
             found = _find(pattern, leave_out and leave_out.resolve(), skipped, options or ReadOptions())
             if pattern != BUILT_IN and (folder := path_of(pattern)).is_dir():
                 skipped |= (others := other_splits(found, folder, held_out))
                 found = [file for file in found if file.path not in others]
             doubtful += [] if held_out else named_as_held_out(found)
-        except OSError as error:
-            raise InputError(f"{error.filename or pattern}: {error.strerror}. Give data that can be read.") from None
         for file in found:
             files.setdefault(file.path, file)
     raw = [file for file in files.values() if file.format in RAW_FORMATS]
@@ -243,11 +242,9 @@ def content_digest(path: Path, budget: int) -> str:
 def stamps(files: Sequence[DataFile]) -> list[str]:
     """For each file, a string that changes when the file does."""
     local = [file.path for file in files if not isinstance(file.path, RemotePath)]
-    try:
+    with as_bad_input("the data", READABLE):
         of_local = iter(_local_stamps(local) if local else [])
         return [file.path.version() if isinstance(file.path, RemotePath) else next(of_local) for file in files]
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}. Give data that can be read.") from None
 
 
 def _local_stamps(paths: list[Path]) -> list[str]:

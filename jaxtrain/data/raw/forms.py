@@ -66,7 +66,7 @@ def read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[Ra
 
 
 def makes_a_row(names: Collection[str], text_field: str) -> bool:
-    return any(all(name in names for name in form.fields) for form in _forms(text_field))
+    return bool(_forms_among(tuple(names), text_field))
 
 
 @functools.cache
@@ -86,9 +86,8 @@ def unused_fields(row: RawRow, place: FilePosition, options: ReadOptions) -> lis
 
 
 def no_form(names: Collection[str], text_field: str) -> str:
-    for form in _forms(text_field):
-        if all(name in names for name in form.fields):
-            return f"{' or '.join(form.fields)} is null. Give it a value, or remove the row."
+    if held := _forms_among(tuple(names), text_field):
+        return f"{' or '.join(held[0].fields)} is null. Give it a value, or remove the row."
     if "prompt" in names:
         return "a prompt with no completion, so there is nothing to train on. Add one, or chosen and rejected."
     return (

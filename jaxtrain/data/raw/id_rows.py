@@ -42,12 +42,9 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
     else:
         starts = np.flatnonzero(beside["position_ids"][kept][1:] == 0) + 1 if "position_ids" in beside else ids[:0]
     documents = np.split(ids[kept], starts)
-    return [
-        Ids(place, *each)
-        for each in zip(
-            documents, [None] * len(documents) if labels is None else np.split(labels[kept], starts), strict=True
-        )
-    ]
+    if labels is None:
+        return [Ids(place, each) for each in documents]
+    return [Ids(place, *each) for each in zip(documents, np.split(labels[kept], starts), strict=True)]
 
 
 def read_id_pair(row: dict[str, Any], place: FilePosition) -> AnswerPair:

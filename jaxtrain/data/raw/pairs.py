@@ -1,7 +1,6 @@
 """Preference pairs: a prompt, wherever the row has it, and two answers."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from jaxtrain.data.raw.examples import (
@@ -21,6 +20,7 @@ from jaxtrain.data.raw.examples import (
     texts_in,
 )
 from jaxtrain.data.raw.messages import read_messages, spells_messages
+from jaxtrain.data.raw.pieces import common_length
 from jaxtrain.data.raw.records import (
     AnswerPair,
     Completion,
@@ -116,13 +116,13 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _parted_chats(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[Message], list[Message]]:
-    count = _shared(chosen[:-1], rejected[:-1])
+    count = common_length(chosen[:-1], rejected[:-1])
     return chosen[:count], chosen[count:], rejected[count:]
 
 
 def _parted_texts(prompt: Passage | None, chosen: str, rejected: str) -> tuple[Passage, str, str]:
     """The prompt and the two answers, without any repeat of it at their start."""
-    shared = chosen[: _shared(chosen, rejected)].removesuffix(" ")
+    shared = chosen[: common_length(chosen, rejected)].removesuffix(" ")
     question = prompt if isinstance(prompt, str) else ["", *texts_in(prompt)][-1]
     if prompt and begins_with(chosen, question) and begins_with(rejected, question):
         answers = [side[len(question) :] for side in (chosen, rejected)]
@@ -158,9 +158,3 @@ def _other_prompts(row: RawRow, used: tuple[str, ...], shared: Passage, place: F
     if empty := next((name for name in PROMPTS if name in row), None):
         return [Remark(place, f"warning: the pair's {empty} is empty, so its answers have no question", "fields")]
     return [Remark(place, "the pair has no prompt, so its sides are scored as whole texts")]
-
-
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of their common beginning."""
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))

@@ -1,7 +1,8 @@
-"""Where a long text is cut, so that tokenising it needs little memory and uses every core."""
+"""Where to cut a text: into pieces that take little memory to tokenise, or where it starts to differ from another."""
 
+import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 # A prompt or a chat is cut only if it is longer than this, so that a cut inside a word is rare.
 LONGEST_UNCUT = 1 << 18
@@ -19,3 +20,10 @@ def piece_spans(text: str, longest: int) -> Iterator[tuple[int, int]]:
         yield start, stop
         start = stop
     yield start, len(text)
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common beginning of two texts or two lists."""
+    if first[: len(second)] == second:
+        return len(second)
+    return bisect.bisect_left(range(1, len(second) + 1), True, key=lambda length: first[:length] != second[:length])

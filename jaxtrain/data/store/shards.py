@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, as_bad_input
 
 # Each holds a file descriptor, or two with its checksums, and a corpus may have thousands of files.
 OPEN_MAPS = 256
@@ -51,13 +51,10 @@ class MappedArray:
         """All `count` values, in a new map."""
         if not self.count:
             return np.empty(0, self.dtype)
-        try:
-            with self.path.open("rb") as file:
-                if _version(os.fstat(file.fileno())) != self.version:
-                    raise InputError(f"{self.path}: changed while in use. Start again once it is complete.")
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}. It must stay readable during the run.") from None
+        with as_bad_input(self.path, "It must stay readable during the run."), self.path.open("rb") as file:
+            if _version(os.fstat(file.fileno())) != self.version:
+                raise InputError(f"{self.path}: changed while in use. Start again once it is complete.")
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(memory, self.dtype, self.count, self.offset)
 
 

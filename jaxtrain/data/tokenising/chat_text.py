@@ -116,15 +116,9 @@ def _with_ends(chat: RenderedChat, replies: list[Span]) -> tuple[str, list[Span]
     openers = tuple(filter(None, (after_answer, after_call)))
     if openers:
         opener = re.compile(rf"\s*({'|'.join(map(re.escape, openers))})")
-        replies = [
-            (
-                start,
-                found.end()
-                if not text.endswith(openers, start, stop) and (found := opener.match(text, stop))
-                else stop,
-            )
-            for start, stop in replies
-        ]
+        for index, (start, stop) in enumerate(replies):
+            if not text.endswith(openers, start, stop) and (found := opener.match(text, stop)):
+                replies[index] = start, found.end()
     start, stop = replies[-1]
     # A template that refuses to be probed may end its replies all the same.
     ends = template.added if template.closing is None else (*openers, *template.end_tokens)

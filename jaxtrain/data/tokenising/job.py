@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -80,10 +79,7 @@ class Job:
     def _save_tokenizer(self, writer: StoreWriter) -> TokenizerRecord:
         """The manifest lists the files before they are there, so that a later try knows them for its own."""
         tokenizer, folder = self.tokenizer, writer.folder
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save(Path(scratch, token_store.TOKENIZER))
-            saved = (path for path in Path(scratch).rglob("*") if path.is_file())
-            files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
+        files = {f"{token_store.TOKENIZER}/{name}": content for name, content in tokenizer.contents().items()}
         for name in (name for name in files if (folder / name).exists()):
             raise NotOurs(folder / name)
         record = TokenizerRecord(
@@ -104,9 +100,8 @@ class Job:
         """The latest recorded state that rests only on unchanged files, and the one to fall back on after it."""
         with contextlib.suppress(InputError):
             old = token_store.read_manifest(folder)
-            for point in (
-                () if old.complete or old.version < token_store.VERSION else (old.contents, old.before_this_file)
-            ):
+            is_resumable = not old.complete and old.version == token_store.VERSION
+            for point in (old.contents, old.before_this_file) if is_resumable else ():
                 same_input = _up_to(old.recipe, point.file) == _up_to(self.recipe, point.file)
                 same_input &= self.options.bad_rows == "skip" or not point.skipped_rows
                 if same_input and all(token_store.size_of(folder / name) >= size for name, size in point.sizes.items()):

@@ -6,6 +6,7 @@ which must read the same around those replies.
 """
 
 import bisect
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -31,15 +32,9 @@ def find_replies(chat: RenderedChat, indices: list[int]) -> list[Span]:
     if len(chat.messages) <= FEWEST_EXCHANGES or chat.is_marked_enough(indices):
         return chat.replies(indices)
     exchanges = _exchanges(chat.messages)
-    if len(exchanges) <= FEWEST_EXCHANGES:
-        return _at_once(chat, indices)
-    try:
-        return list(_in_parts(chat, set(indices), exchanges))
-    except (_Unlike, RowError):
-        return _at_once(chat, indices)
-
-
-def _at_once(chat: RenderedChat, indices: list[int]) -> list[Span]:
+    if len(exchanges) > FEWEST_EXCHANGES:
+        with contextlib.suppress(_Unlike, RowError):
+            return list(_in_parts(chat, set(indices), exchanges))
     if len(chat.messages) * len(indices) > MOST_MESSAGES_AT_ONCE**2 // 2:
         raise RowError(
             f"this chat's replies can only be found by rendering all of it for each, for which the limit is "

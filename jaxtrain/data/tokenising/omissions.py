@@ -44,7 +44,7 @@ def omissions(chat: RenderedChat) -> list[Omission]:
     try:
         printed = chat.render(messages, variables=variables)
         found = _missing(marks.meanings, {mark.lower() for mark in MARK.findall(printed)})
-    except RowError:  # It checks the names, so it reads them.
+    except RowError:  # A template that refuses the marked names must be reading them.
         found = []
     source = chat.template.source
     found += [

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import errno
-import hashlib
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from jaxtrain.data.store.blocks import checksums_name
 from jaxtrain.data.store.token_store import Recipe
 from jaxtrain.data.tokenising.job import Job
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, as_bad_input
 from jaxtrain.files.locks import Busy
 from jaxtrain.files.paths import cache_folder, local_folder, private_cache, real_path
 from jaxtrain.files.reading.opening import UTF8
@@ -27,7 +26,7 @@ from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing.replacing import remove_drafts
 from jaxtrain.objectives.registry import rows_for
 from jaxtrain.settings.data import BUILT_IN, BYTES, BadRows, TextDocuments, absolute
-from jaxtrain.text import to_stderr
+from jaxtrain.text import short_hash, to_stderr
 
 # A larger store is too much work to discard because a file was touched.
 REMADE_UNASKED_TOKENS = 100_000_000
@@ -83,14 +82,11 @@ def prepare(
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
-    try:
+    with as_bad_input(folder, "Make room or choose another --out; the same command goes on where this one stopped."):
         replacing.check_is_a_store(folder)
         with _locked(folder, wait=False):
             replacing.finish_taking_over(folder)
             yield
-    except OSError as error:
-        advice = "Make room or choose another --out; the same command goes on where this one stopped."
-        raise InputError(f"{error.filename or folder}: {error.strerror}. {advice}") from None
 
 
 def _make(folder: Path, job: Job, overwrite: bool) -> None:
@@ -135,15 +131,11 @@ def _report(folder: Path, tokenizer: Tokenizer | None, notes: list[str]) -> dict
 def cached_store(files: list[DataFile], tokenizer: Tokenizer, options: ReadOptions) -> Path:
     """The finished store of these files in the cache. Of several processes that ask, one writes and the rest wait."""
     job = Job(files, tokenizer, options, tokenizer_is_named=False)
-    key = hashlib.sha256(f"{token_store.VERSION} {job.recipe.model_dump()!a}".encode()).hexdigest()[:32]
-    try:
-        folder = private_cache("tokens") / key
+    with as_bad_input(cache_folder(), "Set JAXTRAIN_CACHE to a folder that can hold the tokens."):
+        folder = private_cache("tokens") / short_hash(f"{token_store.VERSION} {job.recipe.model_dump()!a}")
         if not _is_whole(folder):
             _fill_cache(folder, job)
-        return folder
-    except OSError as error:
-        advice = "Set JAXTRAIN_CACHE to a folder that can hold the tokens."
-        raise InputError(f"{error.filename or cache_folder()}: {error.strerror}. {advice}") from None
+    return folder
 
 
 def discard_cached(folder: Path, cause: str) -> OSError:

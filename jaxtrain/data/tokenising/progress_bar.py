@@ -4,6 +4,8 @@ import sys
 import time
 from typing import Any, Self
 
+from jaxtrain.text import to_stderr
+
 # Work that ends sooner shows nothing.
 QUIET_SECONDS = 1.0
 SECONDS_BETWEEN_LINES = 10.0
@@ -26,7 +28,7 @@ class ProgressBar:
         if time.monotonic() < self._next_time:
             return
         if not sys.stderr.isatty():
-            print(f"tokenising: {done_bytes / self._total:.0%}, {tokens:,} tokens", file=sys.stderr, flush=True)
+            to_stderr(f"tokenising: {done_bytes / self._total:.0%}, {tokens:,} tokens")
             self._next_time = time.monotonic() + SECONDS_BETWEEN_LINES
             return
         if not self._bar:

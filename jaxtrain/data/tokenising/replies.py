@@ -1,10 +1,10 @@
 """Finds the assistant's replies in a rendered chat, by changing the messages and seeing what changes."""
 
-import bisect
 import contextlib
 import re
 from typing import Any
 
+from jaxtrain.data.raw.pieces import common_length
 from jaxtrain.data.raw.records import Message, RowError
 from jaxtrain.data.tokenising.chat import CLOSE, OPEN, STAND_IN, STAND_IN_REPLY, ChatTemplate, unmarked
 from jaxtrain.data.tokenising.marks import with_name
@@ -77,7 +77,7 @@ class RenderedChat:
             if not found:
                 return None
             if text.endswith(after) and text.startswith(before.rstrip()):
-                start = self._from_prompt(index, _shared(text, before))
+                start = self._from_prompt(index, common_length(text, before))
                 return self._closed(start, max(start, len(text) - len(after)))
         return self._reply_in_place(index)
 
@@ -89,7 +89,7 @@ class RenderedChat:
             return None
         start = self._follow([*messages[:index], STAND_IN_REPLY], index - 1) if index else None
         if start is None:
-            start = _shared(text, self.render([*messages[:index], STAND_IN_REPLY]))
+            start = common_length(text, self.render([*messages[:index], STAND_IN_REPLY]))
         start = self._from_prompt(index, start)
         closing = self.template.closing or ""
         if closing.strip() and (last := text.rfind(closing, start, stop)) >= 0:
@@ -106,10 +106,14 @@ class RenderedChat:
             return len(shorter)
         for changed in _changes(self.messages[index]):
             with contextlib.suppress(RowError):
-                here = _shared(self.text, self.render([*self.messages[:index], changed, *self.messages[index + 1 :]]))
-                there = _shared(shorter, self.render([*beginning[:index], changed, *beginning[index + 1 :]], prompting))
+                here = common_length(
+                    self.text, self.render([*self.messages[:index], changed, *self.messages[index + 1 :]])
+                )
+                there = common_length(
+                    shorter, self.render([*beginning[:index], changed, *beginning[index + 1 :]], prompting)
+                )
                 if here < len(self.text) and there < len(shorter):
-                    return self._before_cut_token(here + _shared(self.text[here:], shorter[there:]))
+                    return self._before_cut_token(here + common_length(self.text[here:], shorter[there:]))
         return None
 
     def _before_cut_token(self, position: int) -> int:
@@ -151,10 +155,3 @@ def _changes(message: Message) -> list[Message]:
         *reversed(renamed),
         message | {"content": (content.rstrip() if isinstance(content, str) else "") + STAND_IN},
     ]
-
-
-def _shared(text: str, other: str) -> int:
-    """The length of their common beginning."""
-    if text.startswith(other):
-        return len(other)
-    return bisect.bisect_left(range(1, len(other) + 1), True, key=lambda length: not text.startswith(other[:length]))

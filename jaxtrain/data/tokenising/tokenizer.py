@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -31,6 +30,7 @@ from jaxtrain.data.tokenising.tokenizer_files import (
 )
 from jaxtrain.errors import InputError
 from jaxtrain.settings.data import BYTES
+from jaxtrain.text import short_hash
 
 if TYPE_CHECKING:
     from jaxtrain.data.tokenising.chat import ChatTemplate
@@ -74,18 +74,21 @@ class Tokenizer:
         """The ids after which the assistant's next reply begins."""
         return self._run(self._backend.encode, [self.chat_template.prompt(messages)])[0].tolist()
 
+    def contents(self) -> dict[str, bytes]:
+        """The files that `transformers`, and `load_tokenizer`, read."""
+        return self._as_used.contents(self._eos_token)
+
     def save(self, folder: str | Path) -> None:
-        """Writes the files that `transformers`, and `load_tokenizer`, read."""
-        write_files(Path(folder), self._as_used.contents(self._eos_token))
+        write_files(Path(folder), self.contents())
 
     def with_originals(self, model: str | None = None) -> dict[str, bytes]:
         """What `save` writes, and what `export` needs later. `model` is the tokenizer of the run's first weights."""
         originals = {f"{ORIGINALS}/{name}": content for name, content in self._originals(model).items()}
-        return self._as_used.contents(self._eos_token) | originals
+        return self.contents() | originals
 
     def export(self, folder: Path, model: str | None = None) -> None:
         """Writes the files that it was read from, as far as they give its ids."""
-        originals = self._originals(model) or self._as_used.contents(self._eos_token)
+        originals = self._originals(model) or self.contents()
         write_files(folder, tokenizer_export.export(self._as_used, originals, self._eos_token))
 
     def suits_class(self, name: str) -> bool:
@@ -154,7 +157,7 @@ class Tokenizer:
 
     @property
     def fingerprints(self) -> list[str]:
-        """That, and any other by which a release that ignored `add_bos_token` knew it."""
+        """`fingerprint`, then the one that releases which ignored `add_bos_token` stored, if it differs."""
         plain = self._backend.file_start_ids
         return [self.fingerprint] + ([] if plain == self.start_ids else [self._fingerprint_with(plain)])
 
@@ -162,13 +165,13 @@ class Tokenizer:
         facts = [sorted(self._backend.vocabulary.items()), start_ids, self.eos_id]
         with contextlib.suppress(InputError):  # A word list with no unknown token cannot encode every text.
             facts.append(start_ids + self.encode_texts([_PROBE])[0].tolist())
-        return _digest(json.dumps(facts))
+        return short_hash(json.dumps(facts))
 
     @property
     def chat_digests(self) -> tuple[str, str]:
         """Of the templates that rows can choose, and of the default one alone."""
         default, tool_use = self._files.chat_template or "", self._files.named_templates.get(TOOL_USE, "")
-        return _digest(default + tool_use), _digest(default)
+        return short_hash(default + tool_use), short_hash(default)
 
     @property
     def chat_template(self) -> "ChatTemplate":
@@ -324,10 +327,6 @@ class Tokenizer:
 
 def _shifted(spans: Offsets, origin: int) -> Offsets:
     return [(start - origin, stop - origin) for start, stop in spans] if origin else spans
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class ByteTokenizer(Tokenizer):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import re
 import shutil
@@ -11,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, as_bad_input
 from jaxtrain.files.paths import expand_home
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.files.reading.opening import read_text
 from jaxtrain.huggingface.hub import cache
 from jaxtrain.settings.data import PLAIN_TEMPLATE
+from jaxtrain.text import short_hash
 
 MAX_BYTES = 256 << 20
 DEFINITION = "tokenizer.json"
@@ -94,15 +94,15 @@ class TokenizerFiles:
 
     @property
     def settings_digest(self) -> str:
-        """Of what could change a token, and is not in `digest`, by which earlier stores know their tokenizer."""
+        """Of further settings that could change a token. They are not in `digest`, which older stores hold."""
         facts = [self.switches, self.extra_special_tokens, self.settings.get("split_special_tokens") is True]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32] if any(facts) else ""
+        return short_hash(json.dumps(facts)) if any(facts) else ""
 
     @functools.cached_property
     def digest(self) -> str:
         facts: list[Any] = [self.special_tokens, self.added_tokens, self.chat_template, self.model_eos_id]
         rest = json.dumps(facts + [self.named_templates] * bool(self.named_templates), sort_keys=True)
-        return hashlib.sha256((self.definition + rest).encode()).hexdigest()[:32]
+        return short_hash(self.definition + rest)
 
     @property
     def template_files(self) -> dict[str, bytes]:
@@ -161,12 +161,10 @@ def read_originals(spec: str) -> dict[str, bytes]:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
+    with as_bad_input(path, "Make it readable, or move it away."):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes, the limit for a tokenizer's file.")
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Make it readable, or move it away.") from None
 
 
 def has_tokenizer(folder: Path) -> bool:
