@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from jaxtrain.families.registry import blueprint_of
+from jaxtrain.families.registry import blueprint_of, find_family
 from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.step.incremental import empty_cache, extend
 
@@ -114,7 +114,8 @@ def our_logits(model, weights, ids):
 def to_ours(tensors, model):
     """Torch weights or gradients by transformers' names, as numpy arrays under the names of our `model` config."""
     arrays = {name: tensor.detach().float().numpy() for name, tensor in tensors.items()}
-    names = TensorNames.found_in(model, arrays)
+    candidates = (TensorNames.found_in(model, arrays, kind) for kind in find_family(model.family).model_types)
+    names = min(candidates, key=lambda names: len(names.shapes.keys() ^ arrays.keys()))
     return {name: names.read(name, arrays) for name in blueprint_of(model).weights}
 
 

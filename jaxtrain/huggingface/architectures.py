@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, naming
 from jaxtrain.families.registry import IMPORT_ADVICE, Family, all_families, find_family
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.huggingface.configs.model_types import ModelType, context_length, read_model, write_model
@@ -53,12 +53,10 @@ def find_model_type(found: Settings) -> tuple[Family, ModelType]:
 def architecture_of(source: str, found: Settings | None = None) -> Settings:
     """The `model` keys that describe the model in a folder or under a name. `found` stands in for its config.json."""
     found = found or read_config(source)
-    try:
+    with naming(f"{source}/config.json"):
         family, model_type = find_model_type(found)
         model_type.leaves_out(model_type.filled(found))  # So that its keys are checked with the others.
         return read_model(found, model_type, family.settings) | {"family": family.name}
-    except InputError as error:
-        raise InputError(f"{source}/config.json: {error}") from None
 
 
 def context_of(source: str) -> int:

@@ -8,9 +8,11 @@ import functools
 import math
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from jaxtrain.errors import InputError
+import numpy as np
+
+from jaxtrain.errors import InputError, naming
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.huggingface.configs.values import shown
@@ -18,9 +20,6 @@ from jaxtrain.huggingface.hub.model_files import open_tensors
 from jaxtrain.huggingface.peft.adapter_config import BASE, CONFIG_FILE, WEIGHTS_FILE, is_targeted, variants_in
 from jaxtrain.huggingface.peft.tables import EMBEDDING, HEAD, TABLE_TENSOR, saved_tables
 from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
-
-if TYPE_CHECKING:
-    import numpy as np
 
 PREFIX = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(.+?\.\d+\..+)\.lora_[AB]\.weight")
@@ -59,10 +58,8 @@ class SavedLora:
         names = [name for name in self._file.keys() if not _OF_IMAGES.search(name)]  # noqa: SIM118 (not a dict)
         matrices = [name for name in names if not TABLE_TENSOR.fullmatch(name)]
         self._refuse_other_methods(matrices)
-        try:
+        with naming(self.path / CONFIG_FILE):
             self.tables = saved_tables(self._config, names)
-        except InputError as error:
-            raise InputError(f"{self.path / CONFIG_FILE}: {error}") from None
         self.base, self.revision = str(self._config.get(BASE) or ""), self._config.get("revision")
         name, _, fingerprint = (self._file.metadata() or {}).get(BASE_MARK, "").rpartition(" ")
         self.base_fingerprint = fingerprint if name == self.base else None
@@ -77,8 +74,6 @@ class SavedLora:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """The keys of the `lora` section. Its one rank is the most that any of our matrices needs."""
-        import numpy as np
-
         rank, scale = self._rank_and_scale("")
         # A module that fuses several matrices may give each a part of its rank, and zeros elsewhere.
         wider = [module for module, adapter in self.adapters.items() if adapter.rank > rank]
@@ -101,8 +96,6 @@ class SavedLora:
 
     def unties_tables(self) -> bool:
         """Whether it makes the embedding and the head differ, in a model that ties them."""
-        import numpy as np
-
         embedding, head = self.tables[EMBEDDING], self.tables[HEAD]
         if embedding.is_trained or head.is_trained:
             if not (embedding.whole and head.whole):
@@ -121,7 +114,7 @@ class SavedLora:
                 f"number {found}, not {expected}."
             )
 
-    def read(self, module: str) -> tuple["np.ndarray", "np.ndarray"]:
+    def read(self, module: str) -> tuple[np.ndarray, np.ndarray]:
         """[experts, input, rank] and [experts, rank, output] in fp32. A dense module counts as one expert."""
         tensors, rank, _ = self.adapters[module]
         a, b = (self.matrix(f"{tensors}.lora_{side}.weight") for side in "AB")
@@ -132,9 +125,8 @@ class SavedLora:
             )
         return a.reshape(-1, rank, a.shape[1]).transpose(0, 2, 1), b.reshape(len(b), rank, -1).transpose(2, 1, 0)
 
-    def matrix(self, name: str, rows: slice = slice(None)) -> "np.ndarray":
+    def matrix(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         import ml_dtypes  # noqa: F401  (It teaches NumPy the bf16 in which most adapters are saved.)
-        import numpy as np
 
         tensor = self._file.get_slice(name)
         if tensor.get_dtype() in ("F64", "F32", "F16", "BF16") and len(shape := self.shape(name)) == 2 and all(shape):

@@ -42,7 +42,7 @@ def describe_origin(
 
 
 def is_on_origin(config: Config, origin: Mapping[str, Any] | None) -> bool:
-    """Whether a run has adapters, on weights that are still the published ones. A branch records that."""
+    """Whether a run has adapters on weights that are still the published ones. A branch stores this as `is_base`."""
     return bool(origin and config.lora.rank and origin.get("is_base", not config.checkpoint.load))
 
 

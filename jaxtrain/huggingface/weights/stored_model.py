@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.config import ModelConfig
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, naming
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.reading.json_file import read_json
@@ -48,10 +48,8 @@ class StoredModel:
         self.tensors: dict[str, Any] = {}
         files = self._open(found.get("transformers_weights"))
         self._leave_out(model_type.leaves_out(model_type.filled(found)))
-        try:
+        with naming(self.source):
             forms = widen(self.tensors, files, read_quantization(found))
-        except InputError as error:
-            raise InputError(f"{self.source}: {error}") from None
         self.notices += [
             f"The {form} weights of {self.source} are widened, and stay so in an export." for form in forms
         ]

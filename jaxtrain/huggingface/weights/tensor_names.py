@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxtrain.errors import InputError
-from jaxtrain.families.registry import blueprint_of, find_family
+from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.configs.model_types import ModelType
 from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, Spelling, find_entry, tensors_of
 from jaxtrain.huggingface.weights.rearranging import Rearrangement, Shape
@@ -86,14 +86,12 @@ class TensorNames:
         return cls(blueprint_of(model), model_type, model_type.spellings[0])
 
     @classmethod
-    def found_in(cls, model: ModelConfig, tensors: Collection[str], model_type: ModelType | None = None) -> Self:
+    def found_in(cls, model: ModelConfig, tensors: Collection[str], model_type: ModelType) -> Self:
         """The spelling that the fewest tensors are missing from."""
-        candidates = []
-        for kind in [model_type] if model_type else find_family(model.family).model_types:
-            prefix = kind.prefix if isinstance(kind.prefix, str) else next(iter(kind.prefix.values()))
-            body = prefix.partition(".")[0] + "."
-            without = "" if any(name.startswith(body) for name in tensors) else body
-            candidates += [cls(blueprint_of(model), kind, spelling, without) for spelling in kind.spellings]
+        prefix = model_type.prefix if isinstance(model_type.prefix, str) else next(iter(model_type.prefix.values()))
+        body = prefix.partition(".")[0] + "."
+        without = "" if any(name.startswith(body) for name in tensors) else body
+        candidates = (cls(blueprint_of(model), model_type, spelling, without) for spelling in model_type.spellings)
         return min(candidates, key=lambda names: len(names.shapes.keys() ^ set(tensors)))
 
     @functools.cached_property
