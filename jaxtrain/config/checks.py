@@ -1,5 +1,6 @@
 """Whether a model and a batch can be laid out on a mesh. Each error names a value that works."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -47,16 +48,8 @@ def _check_divides(config: Config) -> None:
 
 def _nearest(value: int, works: Callable[[int], bool]) -> int:
     """The nearest positive number that works, the smaller on a tie."""
-    distance = 1
-    while True:
-        for candidate in (value - distance, value + distance):
-            if candidate >= 1 and works(candidate):
-                return candidate
-        distance += 1
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple
+    candidates = (value + sign * distance for distance in itertools.count(1) for sign in (-1, 1))
+    return next(candidate for candidate in candidates if candidate >= 1 and works(candidate))
 
 
 def _check_mesh(config: Config) -> None:
@@ -109,7 +102,7 @@ def _check_sequence(config: Config) -> None:
     if length % pieces:
         raise InputError(
             f"data.seq_len={length} cannot be cut into the {pieces} equal pieces that mesh {mesh} needs. "
-            f"data.seq_len={_round_up(length, pieces)} would work."
+            f"data.seq_len={math.ceil(length / pieces) * pieces} would work."
         )
 
 
@@ -148,7 +141,7 @@ def _check_batch(config: Config, rows: int) -> None:
             "So would train.pad_batch=true, which keeps the batch."
         )
     most_rows, most_passes = MOST_TOKENS_A_STEP // config.data.seq_len, MOST_TURNS // (config.mesh.pp * config.chunks)
-    passes = config.padded_rows(rows) // ranks // config.micro_batch_for(rows)
+    passes = config.micro_batches_for(rows)
     if rows > most_rows or passes > most_passes:
         per_pass = config.padded_rows(1)
         works = per_pass * min(most_rows // per_pass, most_passes)

@@ -70,10 +70,8 @@ def _parents_length(config: Config, read_saved: Callable[[str], Config]) -> int:
 def _imported_length(model: ModelConfig) -> int:
     if not model.init_from:
         return 0
-    length, stretch = (
-        architectures.context_of(model.init_from),
-        architectures.architecture_of(model.init_from)["rope_scaling"],
-    )
+    length = architectures.context_of(model.init_from)
+    stretch = architectures.architecture_of(model.init_from)["rope_scaling"]
     if stretch is None:
         return length
     return round(length / stretch["factor"]) if stretch["type"] == "linear" else stretch[ORIGINAL]

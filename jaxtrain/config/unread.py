@@ -21,11 +21,9 @@ class _Watched:
         self.keys_read.add(name)
         member = inspect.getattr_static(type(self._model), name, None)
         # A property or a method reads further keys, so it is given the stand-in too.
-        return (
-            member.__get__(self)
-            if isinstance(member, property) or inspect.isfunction(member)
-            else getattr(self._model, name)
-        )
+        if isinstance(member, property) or inspect.isfunction(member):
+            return member.__get__(self)
+        return getattr(self._model, name)
 
 
 def check_nothing_is_ignored(model: ModelConfig, given: Collection[str], length: int) -> None:

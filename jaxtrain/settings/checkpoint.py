@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from jaxtrain.errors import InputError
+from jaxtrain.errors import InputError, naming
 from jaxtrain.files.paths import expand_home, is_url, real_path
 from jaxtrain.files.place import Place
 from jaxtrain.files.storage import place_of
@@ -43,10 +43,8 @@ class CheckpointConfig(Section):
             return value
         if not str(value).strip():
             raise InputError("checkpoint.store is empty. Give a folder or a URL, or null for the run's own folder.")
-        try:
+        with naming("checkpoint.store"):
             return str(place_of(str(value)) if is_url(value) else expand_home(value).absolute())
-        except InputError as error:
-            raise InputError(f"checkpoint.store: {error}") from None
 
     @property
     def minutes(self) -> float:

@@ -26,7 +26,7 @@ MICRO_BATCHES_PER_STAGE = 4
 
 @dataclasses.dataclass(frozen=True)
 class _Unset:
-    """Configs with the same values are equal, whoever chose the values."""
+    """Keeps the unset keys out of comparisons: configs with the same values are equal, whether given or default."""
 
     keys: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
@@ -141,9 +141,12 @@ class Config(Section):
             most = min(most, per_rank // (MICRO_BATCHES_PER_STAGE * stages))
         return next((size for size in range(most, 1, -1) if per_rank % size == 0), 1)
 
+    def micro_batches_for(self, rows: int) -> int:
+        return self.padded_rows(rows) // self.mesh.batch_ranks // self.micro_batch_for(rows)
+
     def table_for(self, rows: int) -> schedules.Table:
         """The pipeline table that a step of `rows` sequences runs."""
-        micro_batches = self.padded_rows(rows) // self.mesh.batch_ranks // self.micro_batch_for(rows)
+        micro_batches = self.micro_batches_for(rows)
         return schedules.build(self.parallel.schedule, self.mesh.pp, micro_batches, self.chunks, aligned=self.aligned)
 
     @property
@@ -152,4 +155,4 @@ class Config(Section):
 
     @property
     def micro_batches(self) -> int:
-        return self.padded_rows(self.train.global_batch) // self.mesh.batch_ranks // self.micro_batch
+        return self.micro_batches_for(self.train.global_batch)

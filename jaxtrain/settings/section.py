@@ -1,5 +1,6 @@
 """The base of every config section, and the number types they share."""
 
+import contextlib
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -43,14 +44,11 @@ def _as_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if isinstance(value, str) and "e" in value.lower():
-        try:
+        with contextlib.suppress(ValueError):
             return float(value)
-        except ValueError:
-            return value
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_as_number)]
 Count = Annotated[int, Field(ge=0, le=LARGEST_INTEGER), BeforeValidator(_as_number)]
 Size = Annotated[int, Field(ge=1, le=LARGEST_INTEGER), BeforeValidator(_as_number)]
 Length = Annotated[int, Field(ge=1, le=LONGEST_AXIS), BeforeValidator(_as_number)]
