@@ -2,7 +2,7 @@
 
 python -m benchmarks.planner_accuracy [--seed N] [--layouts N] [--picks PRESET:GPUS ...] [--keep FOLDER]
 
-A compilation takes about a minute. The planner's form was chosen with seeds 1 to 7 in view; any other is held out.
+A compilation takes about a minute. The planner's form was chosen with seeds 1 to 9 in view; any other is held out.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def check_pick(case: str, keep: Path | None) -> dict[str, bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=10)
     parser.add_argument("--layouts", type=int, default=30)
     parser.add_argument("--picks", nargs="*", default=PICKS, metavar="PRESET:GPUS")
     parser.add_argument(
