@@ -68,7 +68,7 @@ def test_a_run_that_crashes_and_goes_on_with_padding_finds_its_folder_and_counts
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr("jaxtrain.monitoring.timeline.SECONDS_BETWEEN_WRITES", 0)
         patch.setattr(StepProgram, "step", lambda *args: (next(calls), step(*args))[1])
-        patch.setattr("jaxtrain.checkpoints.run.RunCheckpoints.due", lambda self, step, last: step == 2)
+        patch.setattr("jaxtrain.settings.checkpoint.CheckpointConfig.due", lambda self, step, last: step == 2)
         train_on(1, quiet=True)
     summary = train_on(3)
     assert column(summary.out, "loss") == pytest.approx(column(whole.out, "loss"), abs=1e-5)
