@@ -50,6 +50,14 @@ def test_by_time_the_gpu_compiler_hides_rings_zeros_transfers_and_those_between_
         assert row["exposed_seconds"] < 0.2 * row["seconds"], kind
 
 
+def test_a_layers_last_gradient_is_reduced_under_the_next_layer():
+    settings = "model.preset=llama3-405b model.layers=12 train.global_batch=2048 train.micro_batch=2"
+    layout = "train.recompute=full parallel.zero=3 parallel.zero_group=512"
+    report = compile_for(resolve(load_config(*settings.split(), *layout.split(), mesh="dp=1024")), "h100")
+    # To shift a collective by one trip, XLA takes the first trip out of the loop.
+    assert report.program.count("loop_peel") > 0
+
+
 def test_what_is_offloaded_leaves_the_gpu():
     sizes = "model.hidden=256 model.mlp=512 model.layers=16 data.seq_len=1024 train.micro_batch=4"
     sizes += " train.precision=bf16 train.recompute=full"

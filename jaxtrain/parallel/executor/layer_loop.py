@@ -179,7 +179,7 @@ class _Walk:
         first = 0 if self._name == "forward" else self._count - 1
         if not self._slots.in_every_chunk and self._name != "weight":
             # The turn before may have had no layer of this group, and so could prefetch none.
-            state = state._replace(fetched=self._loop.fetch(self._row(self._turn.chunk, first)))
+            state = state._replace(fetched=self._loop.fetch(self._nearest_row(self._turn.chunk, first)))
         if self._slots.rounds > 1:
             state = functools.reduce(lambda state, span: self._bring_back(span, state, first), self._loop.spans, state)
         return self._reducing_as_it_goes(state) if self._ends_the_step else state
@@ -209,7 +209,9 @@ class _Walk:
             if active is not None and (trips != counts).any():
                 active, following = active & (trip < count), first + direction * jnp.minimum(trip + 1, count)
             fetched = state.fetched if self._name == "weight" else self._loop.fetch(self._row_or_upcoming(following))
-            brought, row = self._bring_back(span, state, following).brought, self._row(turn.chunk, slot)
+            brought = self._bring_back(span, state, following).brought
+            # XLA moves a gradient's last collective into the next trip only if its row is linear in the trip.
+            row = self._row(turn.chunk, slot) if active is None else self._nearest_row(turn.chunk, slot)
             held = {name: loops.at(it, row) for name, it in self._loop.weights.items() if name not in state.fetched}
             visit = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[self._name]
             state, stream = visit(state, _Layer(span, slot, row, held | state.fetched, active), stream)
@@ -267,12 +269,14 @@ class _Walk:
         turn = self._turn
         upcoming = turn.next_is_backward * (self._own(self._slots.per_round.sum(2), turn.next_chunk) - 1)
         is_inside = (slot >= 0) & (slot < self._count)
-        return jnp.where(is_inside, self._row(turn.chunk, slot), self._row(turn.next_chunk, upcoming))
+        return jnp.where(is_inside, self._nearest_row(turn.chunk, slot), self._nearest_row(turn.next_chunk, upcoming))
 
     def _row(self, chunk: Index, slot: Index) -> Index:
-        """Work that is thrown away may ask for a slot that is not there, and gets another."""
-        slots = self._slots
-        return _clip((chunk - slots.chunks.start) * slots.depth + slot, 0, slots.slots_per_stage - 1)
+        return (chunk - self._slots.chunks.start) * self._slots.depth + slot
+
+    def _nearest_row(self, chunk: Index, slot: Index) -> Index:
+        """A prefetch, or work that is thrown away, may ask for a slot that is not there."""
+        return _clip(self._row(chunk, slot), 0, self._slots.slots_per_stage - 1)
 
     def _number(self, layer: _Layer) -> Array:
         return _of_this_stage(self._slots.layers.reshape(len(self._slots.layers), -1), layer.row)
