@@ -19,7 +19,10 @@ RUN = "train.steps=300 train.global_batch=8 data.seq_len=64 optimizer.lr=2e-3 ch
 PRECISIONS = {
     "bf16": "train.precision=bf16",
     "fp8, per tensor": "train.precision=fp8",
+    "fp8, delayed": "train.precision=fp8 train.fp8_scaling=delayed",
     "fp8, tiles": "train.precision=fp8 train.fp8_scaling=tile",
+    "mxfp8": "train.precision=fp8 train.fp8_scaling=mx",
+    "bf16, with bf16 moments": "train.precision=bf16 optimizer.moments=bf16",
 }
 LAST_STEPS, MOST_GAP = 20, 0.02
 

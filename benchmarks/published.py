@@ -1,5 +1,6 @@
 """The best speeds that others have published for H100s, each with its batch. docs/performance.md names the sources."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -24,4 +25,26 @@ PUBLISHED = {
     "qwen3-30b": Published(_run("qwen3-30b-a3b", "bf16", 4096, 1024), 16, 13_011),
     "gpt-oss": Published(_run("gpt-oss-20b", "bf16", 4096, 256), 8, 13_058),
     "deepseek": Published(_run("deepseek-v3", "bf16", 4096, 512), 256, 1_002),
+}
+
+
+class Case(NamedTuple):
+    """A run on a published batch, with a target a little above the best published speed."""
+
+    settings: str
+    gpus: int
+    target: int
+    axes: Mapping[str, int] = {}
+    """Those that are held. The planner picks the rest."""
+
+
+MODEL_PARALLEL = {
+    "8b-fp8": Case(PUBLISHED["8b-fp8"].settings, 8, 16_000),
+    "70b-fp8": Case(PUBLISHED["70b-fp8-128"].settings, 128, 2_000),
+    "70b-tp": Case(PUBLISHED["70b-128"].settings, 64, 1_150, {"dp": 8, "tp": 8}),
+    "70b-fp8-pp": Case(PUBLISHED["70b-fp8-64"].settings, 64, 1_750, {"dp": 2, "tp": 4, "pp": 8}),
+    "405b-fp8": Case(PUBLISHED["405b-fp8"].settings, 1024, 345, {"dp": 8, "tp": 8, "cp": 2, "pp": 8}),
+    "qwen3-30b": Case(PUBLISHED["qwen3-30b"].settings, 16, 15_600),
+    "deepseek": Case(PUBLISHED["deepseek"].settings, 256, 1_100),
+    "deepseek-fp8": Case(_run("deepseek-v3", "fp8", 4096, 8192, "parallel.schedule=dualpipe_v"), 1024, 1_500),
 }

@@ -5,7 +5,7 @@ model:
 train:
   tokens: 1e10
   micro_batch: 8
-  recompute: selective
-  recompute_layers: 21
+  recompute: experts
+  recompute_layers: 3
 parallel:
   zero: 3

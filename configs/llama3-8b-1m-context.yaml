@@ -1,4 +1,5 @@
 # Rows of a million tokens, with ring attention, on 64 H100s.
+# Not the planner's pick: that is ulysses on dp=2,cp=32, which is 4% faster but at the limit that the heads set.
 # Add data.train=YOUR_FILES data.tokenizer=meta-llama/Meta-Llama-3-8B.
 mesh: tp=4,cp=16
 model:

@@ -24,6 +24,18 @@ CASES = {
 }
 
 
+def extract(commit: str, folder: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+def at_commit(ours: harness.Contender, commit: str, tree: str) -> harness.Contender:
+    """`tree` is where that commit has been extracted."""
+    return dataclasses.replace(
+        ours, name=commit, environment={"PYTHONPATH": tree}, folder=Path(tree, "benchmarks/peers")
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
@@ -31,16 +43,13 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as tree:
-        archive = subprocess.check_output(["git", "archive", args.commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        extract(args.commit, Path(tree))
         for name in args.cases:
             mesh, processes, own = CASES[name]
             settings = COMMON + own
             today = contenders.ours(settings, mesh, processes=processes)
             today.environment["PYTHONPATH"] = str(ROOT)
-            earlier = dataclasses.replace(
-                today, name=args.commit, environment={"PYTHONPATH": tree}, folder=Path(tree, "benchmarks", "peers")
-            )
+            earlier = at_commit(today, args.commit, tree)
             results = harness.race(harness.configured(settings, mesh), [today, earlier], args.rounds)
             print(f"{name}, {mesh}", *harness.table(results, "fp32"), "", sep="\n", flush=True)
 

@@ -29,6 +29,13 @@ class BenchmarkError(Exception):
     pass
 
 
+@dataclasses.dataclass(frozen=True)
+class Host:
+    enter: tuple = ()  # What a command starts with, to run there.
+    interface: str = "lo"
+    address: str = "127.0.0.1"
+
+
 @dataclasses.dataclass
 class Contender:
     name: str
@@ -38,6 +45,7 @@ class Contender:
     environment: dict = dataclasses.field(default_factory=dict)
     processes: int = 1
     folder: Path = Path(__file__).parent  # Where its worker's script is.
+    hosts: list = dataclasses.field(default_factory=list)  # One for each process; by default, this machine.
 
 
 @dataclasses.dataclass
@@ -155,17 +163,20 @@ class _Team(contextlib.AbstractContextManager):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         cores, count = sorted(os.sched_getaffinity(0)), contender.processes
-        for rank in range(count):
+        hosts = contender.hosts or [Host()] * count
+        for rank, host in enumerate(hosts):
             place = {"rank": rank, "processes": count, "meeting": str(own / "meeting"), "matmul_sizes": matmul_sizes}
             environment = os.environ | contender.environment
-            environment |= {"JAXTRAIN_PROCESSES": str(count), "JAXTRAIN_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
-            environment |= {"JAXTRAIN_COORDINATOR": f"127.0.0.1:{port}"}
+            environment |= {"JAXTRAIN_PROCESSES": str(count), "JAXTRAIN_RANK": str(rank)}
+            environment |= {"JAXTRAIN_COORDINATOR": f"{hosts[0].address}:{port}", "GLOO_SOCKET_IFNAME": host.interface}
             share = ",".join(map(str, cores[rank::count] or cores))
             script = contender.folder / f"{contender.worker}_worker.py"
             command = ["taskset", "-c", share, *contender.python, script, folder, json.dumps(contender.options | place)]
             with self.log.open("a") as log:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-                self.workers.append(subprocess.Popen(command, cwd=own, env=environment, text=True, **pipes))
+                self.workers.append(
+                    subprocess.Popen([*host.enter, *command], cwd=own, env=environment, text=True, **pipes)
+                )
 
     def ask(self, request):
         for worker in self.workers:

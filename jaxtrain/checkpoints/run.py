@@ -138,12 +138,14 @@ class RunCheckpoints:
         if not self._with_optimizer:
             return program.init_state(weights), self.bookmark
         before, now = source.config.train, self._config.train
-        loss_scale, guard = program.init_safeguards()
+        loss_scale, guard, ranges = program.init_safeguards()
         if before.precision == now.precision:
             loss_scale = load_tree(source, program, "loss_scale")
         if before.spike_guard:
             guard = load_tree(source, program, "spike_guard")
-        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard), self.bookmark
+        if before.fp8_scaling == "delayed":
+            ranges = load_tree(source, program, "fp8_ranges")
+        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard, ranges), self.bookmark
 
     def use(self, program: StepProgram) -> None:
         """From now on, saves and restores states of `program`: the same model in another layout."""

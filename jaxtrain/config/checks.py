@@ -39,7 +39,15 @@ def _divides(config: Config) -> bool:
 
 
 def _check_divides(config: Config) -> None:
-    for check in (_check_mesh, _check_tensor, _check_context, _check_sequence, _check_experts, _check_zero):
+    for check in (
+        _check_mesh,
+        _check_tensor,
+        _check_context,
+        _check_sequence,
+        _check_experts,
+        _check_zero,
+        _check_tables,
+    ):
         check(config)
     schedules.check(config.parallel.schedule, config.mesh.pp, config.parallel.chunks)
     for rows in sorted(config.data.batch_sizes(config.train.global_batch)):
@@ -126,6 +134,14 @@ def _check_zero(config: Config) -> None:
         works = _nearest(min(group, dp + 1), lambda size: dp % size == 0)
         raise InputError(
             f"parallel.zero_group={group} does not divide dp={dp}. parallel.zero_group={works} would work."
+        )
+
+
+def _check_tables(config: Config) -> None:
+    if config.ends.embedding != config.ends.head and blueprint_of(config.model, config.tuning).is_tied:
+        raise InputError(
+            "parallel.tables=first needs a head of its own, and this model's is tied to its embedding. "
+            "parallel.tables=ends or split would work."
         )
 
 

@@ -17,6 +17,7 @@ from jaxtrain.analysis.estimate.tally import CannotPrice
 from jaxtrain.analysis.gpu_schedule import GpuProgram, Traffic
 from jaxtrain.config import Config
 from jaxtrain.job.xla import GPU_MEMORY_FRACTION, gpu_flags
+from jaxtrain.kernels import mxfp8
 from jaxtrain.methods import rule
 from jaxtrain.methods.race import device_bytes
 from jaxtrain.methods.racing import gpus_of
@@ -116,13 +117,16 @@ def compile_for(config: Config, target: str, **own_code: Any) -> TargetReport:
     if kernel.name == "cudnn":
         kernel, options = CudnnStandIn(gpu.capability, config.train.deterministic), attention_stand_in.COMPILER_OPTIONS
         notices.append("An opaque call stands in for cuDNN's attention, which compiles only where there is a driver.")
+    if lineup.scaled_matmul is mxfp8.through_cudnn:
+        lineup = dataclasses.replace(lineup, scaled_matmul=mxfp8.stand_in)
+        notices.append("A plain FP8 matmul stands in for cuDNN's MXFP8, which compiles only where there is a driver.")
     program = StepProgram(config, devices, dataclasses.replace(lineup, attention=Labelled(kernel)), **own_code)
     compiled = compile_unrun(program, options)
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     schedule, estimate = GpuProgram(text, program.mesh.shape), None
     try:
-        estimate = estimate_step(schedule, config, cluster)
+        estimate = estimate_step(schedule, program.config, cluster)
     except CannotPrice as refusal:
         place = f", from {source_line(schedule, refusal.op)}," if refusal.op else ""
         notices.append(f"No estimate of the step's time: the cost of {refusal}{place} is not known.")

@@ -17,7 +17,7 @@ from jaxtrain.tracing.saving import keep
 
 # The rows of one block, for every grouped matmul kernel but the portable loop.
 BLOCK = 128
-# The Mosaic kernel needs widths that this divides.
+# The Mosaic kernel pads widths to a multiple of this.
 WIDTH_MULTIPLE = 64
 
 
@@ -99,6 +99,11 @@ def blocks_for(most: Any, even: Any, groups: Any, size: Any) -> tuple[Any, Any]:
     padding = groups * (size - 1)
     count = (most + padding) // size
     return count, np.minimum(count, (even + padding / 2) / size)
+
+
+def kernel_width(width: Any) -> Any:
+    """The width that the Mosaic kernel multiplies in place of `width`. Takes arrays too."""
+    return width + -width % WIDTH_MULTIPLE
 
 
 def sort_into_blocks(group_rc: Array, groups: int, size: int, most: int, even: float) -> tuple[Shuffle, Blocks]:

@@ -1,7 +1,7 @@
 """FP8 matmuls: e4m3 for activations and weights, e5m2 for gradients.
 
 Each operand is rounded to FP8 and scaled back. Scales are powers of two, so scaling back is exact in bf16 and every
-platform multiplies the same numbers. They come from the values at hand: there is no history to store.
+platform multiplies the same numbers. Here they come from the values at hand.
 
 On a GPU, XLA folds per-tensor scales into one cuBLASLt FP8 matmul. It has no such matmul for tiles, and summing 128
 columns at a time would be bound by memory, so tiles are multiplied as bf16.
@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxtrain.kernels.matmul import Matmul, as_rows, dot
 from jaxtrain.kernels.matmul import matmul as plain_matmul
+from jaxtrain.tracing.saving import FOLDED
 
 ScaleKind = Literal["tensor", "tile"]
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -27,8 +28,12 @@ _dot = functools.partial(dot, speed=2)
 _gradient_dot = functools.partial(_dot, precision=lax.Precision.HIGHEST)
 
 
-def choose_matmul(precision: str, scaling: ScaleKind) -> Matmul:
-    return functools.partial(matmul, scaling=scaling) if precision == "fp8" else plain_matmul
+def choose_matmul(precision: str, scaling: str) -> Matmul:
+    return (
+        functools.partial(matmul, scaling="tile" if scaling == "tile" else "tensor")
+        if precision == "fp8"
+        else plain_matmul
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -59,10 +64,13 @@ def matmul_of_rounded(x: Array, w: Array) -> Array:
     return _dot(as_rows(x), w, summed=(1, 0)).reshape(*x.shape[:-1], w.shape[1])
 
 
-def _backward_of_rounded(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    (x, w), d_rows = saved, round_tensor(as_rows(d_out), E5M2)
+def gradients_of_rounded(x: Array, w: Array, d_rows: Array) -> tuple[Array, Array]:
     d_w = _gradient_dot(as_rows(x), d_rows, summed=(0, 0), dtype=jnp.float32)
     return _gradient_dot(d_rows, w, summed=(1, 1)).reshape(x.shape), d_w.astype(w.dtype)
+
+
+def _backward_of_rounded(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    return gradients_of_rounded(*saved, round_tensor(as_rows(d_out), E5M2))
 
 
 matmul_of_rounded.defvjp(lambda x, w: (matmul_of_rounded(x, w), (x, w)), _backward_of_rounded)
@@ -70,7 +78,8 @@ matmul_of_rounded.defvjp(lambda x, w: (matmul_of_rounded(x, w), (x, w)), _backwa
 
 def widen(values: Array, scale: Array) -> Array:
     """XLA folds this into the matmul that reads it."""
-    return values.astype(scale.dtype) * scale
+    with jax.named_scope(FOLDED):
+        return values.astype(scale.dtype) * scale
 
 
 def largest_of(x: Array) -> Array:

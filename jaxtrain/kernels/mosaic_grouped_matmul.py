@@ -18,15 +18,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxtrain.kernels.blocks import BLOCK, WIDTH_MULTIPLE, Blocks
+from jaxtrain.kernels.blocks import BLOCK, WIDTH_MULTIPLE, Blocks, kernel_width
 from jaxtrain.kernels.matmul import Matmul
+from jaxtrain.kernels.mosaic_tiles import STAGES, labelled, launch, store, swizzled, tile_position
 
 # The entries that one step of a sum takes. At two bytes each, they are one swizzled row of shared memory.
 DEPTH = WIDTH_MULTIPLE
-# With three steps in flight, two tiles share a multiprocessor, and one multiplies while the other stores.
-STAGES = 3
-# Tiles run down this many blocks before they move along, so that those in flight share operands in the L2 cache.
-PANEL = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,18 +45,32 @@ class MosaicGroupedMatmul:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _grouped(kernel: MosaicGroupedMatmul, axis: int, x: Array, stacks: list[Array], blocks: Blocks) -> list[Array]:
-    return [_products(kernel, "grouped_matmul", [x], [jnp.moveaxis(it, axis, 0)], blocks, axis == 2) for it in stacks]
+    rows, padded = _padded(x), [_padded_stack(it, axis) for it in stacks]
+    outs = (_products(kernel, "grouped_matmul", [rows], [it], blocks, axis == 2) for it in padded)
+    return [out[:, : stack.shape[2]] for out, stack in zip(outs, stacks, strict=True)]
 
 
 def _backward(
     kernel: MosaicGroupedMatmul, axis: int, saved: tuple[Array, list[Array], Blocks], d_outs: list[Array]
 ) -> tuple[Array, list[Array], None]:
     x, stacks, blocks = saved
-    d_x = _products(
-        kernel, "grouped_matmul_dx", d_outs, [jnp.moveaxis(it, axis, 0) for it in stacks], blocks, axis == 1
-    )
-    gradients = [_weight_gradient(kernel, blocks, *((x, d_out) if axis == 1 else (d_out, x))) for d_out in d_outs]
-    return d_x, [jnp.moveaxis(gradient, 0, axis).astype(x.dtype) for gradient in gradients], None
+    rows, *d_rows = map(_padded, [x, *d_outs])
+    d_x = _products(kernel, "grouped_matmul_dx", d_rows, [_padded_stack(it, axis) for it in stacks], blocks, axis == 1)
+    gradients = []
+    for stack, d_out in zip(stacks, d_rows, strict=True):
+        gradient = _weight_gradient(kernel, blocks, *((rows, d_out) if axis == 1 else (d_out, rows)))
+        gradients.append(lax.slice(jnp.moveaxis(gradient, 0, axis), (0, 0, 0), stack.shape).astype(x.dtype))
+    return d_x[:, : x.shape[1]], gradients, None
+
+
+def _padded(rows: Array) -> Array:
+    """With zeros, to a width that the kernels take. XLA fuses that into whatever makes the rows."""
+    return jnp.pad(rows, [(0, 0), (0, kernel_width(rows.shape[1]) - rows.shape[1])])
+
+
+def _padded_stack(stack: Array, axis: int) -> Array:
+    padding = [(0, 0), *((0, kernel_width(width) - width) for width in stack.shape[1:])]
+    return jnp.moveaxis(jnp.pad(stack, padding), axis, 0)
 
 
 _grouped.defvjp(lambda kernel, axis, *arguments: (_grouped(kernel, axis, *arguments), arguments), _backward)
@@ -70,62 +81,71 @@ def _products(
 ) -> Array:
     """The sum of each input times its experts' matrices. The result is `hidden` wide if `to_hidden`, else the input."""
     groups, count, n = stacks[0].shape[1], len(blocks.group), stacks[0].shape[0 if to_hidden else 2]
-    width = _tile_width(n)
+    columns = _Tiles(n)
 
     def tile(group_of_block: Any, *arrays: Any) -> None:
-        block, column = _tile_position(lax.axis_index("tile"), count, n // width)
+        block, column = tile_position(lax.axis_index("tile"), count, columns.count)
         group, (*inputs, out) = group_of_block[block], arrays
 
         @pl.when(group < groups)
         def _() -> None:
             rows = _Operand((BLOCK, DEPTH), lambda step: (block, step))
             if to_hidden:
-                matrix = _Operand((width, DEPTH), lambda step: (column, step), turned=True)
+                matrix = _Operand((columns.width, DEPTH), lambda step: (0, step), turned=True)
+                part: tuple[Any, ...] = columns.at(column), group
             else:
-                matrix = _Operand((DEPTH, width), lambda step: (step, column))
+                matrix = _Operand((DEPTH, columns.width), lambda step: (step, 0))
+                part = (slice(None), group, columns.at(column))
             pairs = zip(inputs[: len(stacks)], inputs[len(stacks) :], strict=True)
-            total = _sum_of_products(rows, matrix, [(x.shape[1] // DEPTH, x, stack.at[:, group]) for x, stack in pairs])
-            _store(total, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(column * width, width)])
+            total = _sum_of_products(rows, matrix, [(x.shape[1] // DEPTH, x, stack.at[part]) for x, stack in pairs])
+            store(total, out.at[pl.ds(block * BLOCK, BLOCK), columns.at(column)])
 
     out = jax.ShapeDtypeStruct((count * BLOCK, n), xs[0].dtype)
-    with _labelled(blocks, [stack.size for stack in stacks]):
-        return _launch(kernel, name, tile, count * n // width, out, blocks.group, *xs, *stacks)
+    with labelled(blocks, [stack.size for stack in stacks]):
+        return launch(kernel.interpret, name, tile, count * columns.count, out, blocks.group, *xs, *stacks)
 
 
 def _weight_gradient(kernel: MosaicGroupedMatmul, blocks: Blocks, hiddens: Array, others: Array) -> Array:
     groups, hidden, other = len(blocks.bounds) - 1, hiddens.shape[1], others.shape[1]
-    height, width = _tile_width(hidden), _tile_width(other)
-    per_group = hidden // height * (other // width)
+    rows, columns = _Tiles(hidden), _Tiles(other)
+    per_group = rows.count * columns.count
 
     def tile(bounds: Any, hiddens: Any, others: Any, out: Any) -> None:
         index = lax.axis_index("tile")
         group = lax.div(index, per_group)
-        row, column = _tile_position(lax.rem(index, per_group), hidden // height, other // width)
+        row, column = tile_position(lax.rem(index, per_group), rows.count, columns.count)
         first, stop = (bounds[edge] * (BLOCK // DEPTH) for edge in (group, group + 1))
-        left = _Operand((DEPTH, height), lambda step: (first + step, row), turned=True)
-        right = _Operand((DEPTH, width), lambda step: (first + step, column))
-        total = _sum_of_products(left, right, [(stop - first, hiddens, others)])
-        _store(total, out.at[pl.ds(row * height, height), group, pl.ds(column * width, width)])
+        left = _Operand((DEPTH, rows.width), lambda step: (first + step, 0), turned=True)
+        right = _Operand((DEPTH, columns.width), lambda step: (first + step, 0))
+        total = _sum_of_products(
+            left, right, [(stop - first, hiddens.at[:, rows.at(row)], others.at[:, columns.at(column)])]
+        )
+        store(total, out.at[rows.at(row), group, columns.at(column)])
 
     out = jax.ShapeDtypeStruct((hidden, groups, other), jnp.float32 if kernel.fp32_gradients else hiddens.dtype)
-    with _labelled(blocks, [out.size]):
-        return _launch(kernel, "grouped_matmul_dw", tile, groups * per_group, out, blocks.bounds, hiddens, others)
+    with labelled(blocks, [out.size]):
+        return launch(
+            kernel.interpret, "grouped_matmul_dw", tile, groups * per_group, out, blocks.bounds, hiddens, others
+        )
 
 
-def _labelled(blocks: Blocks, entries: list[int]) -> Any:
-    """Labels a call with its rows and groups, for the estimate of a step's time. `entries` are the stacks' sizes."""
-    rows = round(blocks.expected * BLOCK * sum(entries) / max(entries))
-    return jax.named_scope(f"rows_{rows}/groups_{len(blocks.bounds) - 1}")
+@dataclasses.dataclass(frozen=True)
+class _Tiles:
+    """Along one side of a result. Wide tiles are faster, so where they do not divide it, the last two overlap."""
 
+    size: int
 
-def _tile_width(size: int) -> int:
-    return BLOCK if size % BLOCK == 0 else DEPTH
+    @property
+    def width(self) -> int:
+        return min(BLOCK, self.size)
 
+    @property
+    def count(self) -> int:
+        return pl.cdiv(self.size, self.width)
 
-def _tile_position(index: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    top = lax.div(index, PANEL * columns) * PANEL
-    within, height = index - top * columns, jnp.minimum(PANEL, rows - top)
-    return top + lax.rem(within, height), lax.div(within, height)
+    def at(self, index: Array) -> Any:
+        start = jnp.minimum(index * (self.width // DEPTH), (self.size - self.width) // DEPTH)
+        return pl.ds(start * DEPTH, self.width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,14 +158,10 @@ class _Operand:
     @property
     def spec(self) -> Any:
         # The tensor cores still read one step's piece while the next step starts.
-        return plgpu.BlockSpec(self.shape, self.position, transforms=_swizzled(), delay_release=1)
+        return plgpu.BlockSpec(self.shape, self.position, transforms=swizzled(2), delay_release=1)
 
     def oriented(self, piece: Any) -> Any:
         return piece.transpose((1, 0)) if self.turned else piece
-
-
-def _swizzled(itemsize: int = 2) -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, 2 * DEPTH // itemsize)), plgpu.SwizzleTransform(2 * DEPTH)
 
 
 def _sum_of_products(left: _Operand, right: _Operand, terms: list[tuple[Array | int, Any, Any]]) -> Array:
@@ -166,26 +182,3 @@ def _sum_of_products(left: _Operand, right: _Operand, terms: list[tuple[Array | 
         return total[...]
 
     return pl.run_scoped(accumulate, plgpu.ACC((left.shape[left.turned], right.shape[not right.turned]), jnp.float32))
-
-
-def _store(total: Array, destination: Any) -> None:
-    def through(staged: Any) -> None:
-        staged[...] = total.astype(staged.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, destination)
-        plgpu.wait_smem_to_gmem(0)
-
-    pl.run_scoped(through, plgpu.SMEM(total.shape, destination.dtype, transforms=_swizzled(destination.dtype.itemsize)))
-
-
-def _launch(kernel: MosaicGroupedMatmul, name: str, tile: Any, tiles: int, out: Any, *operands: Array) -> Array:
-    with jax.named_scope(name):
-        return plgpu.kernel(
-            tile,
-            out_type=out,
-            grid=(tiles,),
-            grid_names=("tile",),
-            kernel_name=name,
-            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-            interpret=kernel.interpret,
-        )(*operands)

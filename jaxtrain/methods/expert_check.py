@@ -9,12 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxtrain.kernels.blocks import sort_into_blocks
+from jaxtrain.kernels.blocks import Blocks, sort_into_blocks
+from jaxtrain.kernels.fp8 import choose_matmul
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
-from jaxtrain.kernels.matmul import matmul
 from jaxtrain.methods.attention_check import TOLERANCE
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.expert.exchange import EP, Exchange, Load, Route, in_blocks
+from jaxtrain.parallel.expert import dispatch
+from jaxtrain.parallel.expert.exchange import EP, Exchange
+from jaxtrain.parallel.layout import TENSOR
+from jaxtrain.tracing.loops import at
 
 # In blocks: a group of several, an empty one, one that is exactly full and a tiny one; and rows of no group.
 GROUP_SIZES = 2.5, 0, 1, 0.02, 1.5
@@ -27,7 +30,7 @@ def grouped_disagreement(
     groups = len(GROUP_SIZES) - 1
     size, random = kernel.block_size(1024, groups), np.random.default_rng(0)
     group_r1 = random.permutation(np.repeat(range(groups + 1), [round(size * each) for each in GROUP_SIZES]))[:, None]
-    rows = len(group_r1)
+    rows, matmul = len(group_r1), choose_matmul("fp8" if kernel.name == "mosaic_fp8" else "bf16", "tensor")
     inputs = [random.normal(size=shape).astype(dtype) for shape in ((rows, k), (2, groups, k, n), (rows, k))]
 
     def errors(x: Array, stacks: Array, d_out: Array) -> Array:
@@ -56,22 +59,24 @@ def grouped_disagreement(
 
 
 def exchange_disagreement(exchange: Exchange, mesh: Mesh) -> str | None:
-    """How `exchange` differs from all-to-alls of fixed size, if it does: there and back, with some pairs idle."""
-    ranks, most, width = mesh.shape[EP[0]], 6, 64
-    sizes = np.random.default_rng(0).integers(1, most, (ranks, ranks), np.int32) * (np.arange(ranks) != 1)[:, None]
-    sizes[0, 0] = 0
+    """How `exchange` differs from what it should give, if it does: there and back, with one rank idle."""
+    ranks, tokens, width = mesh.shape[EP[0]], 12, 64
+    chosen = np.random.default_rng(0).integers(0, ranks + 1, (ranks, tokens, 2), np.int32)
+    chosen[1] = ranks
 
-    def wrong_entries(sizes: Array) -> Array:
-        route, load, shape = Route.packed(sizes), Load(most / 2, most, most), (ranks * most, width)
-        rows = jnp.arange(np.prod(shape), dtype=jnp.float32).reshape(shape) * ranks + collectives.rank(EP)
-        found, twin = (
-            jnp.stack([method(rows, jnp.full(shape, -1.0), way, load) for way in (route, route.back)])
-            for method in (exchange, in_blocks)
-        )
-        return (found != twin).mean()
+    def scale_by_expert(weights: Array, rows: Array, gates: Array, blocks: Blocks) -> Array:
+        return rows * gates * weights
 
-    share = _worst(wrong_entries, mesh, [sizes], {})
-    return f"disagrees with the portable exchange in {share:.1%} of its entries" if share else None
+    def wrong_entries(chosen: Array) -> Array:
+        own = collectives.rank(EP)
+        x, gates = jnp.arange(tokens * width, dtype=jnp.float32).reshape(tokens, width) + own, jnp.ones((tokens, 2))
+        experts = dispatch.Experts(scale_by_expert, 1, lambda *_: 1, exchange)
+        found = dispatch.apply_experts(experts, dispatch.Inputs(1.0 + own, x, gates), at(chosen, own))
+        factors = ((1 + at(chosen, own)) % (ranks + 1)).sum(1, keepdims=True)
+        return (found != x * factors * collectives.ranks(TENSOR)).mean()
+
+    share = _worst(wrong_entries, mesh, [chosen], {})
+    return f"is wrong in {share:.1%} of its entries" if share else None
 
 
 def _worst(errors: Callable[..., Array], mesh: Mesh, inputs: Sequence[Any], options: dict[str, Any]) -> np.ndarray:

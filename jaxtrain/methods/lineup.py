@@ -2,24 +2,26 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax import Array
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
-from jaxtrain.kernels import ragged_dot
+from jaxtrain.kernels import mxfp8, ragged_dot
 from jaxtrain.kernels.attention import AttentionKernel
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
+from jaxtrain.kernels.flop_labels import LabelledAttention
 from jaxtrain.kernels.fp8 import choose_matmul
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.parallel.context.attention import attend
-from jaxtrain.parallel.expert.exchange import Exchange, in_blocks
+from jaxtrain.parallel.expert.exchange import Exchange
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.operations import Methods
+from jaxtrain.parallel.tensor.delayed_fp8 import DelayedFp8
 from jaxtrain.parallel.tensor.fp8_projections import Fp8TensorParallel
-from jaxtrain.parallel.tensor.projections import OverlappedTensorParallel, TensorParallel
+from jaxtrain.parallel.tensor.projections import TensorParallel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,26 +30,28 @@ class Lineup:
 
     attention: AttentionKernel = dataclasses.field(default_factory=BlockwiseAttention)
     grouped_matmul: GroupedMatmul = dataclasses.field(default_factory=BlockLoop)
-    exchange: Exchange = in_blocks
-    halves_from_bytes: float = math.inf
-    """See `ExpertMethods`."""
-    tp_overlap: bool | None = None
+    exchange: Exchange = dataclasses.field(default_factory=Exchange)
+    scaled_matmul: mxfp8.ScaledMatmul = mxfp8.in_bf16
+    tp_overlap: bool | str | None = None
     """None leaves `parallel.tp_overlap` as it is."""
 
     def applied_to(self, config: Config) -> Config:
-        """The overlap also shapes a pipeline's table, so it has to be in the config."""
         if self.tp_overlap in (None, config.parallel.tp_overlap):
             return config
         return config.replace(parallel={"tp_overlap": self.tp_overlap})
 
-    def for_layers(self, config: Config) -> Methods:
-        projections = OverlappedTensorParallel if config.parallel.tp_overlap else TensorParallel
-        if config.holds_fp8_weights:
-            projections = Fp8TensorParallel
-        across_ranks = functools.partial(attend, self.attention, config.parallel.context)
+    def for_layers(self, config: Config, fp8_ranges: Array | None = None) -> Methods:
+        """Without `fp8_ranges`, as when nothing trains, delayed scales give way to those of the values at hand."""
+        across_ranks = functools.partial(attend, LabelledAttention(self.attention), config.parallel.context)
         matmul = choose_matmul(config.train.precision, config.train.fp8_scaling)
-        experts = ExpertMethods(self.grouped_matmul, self.exchange, self.halves_from_bytes)
-        return Methods(across_ranks, config.data.seq_len, projections(matmul), experts)
+        if config.train.fp8_scaling == "mx":
+            matmul = functools.partial(mxfp8.matmul, self.scaled_matmul)
+        projections = Fp8TensorParallel(matmul) if config.holds_fp8_weights else TensorParallel(matmul)
+        if fp8_ranges is not None:
+            projections = DelayedFp8(matmul, fp8_ranges)
+        in_halves = config.splits_work and not config.runs_halves(config.micro_batch)
+        experts = ExpertMethods(self.grouped_matmul, self.exchange, in_halves)
+        return Methods(across_ranks, config.data.seq_len, projections, experts)
 
     @property
     def compiler_options(self) -> dict[str, Any]:

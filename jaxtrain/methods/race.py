@@ -162,7 +162,7 @@ class Race:
         if timed:
             runs = max(1, min(TIMED_RUNS, int(MOST_TIMED_SECONDS / max(self.gather(first)))))
             seconds = max(self.gather(statistics.median(once()[0] for _ in range(runs))))
-        return Finish(method, seconds / self.trial.busy_share(lineup), needed), results
+        return Finish(method, seconds, needed), results
 
     def _on_every_rank(self, work: Callable[[], Any]) -> Any:
         value, cause, error = None, None, None

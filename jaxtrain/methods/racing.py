@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.config import Config
+from jaxtrain.config import Config, MeshShape
 from jaxtrain.job import coordination, xla
-from jaxtrain.job.backend import groups_stay_inside_nodes, node_of
+from jaxtrain.job.backend import node_of
 from jaxtrain.job.team import ALONE, Team
-from jaxtrain.methods import rule
-from jaxtrain.methods.lineup import Lineup
+from jaxtrain.methods import experts, rule
+from jaxtrain.methods.lineup import Contest, Lineup
 from jaxtrain.methods.race import Race
 from jaxtrain.methods.trial import Trial
 from jaxtrain.objectives.registry import rows_hold_many_documents
@@ -24,8 +24,21 @@ def gpus_of(config: Config, devices: Sequence[Any]) -> rule.Gpus | None:
         return None
     are_present = devices[0] in jax.devices()
     nodes = [node_of(device) if are_present else device.process_index for device in devices]
-    group = config.mesh.ep * config.mesh.cp * config.mesh.tp
-    return rule.Gpus(float(devices[0].compute_capability), groups_stay_inside_nodes(group, nodes))
+    return rule.Gpus(float(devices[0].compute_capability), node_ranks(config.mesh, nodes))
+
+
+def node_ranks(mesh: MeshShape, nodes: Sequence[int]) -> int:
+    """The longest runs of `ep` ranks that each stay inside a node. `nodes` holds the node of each device."""
+    by_group = np.reshape(nodes, (-1, mesh.ep, mesh.cp * mesh.tp))
+    return math.gcd(mesh.ep, *(1 + np.flatnonzero(np.diff(by_group, axis=1).any((0, 2)))).tolist())
+
+
+def contests_on(config: Config, devices: Sequence[Any]) -> list[Contest]:
+    if (gpus := gpus_of(config, devices)) or config.parallel.exchange != "two_level" or config.mesh.ep == 1:
+        return rule.contests_of(config, gpus)
+    # It needs no GPU. On CPUs each process stands for a node.
+    contest = experts.exchange_contest(config, node_ranks(config.mesh, list(map(node_of, devices))))
+    return [*rule.contests_of(config, None), rule.narrowed(contest, config.parallel.exchange)]
 
 
 def memory_of(devices: Sequence[Any], team: Team) -> float:
@@ -36,14 +49,14 @@ def memory_of(devices: Sequence[Any], team: Team) -> float:
 
 def race_of(config: Config, devices: Sequence[Any], segments: Callable[[], np.ndarray], team: Team) -> Race:
     """Not yet run. See `Trial` for `segments`."""
-    contests = rule.contests_of(config, gpus_of(config, devices))
+    contests = contests_on(config, devices)
     options = xla.compiler_options(devices[0].platform, config.train.precision)
     return Race(contests, Trial(config, devices, segments), options, memory_of(devices, team), team.gather)
 
 
 def checked_lineup(config: Config, devices: Sequence[Any]) -> tuple[Lineup, list[str]]:
     """The usual methods that pass their check, untimed, and notices for the user."""
-    if not rule.contests_of(config, gpus_of(config, devices)):
+    if not contests_on(config, devices):
         return Lineup(), []
     is_shared = any(device.process_index != jax.process_index() for device in devices)
     three_documents = 1 + 3 * np.arange(config.data.seq_len)[None] // config.data.seq_len

@@ -7,19 +7,22 @@ from typing import NamedTuple, NoReturn
 
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.kernels import mxfp8
+from jaxtrain.kernels.cudnn_sizes import BLACKWELL
 from jaxtrain.methods import attention, experts
 from jaxtrain.methods.lineup import Contest, Lineup, Method
-from jaxtrain.parallel.expert.sizes import HALVES_FROM_BYTES
+from jaxtrain.parallel.overlap.costs import overlap_on_gpus
 
-_NAMING_KEYS = "train.attention", "train.grouped_matmul", "parallel.exchange"
-_PORTABLE = "auto", "blockwise", "loop", "blocks"
+_NAMING_KEYS = "train.attention", "train.grouped_matmul", "train.scaled_matmul", "parallel.exchange"
+_PORTABLE = "auto", "blockwise", "loop", "bf16", "blocks", "two_level"
 
 
 class Gpus(NamedTuple):
     """All that the rule knows of the hardware."""
 
     capability: float
-    exchange_stays_inside_nodes: bool = True
+    node_ranks: int | None = None
+    """How many ranks of each `ep` group share a node; by default all. 1 where nodes differ in that."""
 
 
 def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
@@ -33,9 +36,11 @@ def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
     if experts.matrix_widths(config):
         contests.append(experts.grouped_matmul_contest(config, gpus.capability))
         if config.mesh.ep > 1:
-            contests.append(experts.exchange_contest(config, gpus.exchange_stays_inside_nodes))
+            contests.append(experts.exchange_contest(config, gpus.node_ranks or config.mesh.ep))
+    if config.train.fp8_scaling == "mx":
+        contests.append(_scaled_matmul_contest(gpus.capability))
     contests = [narrowed(contest, attrgetter(contest.key)(config)) for contest in contests]
-    return [*contests, _overlap_contest(config)] if config.mesh.tp > 1 else contests
+    return [*contests, _overlap_contest(config)] if config.mesh.tp * config.mesh.ep > 1 else contests
 
 
 def narrowed(contest: Contest, name: str) -> Contest:
@@ -56,17 +61,25 @@ def refuse(key: str, name: str, cause: str) -> NoReturn:
 def lineup_of(contests: list[Contest], methods: Iterable[Method]) -> Lineup:
     """With one method for each contest."""
     built = {contest.field: method.build() for contest, method in zip(contests, methods, strict=True)}
-    return Lineup(halves_from_bytes=HALVES_FROM_BYTES, **built) if contests else Lineup()
+    return Lineup(**built)
 
 
 def usual_lineup(contests: list[Contest]) -> Lineup:
     return lineup_of(contests, (contest.usual[0] for contest in contests))
 
 
+def _scaled_matmul_contest(capability: float) -> Contest:
+    limit, twin = "needs a Blackwell GPU" if capability < BLACKWELL else None, Method("bf16", lambda: mxfp8.in_bf16)
+    methods = [Method("cudnn", lambda: mxfp8.through_cudnn, limit), twin]
+    notices = (f"MXFP8 {limit}. Its rounded values are multiplied in bf16, which is slower than bf16 itself.",) * bool(
+        limit
+    )
+    return Contest("scaled_matmul", "train.scaled_matmul", methods, twin, notices=notices)
+
+
 def _overlap_contest(config: Config) -> Contest:
-    off, on = Method("off", lambda: False), Method("on", lambda: True, only_if_faster=True)
-    contest = Contest("tp_overlap", "parallel.tp_overlap", [off, on], off)
-    # In FP8 the overlap's pieces have scales of their own, and a timing must not decide a run's rounding.
-    if contest.key in config.unset and config.train.precision != "fp8":
-        return contest
-    return narrowed(contest, on.name if config.parallel.tp_overlap else off.name)
+    ways = {True: Method("on", lambda: True), "unsplit": Method("unsplit", lambda: "unsplit")}
+    ways[False] = off = Method("off", lambda: False)
+    usual = ways.pop(overlap_on_gpus(config))
+    contest = Contest("tp_overlap", "parallel.tp_overlap", [usual, *ways.values()], off)
+    return contest if contest.key in config.unset else narrowed(contest, usual.name)

@@ -15,7 +15,6 @@ import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxtrain import schedules
 from jaxtrain.config import Config
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.model.blueprint import Group
@@ -125,11 +124,6 @@ class Trial:
                 return f"its {name} is " + (f"off by {error:.0%}" if np.isfinite(error) else "not finite")
         return None
 
-    def busy_share(self, lineup: Lineup) -> float:
-        """Of a pipeline's time. A trial runs no pipeline, but `tp`'s overlap makes its stages wait for each other."""
-        config = lineup.applied_to(self._config)
-        return 1 / (1 + schedules.idle_fraction(config.table_for(config.train.global_batch)))
-
 
 def _relative_errors(found: TrialOutputs, expected: TrialOutputs) -> TrialOutputs:
     def error(found: Array, expected: Array) -> Array:
@@ -142,7 +136,7 @@ def _relative_errors(found: TrialOutputs, expected: TrialOutputs) -> TrialOutput
 def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Stream, batch: Any) -> TrialOutputs:
     config = layout.config
     zero, methods = Zero(layout, DTYPES[config.train.precision]), lineup.for_layers(config)
-    route: Callable[..., Array] = functools.partial(_with_fixed_routing, config.model.experts)
+    route: Callable[..., Array] = functools.partial(_with_fixed_routing, config)
     methods = dataclasses.replace(methods, experts=dataclasses.replace(methods.experts, apply_experts=route))
     tokens = Tokens.of(batch["positions"], batch["segments"], rows_hold_many_documents(config), jnp.zeros(()))
     held, sums, turn = zero.for_step(master), zero.zero_sums(), Turn(0, 0, 0, 0, 0, 0, active=None, last=False)
@@ -162,10 +156,14 @@ def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Str
     return results
 
 
-def _with_fixed_routing(count: int, experts: dispatch.Experts, inputs: dispatch.Inputs, chosen_tc: Array) -> Array:
-    """Skewed, and the same for all methods. A router's near-ties would go another way with each one's rounding."""
+def _with_fixed_routing(config: Config, experts: dispatch.Experts, inputs: dispatch.Inputs, chosen_tc: Array) -> Array:
+    """Skewed, and the same for all methods. A router's near-ties would go another way with each one's rounding.
+
+    All rows go alike, since some methods take a micro-batch's rows in halves.
+    """
+    count, piece = config.model.experts, config.data.seq_len // (config.mesh.cp * config.mesh.tp)
     key, choices = jax.random.fold_in(jax.random.key(0), collectives.rank(MESH_AXES)), chosen_tc.shape[1]
-    scores_te = jax.random.gumbel(key, (len(chosen_tc), count)) + np.log(skewed_loads(count, 1)[0]).astype(np.float32)
+    scores_te = jax.random.gumbel(key, (piece, count)) + np.log(skewed_loads(count, 1)[0]).astype(np.float32)
     gates_tc = jax.nn.sigmoid(inputs.x_td[:, :choices]).astype(inputs.gates_tc.dtype)
-    fixed_tc = jnp.where(chosen_tc < count, lax.top_k(scores_te, choices)[1], count)
+    fixed_tc = jnp.where(chosen_tc < count, jnp.resize(lax.top_k(scores_te, choices)[1], chosen_tc.shape), count)
     return dispatch.apply_experts(experts, inputs._replace(gates_tc=gates_tc), fixed_tc)

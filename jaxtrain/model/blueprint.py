@@ -104,6 +104,10 @@ class Blueprint:
         return {group.name: group.layers for group in self.groups}
 
     @property
+    def is_tied(self) -> bool:
+        return self.head in self.tables
+
+    @property
     def tables(self) -> list[str]:
         """Those in which the embedding looks tokens up."""
         return [name for name in self.outer["embed"].names if "vocab" in self.weights[name].axes]

@@ -78,9 +78,18 @@ class Attention(nnx.Module):
         return results
 
 
+@jax.custom_jvp
+def _sigmoid(x: Array) -> Array:
+    """`jax.nn.sigmoid` compares with 0 too, and a GPU's compiler then stores that comparison."""
+    return 1 / (1 + jnp.exp(-x))
+
+
+_sigmoid.defjvps(lambda tangent, out, _: tangent * (out * (1 - out)))
+
+
 def silu(x: Array) -> Array:
     """Written out, since `jax.nn.silu` is a nested program, whose insides backward cannot pick from."""
-    return x * jax.nn.sigmoid(x)
+    return x * _sigmoid(x)
 
 
 class MLP(nnx.Module):

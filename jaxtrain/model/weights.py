@@ -15,6 +15,8 @@ from jaxtrain.errors import InputError, suggest
 Role = Literal["embedding", "matrix", "expert", "router", "norm", "bias", "balance_bias", "adapter"]
 Weights = dict[str, Array]
 Reports = dict[str, Array]
+# The name of a probe among a layer's weights. Its gradient is a report, under the same name, that backward makes.
+PROBE = "/probe"
 # From what one layer reported in a step to the amount that its weight moves.
 Steering = Callable[[Mapping[str, Array]], Array]
 

@@ -4,12 +4,14 @@ import math
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxtrain.parallel.layout import Axes
 
 Tree = TypeVar("Tree")
+Groups = list[list[int]] | None
 # By the name of their primitive in a jaxpr.
 KINDS = {
     "psum": "all_reduce",
@@ -49,16 +51,24 @@ def all_max(x: Array, axes: Axes) -> Array:
     return lax.pmax(x, live) if (live := _live(axes)) else x
 
 
-def all_gather(x: Array, axes: Axes, dimension: int) -> Array:
-    return lax.all_gather(x, live, axis=dimension, tiled=True) if (live := _live(axes)) else x
+def groups_of(axes: Axes, size: int, stride: int) -> Groups:
+    """Parts of those axes, for a collective among `size` ranks that lie `stride` apart."""
+    parts = np.arange(ranks(axes)).reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size)
+    return parts.tolist() if len(parts) > 1 else None
 
 
-def reduce_scatter(x: Array, axes: Axes, dimension: int) -> Array:
-    return lax.psum_scatter(x, live, scatter_dimension=dimension, tiled=True) if (live := _live(axes)) else x
+def all_gather(x: Array, axes: Axes, dimension: int, groups: Groups = None) -> Array:
+    return lax.all_gather(x, live, axis=dimension, axis_index_groups=groups, tiled=True) if (live := _live(axes)) else x
 
 
-def all_to_all(x: Array, axes: Axes, split: int, join: int) -> Array:
-    return lax.all_to_all(x, live, split, join, tiled=True) if (live := _live(axes)) else x
+def reduce_scatter(x: Array, axes: Axes, dimension: int, groups: Groups = None) -> Array:
+    if not (live := _live(axes)):
+        return x
+    return lax.psum_scatter(x, live, scatter_dimension=dimension, axis_index_groups=groups, tiled=True)
+
+
+def all_to_all(x: Array, axes: Axes, split: int, join: int, groups: Groups = None) -> Array:
+    return lax.all_to_all(x, live, split, join, axis_index_groups=groups, tiled=True) if (live := _live(axes)) else x
 
 
 def ragged_all_to_all(

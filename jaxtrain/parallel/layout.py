@@ -8,6 +8,7 @@ from typing import Any
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.weights import Weight
+from jaxtrain.parallel.costing.head import layers_like_the_head
 from jaxtrain.parallel.pipeline.stages import Chunk, LayerSlots, deal_layers, slots_of
 from jaxtrain.settings.run import Config
 
@@ -79,6 +80,8 @@ class Split:
     zero_axes: Axes
     copy_axes: Axes
     """The axes along which even the master weight is replicated."""
+    stage_axes: Axes = ()
+    """`pp` for a table that one stage computes with. Every stage still holds a share of its master weight."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +111,19 @@ class Layout:
     @property
     def layers_by_chunk(self) -> dict[Chunk, range]:
         config = self.config
-        return deal_layers(config.model.layers, config.parallel.schedule, config.mesh.pp, config.chunks)
+        return deal_layers(
+            config.model.layers, config.parallel.schedule, config.mesh.pp, config.chunks, self.head_layers
+        )
+
+    @property
+    def head_layers(self) -> int:
+        """How many layers the last stage gives up for the head."""
+        return self.config.ends.head * layers_like_the_head(self.blueprint, self.config.train.precision)
+
+    def vocabulary_axes(self, table: str) -> Axes:
+        """Those that split the rows that are computed with."""
+        ends = self.config.ends
+        return TENSOR if (ends.head if table == self.blueprint.head else ends.embedding) else VOCABULARY
 
     @functools.cached_property
     def layer_slots(self) -> dict[str, LayerSlots]:
@@ -116,22 +131,26 @@ class Layout:
 
     @functools.cached_property
     def splits(self) -> dict[str, Split]:
-        return {name: self._split(weight) for name, weight in self.blueprint.weights.items()}
+        return {name: self._split(name, weight) for name, weight in self.blueprint.weights.items()}
 
-    def _split(self, weight: Weight) -> Split:
+    def _split(self, name: str, weight: Weight) -> Split:
         spec = [self.live(RULES.get(axis, ())) for axis in weight.axes]
         used = {axis for axes in spec for axis in axes}
         working = list(map(working_size, weight.axes, weight.shape, map(self.ranks, spec)))
         if weight.group:
             working[0] = self.layer_slots[weight.group].slots_per_stage
         shard = list(working)
+        stage_axes: Axes = ()
+        if "vocab" in weight.axes and self.vocabulary_axes(name) == TENSOR:
+            # With `pp` innermost, gathering over it gives a `tp` rank consecutive ids.
+            stage_axes, spec[0], working[0] = ("pp",), self.live((*TENSOR, "pp")), working[0] * self.axis_sizes["pp"]
         zero_axes: Axes = ()
         if self.config.parallel.zero and (dimension := zero_dimension(weight)) is not None:
             spec[dimension] = zero_axes = tuple(axis for axis in self.live(ZERO) if axis not in used)
             shard[dimension] = math.ceil(shard[dimension] / self.ranks(zero_axes))
         padded = tuple(size * self.ranks(axes) for size, axes in zip(shard, spec, strict=True))
         copies = tuple(axis for axis in self.live(MESH_AXES) if axis not in used and axis not in zero_axes)
-        return Split(weight, padded, tuple(spec), tuple(shard), tuple(working), zero_axes, copies)
+        return Split(weight, padded, tuple(spec), tuple(shard), tuple(working), zero_axes, copies, stage_axes)
 
 
 def working_size(axis: str, size: int, ranks: Any) -> Any:

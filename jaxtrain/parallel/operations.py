@@ -15,14 +15,14 @@ from jaxtrain.model.adapted import Adapted, take_apart
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.decoder import Stream
 from jaxtrain.model.operations import Operations, Parameter, SplitAxis, Step
-from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.context import recurrence
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.layout import RULES, TENSOR
 from jaxtrain.parallel.tensor import sequence
 from jaxtrain.parallel.tensor.projections import TensorParallel
-from jaxtrain.tracing.saving import keep
+from jaxtrain.tracing.saving import keep, within
 
 
 class Tokens(NamedTuple):
@@ -63,7 +63,9 @@ def run_layer(
     group: Group, methods: Methods, weights: Weights, number: Array, tokens: Tokens, x: Stream
 ) -> tuple[tuple[Stream, Array], Reports]:
     """One layer of a group, as `passes` takes it."""
-    operations = DeviceOperations(methods, tokens, number, group.layers)
+    weights = dict(weights)
+    projections = methods.projections.of_layer(number, weights.pop(PROBE, None), tokens.loss_per_token)
+    operations = DeviceOperations(dataclasses.replace(methods, projections=projections), tokens, number, group.layers)
     y = like_its_input(group.name, group.layer.run(weights, x, operations), x)
     return (y, operations.extra_loss * tokens.loss_per_token), operations.reports
 
@@ -101,8 +103,10 @@ class DeviceOperations(Operations):
 
     def project_in(self, x_bsd: Array, *weights_df: Parameter) -> list[Array]:
         matrices, adapters = zip(*map(take_apart, weights_df), strict=True)
-        outs = self._methods.projections.gather_and_project(x_bsd, *matrices)
-        return [_plus_adapter(out, x_bsd, it, sequence.gather_sequence) for out, it in zip(outs, adapters, strict=True)]
+        width = collectives.ranks(TENSOR) * max(matrix.shape[-1] for matrix in matrices)
+        with within("widening_projection", width > x_bsd.shape[-1]):
+            outs = zip(self._methods.projections.gather_and_project(x_bsd, *matrices), adapters, strict=True)
+            return [_plus_adapter(out, x_bsd, adapter, sequence.gather_sequence) for out, adapter in outs]
 
     def add_bias_in(self, x_bsf: Array, bias_f: Parameter) -> Array:
         return (x_bsf + _value(bias_f)).astype(x_bsf.dtype)

@@ -13,15 +13,19 @@ from jaxtrain import schedules
 from jaxtrain.config import Config, MeshShape, check_layout
 from jaxtrain.config.one_rule import BrokenRule, check_any_layout, fault_across_rows
 from jaxtrain.errors import InputError
-from jaxtrain.parallel.costing.layouts import CONTEXT, OFFLOAD, RECOMPUTE, Choices
+from jaxtrain.families.registry import blueprint_of
+from jaxtrain.parallel.costing.layouts import CONTEXT, OFFLOAD, OVERLAP, RECOMPUTE, TABLES, Choices, Layouts
+from jaxtrain.parallel.overlap import costs as overlap
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.tracing.editions import running_own_code
 
 SEARCHED = {
-    "parallel": ("zero", "zero_group", "schedule", "chunks", "context"),
+    "parallel": ("zero", "zero_group", "schedule", "chunks", "context", "tables", "tp_overlap"),
     "train": ("micro_batch", "recompute", "recompute_layers", "offload", "pad_batch"),
 }
 CHUNKS = (1, 2, 4)
+# The kinds of recomputation in between are tried only on the layouts that do well with these.
+FIRST_RECOMPUTES = ("none", "selective", "full")
 # Past this, a larger micro-batch makes no matmul faster and no collective cheaper.
 MOST_TOKENS_PER_PASS = 65536
 MOST_MICRO_BATCH_SIZES = 8
@@ -77,7 +81,7 @@ class Space:
 
     def everything(self) -> Choices:
         """Each mesh with each ZeRO stage, micro-batch size, recomputation, offload and schedule."""
-        recomputes = [RECOMPUTE.index(name) for name in self._options("train.recompute", RECOMPUTE)]
+        recomputes = [RECOMPUTE.index(name) for name in self._options("train.recompute", FIRST_RECOMPUTES)]
         parallel = self.config.parallel
         grids, shared = [], []
         for mesh in self.meshes:
@@ -88,10 +92,35 @@ class Space:
         zero, size, recompute, offload, schedule, chunks = np.concatenate(grids, axis=1)
         dp, tp, cp, pp, ep, group = np.repeat(np.array(shared, float).T, [len(grid[0]) for grid in grids], axis=1)
         count = np.ceil(self.config.train.global_batch / (dp * ep * size))
-        constants = CONTEXT.index(parallel.context), parallel.tp_overlap, self.config.train.recompute_layers or 0
+        layers = self.config.train.recompute_layers or 0
+        constants = CONTEXT.index(parallel.context), OVERLAP.index(parallel.tp_overlap), layers
         given = (np.full(len(dp), float(value)) for value in constants)
         columns = dp, tp, cp, pp, ep, zero, group, size, count, recompute, schedule, chunks, *given, offload
-        return Choices._make(columns)
+        return self._with_usual_overlap(
+            Choices._make([*columns, np.full(len(dp), TABLES.index(parallel.tables), float)])
+        )
+
+    def _with_usual_overlap(self, choices: Choices) -> Choices:
+        if "parallel.tp_overlap" in self.fixed:
+            return choices
+        # It follows from the mesh, ZeRO and the micro-batch, which consecutive layouts mostly share.
+        first = np.diff(choices[: Choices._fields.index("micro_batches")], prepend=-1).any(0)
+        places = first.cumsum() - 1
+        return choices._replace(
+            tp_overlap=1.0 * overlap.usual_overlap(Layouts(self.config, choices.take(first)))[places]
+        )
+
+    def rearranged(self, best: Choices) -> Choices:
+        """Those layouts with each `parallel.tables` and each `parallel.tp_overlap`."""
+        blueprint, variants = blueprint_of(self.config.model, self.config.tuning), []
+        tables = self._options("parallel.tables", (it for it in TABLES if it != "first" or not blueprint.is_tied))
+        for name, overlaps in itertools.product(
+            tables, map(OVERLAP.index, self._options("parallel.tp_overlap", OVERLAP))
+        ):
+            differs = ((best.pp > 1) | (name == tables[0])) & ((best.tp * best.ep > 1) | (overlaps == best.tp_overlap))
+            ones = np.ones_like(best.dp)
+            variants.append(best._replace(tables=TABLES.index(name) * ones, tp_overlap=overlaps * ones).take(differs))
+        return Choices(*map(np.concatenate, zip(*variants, strict=True)))
 
     def refined(self, shortlist: Choices) -> Choices:
         """Those layouts with each `parallel.context`, each `parallel.zero_group`, and fewer layers recomputed."""
@@ -103,19 +132,21 @@ class Space:
                 shards = group * row.cp * row.ep > 1 or group == row.dp
                 if shards and (context != "ulysses" or self.config.model.heads // row.tp % row.cp == 0):
                     rows.append(row._replace(context=CONTEXT.index(context), zero_group=group))
-        return self._partly_recomputed(Choices(*np.array(rows, float).T))
+        return self._partly_recomputed(self._with_usual_overlap(Choices(*np.array(rows, float).T)))
 
     def _partly_recomputed(self, choices: Choices) -> Choices:
-        """For each layout with full recomputation, adds variants that recompute 1/8 to 7/8 of a stage's layers."""
+        """Adds to each layout with full recomputation those that recompute some parts, or 1/8 to 7/8 of the layers."""
         if self.fixed.keys() & {"train.recompute", "train.recompute_layers"}:
             return choices
         full = choices.take(choices.recompute == RECOMPUTE.index("full"))
         depth = np.ceil(self.config.model.layers / (full.pp * full.chunks))
-        variants = [choices]
+        lighter = [name for name in RECOMPUTE[:-1] if name != "experts" or self.config.model.experts]
+        by_parts = (RECOMPUTE.index(name) for name in lighter if name not in FIRST_RECOMPUTES)
+        variants = [choices, *(full._replace(recompute=np.full_like(depth, index)) for index in by_parts)]
         for eighths in range(1, 8):
             layers = np.ceil(depth * eighths / 8)
             is_new = (layers < depth) & (layers > np.ceil(depth * (eighths - 1) / 8))
-            for others in range(RECOMPUTE.index("full")):
+            for others in map(RECOMPUTE.index, lighter):
                 some = full._replace(recompute=np.full_like(depth, others), recompute_layers=layers * full.chunks)
                 variants.append(some.take(is_new))
         return Choices(*map(np.concatenate, zip(*variants, strict=True)))
@@ -130,10 +161,14 @@ class Space:
             "schedule": name,
             "chunks": self.fixed.get("parallel.chunks", None if usual_chunks else row.chunks),
             "context": CONTEXT[row.context],
+            "tables": TABLES[row.tables],
         }
         train = {"micro_batch": row.micro_batch, "recompute": RECOMPUTE[row.recompute]}
         train |= {"recompute_layers": row.recompute_layers or None, "offload": OFFLOAD[row.offload]}
         config = self.config.replace(mesh=MeshShape(*row[: len(AXES)]), parallel=parallel, train=train)
+        if overlap.overlap_on_gpus(config) != OVERLAP[row.tp_overlap]:
+            # The usual way stays unset, for a timing to confirm.
+            config = config.replace(parallel={"tp_overlap": OVERLAP[row.tp_overlap]})
         return config.replace(train={"pad_batch": self.fixed.get("train.pad_batch", config.needs_padding)})
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxtrain.config import Config, load_config, resolve
 from jaxtrain.errors import InputError
+from jaxtrain.parallel.overlap.costs import overlap_on_gpus
 from jaxtrain.parallel.traced.flops import keys_in_a_full_row, model_flops_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.costs.memory import STATE, checkpoint_bytes, host_bytes, memory_parts, pinned_bytes
@@ -108,6 +109,8 @@ class Prediction(display.Displayed):
             *LAYOUT_KEYS,
             *["parallel.schedule"] * (config.mesh.pp > 1),
             *["parallel.context"] * (config.mesh.cp > 1),
+            *["parallel.tp_overlap"]
+            * ("parallel.tp_overlap" not in config.unset and config.mesh.tp * config.mesh.ep > 1),
         }
         changes = [f"{key}={_text(value)}" for key, value in wanted.items() if key in named or value != before.get(key)]
         kept = [part for part in run if part.partition("=")[0] not in {change.partition("=")[0] for change in changes}]
@@ -118,6 +121,7 @@ class Prediction(display.Displayed):
         return {
             "mesh": config.mesh.sizes,
             **config.parallel.model_dump(),
+            "tp_overlap": overlap_on_gpus(config),
             "chunks": config.chunks,
             "micro_batch": config.micro_batch,
             "micro_batches": config.micro_batches,
@@ -150,6 +154,7 @@ class Prediction(display.Displayed):
         rows = config.padded_rows(config.train.global_batch)
         parts = [str(config.mesh), f"ZeRO-{shown['zero']}", shown["schedule"], shown["context"]]
         parts += [f"recompute {shown['recompute']}", shown["offload"] and f"offload {shown['offload']}"]
+        parts += [shown["tables"] and f"tables {shown['tables']}", shown["overlap"] and f"overlap {shown['overlap']}"]
         parts += [f"batch padded to {rows:,}" * (rows > config.train.global_batch)]
         return ", ".join(filter(None, parts))
 
@@ -164,6 +169,9 @@ class Prediction(display.Displayed):
             "offload": config.train.offload * (config.train.offload != "none"),
             "schedule": (parallel.schedule + f" ×{config.chunks}" * (config.chunks > 1)) * (config.mesh.pp > 1),
             "context": parallel.context * (config.mesh.cp > 1),
+            "tables": parallel.tables * config.ends.embedding,
+            "overlap": {False: "", True: "halves", "unsplit": "unsplit"}[overlap_on_gpus(config)]
+            * (config.mesh.tp * config.mesh.ep > 1),
         }
 
     def details(self) -> list[display.Paragraph]:

@@ -30,7 +30,7 @@ from jaxtrain.tracing.editions import running_own_code
 
 VERSION = 1
 MOST_GPUS = 2**20
-# The second round takes the best few layouts of each mesh, up to a total, and tries `Space.refined`'s options on them.
+# Each later round takes the best few layouts of each mesh, up to a total, and tries further options on them.
 SHORTLIST_PER_MESH, SHORTLIST = 8, 600
 # How many layouts are priced at once. More would not fit in the CPU's cache.
 BLOCK = 32768
@@ -165,10 +165,8 @@ def search(
     ranked, _ = _ranked(config, everything, cluster, fixed)
     rows: list[Prediction] = []
     if len(ranked.dp):
-        # Layouts that offload have a quota of their own, since they may be dropped below.
-        places = _place_among_equals([*ranked[: len(AXES)], ranked.offload])
-        shortlist = ranked.take(np.flatnonzero(places < max(SHORTLIST_PER_MESH, top))[: SHORTLIST + top])
-        finalists, seconds = _ranked(config, space.refined(shortlist), cluster, fixed)
+        refined, _ = _ranked(config, space.refined(_best_of_each_mesh(ranked, top)), cluster, fixed)
+        finalists, seconds = _ranked(config, space.rearranged(_best_of_each_mesh(refined, top)), cluster, fixed)
         on_device = finalists.offload == 0
         finalists = finalists.take(on_device | (WORTH_OFFLOADING * seconds < seconds[on_device].min(initial=np.inf)))
         # Each mesh's best layout comes first. Two spares replace any that overflow once their schedule is simulated.
@@ -225,6 +223,12 @@ def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[s
     seconds = _in_blocks(config, fitting, cluster, lambda steps: time_parts(steps, cluster))
     order = np.lexsort((peaks[fits], np.log(seconds).round(9)))
     return fitting.take(order), seconds[order]
+
+
+def _best_of_each_mesh(ranked: Choices, top: int) -> Choices:
+    # Layouts that offload have a quota of their own, since they may be dropped in the end.
+    places = _place_among_equals([*ranked[: len(AXES)], ranked.offload])
+    return ranked.take(np.flatnonzero(places < max(SHORTLIST_PER_MESH, top))[: SHORTLIST + top])
 
 
 def _place_among_equals(columns: Sequence[np.ndarray]) -> np.ndarray:

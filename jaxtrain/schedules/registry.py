@@ -46,8 +46,13 @@ def placement(name: str, stages: int, chunks: int) -> tuple[tuple[int, int], ...
 
 
 @functools.lru_cache(maxsize=16)
-def build(name: str, stages: int, micro_batches: int, chunks: int | None = None, aligned: bool = False) -> Table:
-    """The table to run. `aligned` is for layers whose collectives all stages must enter together: see `Table`."""
+def build(
+    name: str, stages: int, micro_batches: int, chunks: int | None = None, aligned: bool = False, defers: bool = True
+) -> Table:
+    """The table to run. `aligned` is for layers whose collectives all stages must enter together: see `Table`.
+
+    Unless it `defers`, a schedule that would split backward keeps it whole.
+    """
     check(name, stages, chunks)
     if min(stages, micro_batches) < 1:
         raise InputError(f"A pipeline needs at least 1 stage and 1 micro-batch, not {stages} and {micro_batches}.")
@@ -63,4 +68,4 @@ def build(name: str, stages: int, micro_batches: int, chunks: int | None = None,
         for tick in range(max(backwards)[0] + 1)
     )
     table = Table(name, stages, micro_batches, chunks, places, ticks, splits_backward=False, aligned=aligned)
-    return add_weight_gradients(table) if schedule.splits_backward else table
+    return add_weight_gradients(table) if schedule.splits_backward and defers else table

@@ -19,6 +19,13 @@ class TickWork(NamedTuple):
     forward: Action | None = None
 
 
+class Ends(NamedTuple):
+    """Whether each is left to the stage at its end of the model. If not, all stages run it together."""
+
+    embedding: bool = False
+    head: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     name: str

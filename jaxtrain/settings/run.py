@@ -24,6 +24,15 @@ TOKENS_PER_PASS = 4096
 MICRO_BATCHES_PER_STAGE = 4
 
 
+def deferring_pays(micro_batches: Any, stages: Any, model: ModelConfig) -> Any:
+    """Whether a schedule that splits backward does so. Takes arrays too.
+
+    Waiting for the weight pass takes much memory, and copies that cost about 2% of a step. With many micro-batches
+    the bubble that it fills is less than that, and sooner with experts, whose gradients never wait.
+    """
+    return micro_batches < (8 if model.experts else 32) * stages
+
+
 @dataclasses.dataclass(frozen=True)
 class _Unset:
     """Keeps the unset keys out of comparisons: configs with the same values are equal, whether given or default."""
@@ -113,14 +122,38 @@ class Config(Section):
 
     @property
     def aligned(self) -> bool:
-        """Whether all stages must run the same kind of pass in each tick, because layers call `ppermute`."""
-        ring = self.mesh.cp > 1 and self.parallel.context == "ring"
-        return self.mesh.pp > 1 and (ring or (self.mesh.tp > 1 and self.parallel.tp_overlap))
+        """Whether all stages must run the same kind of pass in each tick, because ring attention calls `ppermute`."""
+        return self.mesh.pp > 1 and self.mesh.cp > 1 and self.parallel.context == "ring"
+
+    @property
+    def layers_communicate(self) -> bool:
+        """Whether a pipeline's layers have collectives. A GPU runs one at a time, so no send can then overlap them."""
+        mesh = self.mesh
+        return mesh.pp > 1 and (mesh.tp * mesh.cp * mesh.ep > 1 or (self.parallel.zero >= 2 and mesh.dp > 1))
+
+    @property
+    def ends(self) -> schedules.Ends:
+        tables = self.parallel.tables if self.mesh.pp > 1 else "split"
+        return schedules.Ends(embedding=tables != "split", head=tables == "ends")
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the layers' collectives are paired with their matmuls."""
+        return self.mesh.tp * self.mesh.ep > 1 and bool(self.parallel.tp_overlap)
+
+    @property
+    def splits_work(self) -> bool:
+        """Whether they also get halves to pair: of a micro-batch's rows, or failing that of the experts' tokens."""
+        return self.overlaps and self.parallel.tp_overlap != "unsplit"
+
+    def runs_halves(self, micro_batch: int) -> bool:
+        """Whether the layers take such a micro-batch as two halves of its rows."""
+        return self.splits_work and micro_batch % 2 == 0
 
     @property
     def holds_fp8_weights(self) -> bool:
-        """Whether the layers' matrices are rounded once a step. Tiles, and `tp_overlap`'s pieces, round at each use."""
-        return self.train.precision == "fp8" and self.train.fp8_scaling == "tensor" and not self.parallel.tp_overlap
+        """Whether the layers' matrices are rounded once a step. With tiles or blocks they are rounded at each use."""
+        return self.train.precision == "fp8" and self.train.fp8_scaling in ("tensor", "delayed")
 
     def padded_rows(self, rows: int) -> int:
         """The rows that the devices hold for `rows` sequences: more only under `train.pad_batch`."""
@@ -147,7 +180,8 @@ class Config(Section):
     def table_for(self, rows: int) -> schedules.Table:
         """The pipeline table that a step of `rows` sequences runs."""
         micro_batches = self.micro_batches_for(rows)
-        return schedules.build(self.parallel.schedule, self.mesh.pp, micro_batches, self.chunks, aligned=self.aligned)
+        defers = bool(deferring_pays(micro_batches, self.mesh.pp, self.model))
+        return schedules.build(self.parallel.schedule, self.mesh.pp, micro_batches, self.chunks, self.aligned, defers)
 
     @property
     def micro_batch(self) -> int:

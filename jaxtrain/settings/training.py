@@ -29,22 +29,26 @@ class TrainConfig(Section):
     pad_batch: bool = False
     """Fill up a batch that the mesh does not divide with empty rows. They take time, and change no result."""
     precision: Literal["fp32", "bf16", "fp16", "fp8"] = "fp32"
-    """Of activations and matmuls; for an imported model on GPUs, `bf16` by default. Master weights, gradient sums and
-    optimizer state are always fp32."""
-    fp8_scaling: Literal["tensor", "tile"] = "tensor"
-    """With `fp8`: one scale per tensor, or DeepSeek-V3's 1×128 and 128×128 tiles."""
-    recompute: Literal["none", "selective", "full"] = "none"
-    """What backward computes again: nothing, the norms and activations between matmuls, or whole layers."""
+    """Of activations and matmuls; for an imported model on GPUs, `bf16` by default. Master weights and gradient sums
+    are always fp32."""
+    fp8_scaling: Literal["tensor", "delayed", "tile", "mx"] = "tensor"
+    """With `fp8`: one scale per tensor, from its values or from earlier steps'; DeepSeek-V3's 1×128 and 128×128 tiles;
+    or MXFP8's blocks of 32, which Blackwell GPUs multiply."""
+    recompute: Literal["none", "selective", "widening", "experts", "full"] = "none"
+    """What backward computes again, each adding to the one before: nothing; the norms and activations between matmuls;
+    the projections that are wider than their input; the routed experts, with their exchange; whole layers."""
     recompute_layers: Size | None = None
-    """Recompute only this many layers of each pipeline stage in full. The others recompute nothing, unless
-    `recompute` is `selective`."""
+    """Recompute only this many layers of each pipeline stage in full. The others follow `recompute`, or recompute
+    nothing if that is `full`."""
     offload: Literal["none", "activations", "optimizer", "both"] = "none"
     """What waits in the host's memory: the saved activations that are no wider than the model, or the optimizer's
     state."""
     attention: Literal["auto", "blockwise", "cudnn", "pallas", "tokamax"] = "auto"
     """The attention kernel. `auto` takes the fastest that passes its check on this device."""
-    grouped_matmul: Literal["auto", "loop", "mosaic", "tokamax", "cudnn"] = "auto"
-    """The kernel that multiplies the experts' rows, chosen likewise."""
+    grouped_matmul: Literal["auto", "loop", "mosaic", "mosaic_fp8", "tokamax", "cudnn"] = "auto"
+    """The kernel that multiplies the experts' rows, chosen likewise. `mosaic_fp8` rounds more, so it must be named."""
+    scaled_matmul: Literal["auto", "bf16", "cudnn"] = "auto"
+    """What multiplies under `fp8_scaling=mx`, chosen likewise: bf16 matmuls of the rounded values, or cuDNN's MXFP8."""
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit, so that a resumed run does too. A CPU always does."""
     z_loss: NonNegative = 0.0
@@ -82,9 +86,8 @@ class TrainConfig(Section):
         """As it is shown, such as `selective` or `4 layers`."""
         if not self.recompute_layers:
             return self.recompute
-        return f"{self.recompute_layers} layer{'s' * (self.recompute_layers > 1)}" + " + selective" * (
-            self.recompute == "selective"
-        )
+        others = "" if self.recompute in ("none", "full") else f" + {self.recompute}"
+        return f"{self.recompute_layers} layer{'s' * (self.recompute_layers > 1)}{others}"
 
     @field_validator("profile_steps", mode="before")
     @classmethod
@@ -102,6 +105,8 @@ class TrainConfig(Section):
         if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
             last, first = self.profile_steps
             raise InputError(f"train.profile_steps ends before it starts. {first}-{last} would work.")
+        if self.scaled_matmul != "auto" and self.fp8_scaling != "mx":
+            raise InputError("train.scaled_matmul has no effect without train.fp8_scaling=mx.")
         if self.fp8_scaling != "tensor" and self.precision != "fp8":
             raise InputError("train.fp8_scaling has no effect without train.precision=fp8.")
         return self
@@ -130,6 +135,8 @@ class OptimizerConfig(Section):
     """Adam's second-moment decay."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
+    moments: Literal["fp32", "bf16"] = "fp32"
+    """The precision in which the moments are stored. `bf16` frees a third of the state, and rounds without bias."""
     clip_norm: NonNegative | None = 1.0
     """Largest global gradient norm; 0 or null turns clipping off."""
 
@@ -154,10 +161,14 @@ class ParallelConfig(Section):
     """Pipeline schedule: `afab`, `1f1b`, `interleaved`, `breadth_first`, `zero_bubble` or `dualpipe_v`."""
     chunks: Annotated[Size, Field(le=1024)] | None = None
     """Groups of layers per pipeline stage. By default 2 for the schedules that interleave, otherwise 1."""
+    tables: Literal["split", "first", "ends"] = "split"
+    """Which pipeline stages compute with the embedding and the head: all, each with a share of the vocabulary; the
+    first with the whole embedding; or also the last with the whole head, and with fewer layers to make up for it."""
     context: Literal["ring", "all_gather", "ulysses"] = "ring"
     """How attention crosses `cp` ranks."""
-    exchange: Literal["auto", "ragged", "blocks"] = "auto"
-    """How tokens reach their experts: only the rows in use, or in all-to-alls of a fixed size. `auto` times both."""
-    tp_overlap: bool = False
-    """Split `tp`'s all-gathers and reduce-scatters into `ppermute` steps that overlap the matmuls. Left unset, a run on
-    GPUs times both ways."""
+    exchange: Literal["auto", "ragged", "blocks", "two_level"] = "auto"
+    """How tokens reach their experts: only the rows in use; in an all-to-all of fixed size; or in one across the nodes
+    and then one inside each. On GPUs, `auto` times those that can serve."""
+    tp_overlap: bool | Literal["unsplit"] = False
+    """Pair the collectives of `tp` and `ep` with matmuls, and run a micro-batch as two halves, so that one computes
+    while the other travels; `unsplit` only pairs them. Left unset, a run on GPUs times all three ways."""

@@ -53,6 +53,7 @@ class ModelStage(abc.ABC):
         self.config = config = layout.config
         self.blueprint, self.micro_batches = layout.blueprint, micro_batches
         self.per_token = per_token
+        self._embedding_stages = () if config.ends.embedding else PP
         self.zero = Zero(layout, DTYPES[config.train.precision])
         self.weights = self.zero.for_step(master)
         count, rows, length = micro_batches["inputs"].shape
@@ -78,6 +79,10 @@ class ModelStage(abc.ABC):
         reduced = {name: shard for loop in done.loops.values() for name, shard in loop.reduced.items()}
         return self.zero.reduce_all(summed) | reduced
 
+    def losses_of(self, done: StageState) -> Array:
+        """The same on all stages."""
+        return collectives.all_reduce(done.losses, PP if self.config.ends.head else ())
+
     def reports(self, done: StageState) -> dict[str, Reports]:
         return {group: loop.reports for group, loop in done.loops.items()}
 
@@ -93,7 +98,8 @@ class ModelStage(abc.ABC):
         return self.zero.for_use(name, self.weights[name])
 
     def _table(self, name: str) -> vocabulary.TableSlice:
-        return vocabulary.TableSlice(self._use(name), self.blueprint.trained_tokens, self.weights.get(name + ROWS))
+        axes, trained = self.zero.layout.vocabulary_axes(name), self.weights.get(name + ROWS)
+        return vocabulary.TableSlice(self._use(name), axes, self.blueprint.trained_tokens, trained)
 
     def _dense(self, *modules: str) -> Weights:
         return {name: self._use(name) for name in self.blueprint.dense_names(*modules)}
@@ -101,7 +107,7 @@ class ModelStage(abc.ABC):
     def _look_up(self, micro_batch: Index) -> Weights:
         ids = self.column("inputs", micro_batch)
         shares = {name: vocabulary.embed(self._table(name), ids) for name in self.blueprint.tables}
-        return collectives.all_reduce(shares, PP)
+        return collectives.all_reduce(shares, self._embedding_stages)
 
     def _positions(self, micro_batch: Index) -> Array:
         return sequence.own_piece(self.column("positions", micro_batch))
@@ -151,9 +157,8 @@ class ModelStage(abc.ABC):
         d_dense, d_rows = stream.pull_back_entry(blueprint, self._sizes, self._dense("embed"), *tokens, share)
         for table in blueprint.tables:
             if name := blueprint.trained_part(table):
-                rows, d_x = self.zero.layout.splits[table].working_shape[0], collectives.all_reduce(d_rows[table], PP)
-                trained_ids = blueprint.trained_tokens if name.endswith(ROWS) else ()
-                total = vocabulary.add_embed_gradient(self._table_sum(state, name), rows, trained_ids, ids, d_x)
+                d_x = collectives.all_reduce(d_rows[table], self._embedding_stages)
+                total = vocabulary.add_embed_gradient(self._table_sum(state, name), self._table(table), ids, d_x)
                 state = self._with_table_sum(state, name, total)
         return self._with_dense_sums(state, d_dense)
 

@@ -71,10 +71,10 @@ def run_step(
     saved, deferred = (each.depth + table.aligned if backward else 0 for each in (slots.activations, slots.deferred))
     last_apart = backward and table.stages == 1 and (reduces or table.micro_batches == 1)
     start = stage.start(sums, jnp.zeros(2), saved, deferred)
-    done = ticks.run(table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
+    done = ticks.run(config, table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
 
     gradients = stage.gradients(done)
-    own_losses = done.losses if losses and losses.logs_objective else done.losses[:1]
+    own_losses = stage.losses_of(done)[: 2 if losses and losses.logs_objective else 1]
     *summed, keys = collectives.all_reduce(jnp.append(own_losses, _attended_keys(flops_by_window, batch)), TOKENS)
     return (
         gradients,
@@ -89,8 +89,9 @@ def score_tokens(layout: Layout, methods: Methods, master: Weights, batch: Batch
     micro_batches = _split(batch, table.micro_batches)
     stage = _ScoringStage(layout, methods, master, micro_batches, jnp.zeros(()), defer=table.splits_backward)
     start = stage.start({}, jnp.zeros(micro_batches["targets"].shape))
-    done = ticks.run(table, assign_slots(table), stage, start, stage.activations, backward=False, last_apart=False)
-    return done.losses.reshape(batch["targets"].shape)
+    slots = assign_slots(table)
+    done = ticks.run(layout.config, table, slots, stage, start, stage.activations, backward=False, last_apart=False)
+    return stage.losses_of(done).reshape(batch["targets"].shape)
 
 
 def _split(batch: Batch, count: int) -> Batch:

@@ -13,6 +13,7 @@ from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.weights import Weight, Weights
 from jaxtrain.settings.rate_warnings import warmup_steps
 from jaxtrain.settings.training import OptimizerConfig
+from jaxtrain.step.narrow_moments import with_bf16_moments
 
 WeightShapes = dict[str, jax.ShapeDtypeStruct]
 
@@ -77,7 +78,8 @@ def _update_rule(config: Config, trained: list[str]) -> optax.GradientTransforma
         labels = {name: "muon" if weight.role in MUON_ROLES else "adam" for name, weight in weights.items()}
         direction = optax.partition({"muon": _muon(weights), "adam": direction}, labels)
     decayed = {name: weight.role in DECAYED_ROLES for name, weight in weights.items()}
-    return optax.chain(direction, optax.add_decayed_weights(settings.weight_decay, decayed))
+    rule = optax.chain(direction, optax.add_decayed_weights(settings.weight_decay, decayed))
+    return with_bf16_moments(rule) if settings.moments == "bf16" else rule
 
 
 def _muon(weights: dict[str, Weight]) -> optax.GradientTransformation:

@@ -25,7 +25,7 @@ from jaxtrain.tracing.equations import inputs_of, needed_equations
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]
 """From the learning rate, which is traced, to an Optax transformation."""
 
-BUILT_IN_KEYS = ("name", "b1", "b2", "eps", "weight_decay")
+BUILT_IN_KEYS = ("name", "b1", "b2", "eps", "weight_decay", "moments")
 _EXAMPLE = "optimizer=lambda lr: optax.lion(lr) would work."
 _LEARNING_RATE = jax.ShapeDtypeStruct((), jnp.float32)
 

@@ -16,12 +16,12 @@ from jaxtrain.errors import InputError
 from jaxtrain.job import xla
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.methods.racing import checked_lineup
-from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.objectives.objective import PerRow, ReadRows
 from jaxtrain.parallel.executor.ordering import in_order
 from jaxtrain.parallel.layout import Layout
-from jaxtrain.parallel.operations import Methods
 from jaxtrain.parallel.placement import Placement, full_precision, partition
+from jaxtrain.parallel.tensor import delayed_fp8
 from jaxtrain.parallel.traced.flops import attention_flops_by_window
 from jaxtrain.step import offloading, weighing
 from jaxtrain.step.loss_scale import LossScale
@@ -41,6 +41,8 @@ class TrainState(NamedTuple):
     loss_scale: LossScale
     spike_guard: SpikeGuard | None = None
     """Only with `train.spike_guard`."""
+    fp8_ranges: Array | None = None
+    """Only with `train.fp8_scaling=delayed`."""
 
 
 class StepProgram:
@@ -118,7 +120,7 @@ class StepProgram:
         rest = jax.jit(lambda weights: self._state_of(weights)[1:], out_shardings=tuple(shardings[1:]))(weights)
         return TrainState(weights, *rest)
 
-    def init_safeguards(self) -> tuple[LossScale, SpikeGuard | None]:
+    def init_safeguards(self) -> tuple[LossScale, SpikeGuard | None, Array | None]:
         return jax.jit(self._safeguards, out_shardings=self.placement.replicated)()
 
     def abstract_state(self) -> TrainState:
@@ -176,8 +178,10 @@ class StepProgram:
     def _state_of(self, weights: Weights) -> TrainState:
         return TrainState(weights, self.optimizer.init(self._trained_part(weights)), *self._safeguards())
 
-    def _safeguards(self) -> tuple[LossScale, SpikeGuard | None]:
-        return LossScale.initial(), SpikeGuard.initial() if self.config.train.spike_guard else None
+    def _safeguards(self) -> tuple[LossScale, SpikeGuard | None, Array | None]:
+        train = self.config.train
+        ranges = delayed_fp8.first_ranges(self.config.model.layers) if train.fp8_scaling == "delayed" else None
+        return LossScale.initial(), SpikeGuard.initial() if train.spike_guard else None, ranges
 
     def _seeded_state(self, seed: Array) -> TrainState:
         return self._state_of(self.placement.initial_weights(seed))
@@ -218,7 +222,7 @@ class StepProgram:
         return jax.tree.map(lambda leaf: leaf.sharding, self._abstract_state)
 
     def _on_mesh(
-        self, function: Callable[..., Any], out_specs: Any, weights: Weights, batch: Batch, *scalars: Array
+        self, function: Callable[..., Any], out_specs: Any, weights: Weights, batch: Batch, *scalars: Array | None
     ) -> Any:
         on_each_device = jax.shard_map(
             in_order(function) if self._on_cpus else function,
@@ -230,14 +234,14 @@ class StepProgram:
         with full_precision(self.config.train.precision):
             return on_each_device(weights, batch, *scalars)
 
-    @property
-    def _methods(self) -> Methods:
-        return self.lineup.for_layers(self.config)
-
     def _device_step(self, backward: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """One device's step, and how its results are sharded."""
         by_window = attention_flops_by_window(self.config.model, self.config.data.seq_len)
-        step = functools.partial(run_step, self.layout, self._methods, self._losses if backward else None, by_window)
+
+        def step(master: Weights, batch: Batch, loss_scale: Array, fp8_ranges: Array | None = None) -> Any:
+            methods, losses = self.lineup.for_layers(self.config, fp8_ranges), self._losses if backward else None
+            return run_step(self.layout, methods, losses, by_window, master, batch, loss_scale)
+
         gradients = self._trained_part(self.placement.specs) if backward else {}
         return step, (gradients, PartitionSpec(), partition([self.layout.live(("pp",))]))
 
@@ -249,13 +253,18 @@ class StepProgram:
 
     def _scores_by_row(self, per_row: PerRow, weights: Weights, batch: Batch) -> Any:
         def on_device(master: Weights, batch: Batch) -> Any:
-            return weighing.for_each_row(per_row, batch, score_tokens(self.layout, self._methods, master, batch))
+            return weighing.for_each_row(
+                per_row, batch, score_tokens(self.layout, self.lineup.for_layers(self.config), master, batch)
+            )
 
         return self._on_mesh(on_device, PartitionSpec(*self.placement.batch_sharding.spec[:1]), weights, batch)
 
-    def _gradients(self, weights: Weights, batch: Batch, loss_scale: LossScale) -> tuple[Weights, Metrics, Any]:
+    def _gradients(
+        self, weights: Weights, batch: Batch, loss_scale: LossScale, fp8_ranges: Array | None = None
+    ) -> tuple[Weights, Metrics, Any]:
         scale = loss_scale.scale if self.config.train.precision == "fp16" else jnp.float32(1)
-        scaled, totals, reports = self._on_mesh(*self._device_step(backward=True), weights, batch, jnp.float32(scale))
+        step, specs = self._device_step(backward=True)
+        scaled, totals, reports = self._on_mesh(step, specs, weights, batch, jnp.float32(scale), fp8_ranges)
         gradients = jax.tree.map(lambda gradient: gradient / scale, scaled)
         tokens = jnp.maximum(totals.tokens, 1)
         metrics = {
@@ -288,7 +297,7 @@ class StepProgram:
         }
 
     def _step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
-        gradients, metrics, reports = self._gradients(state.weights, batch, state.loss_scale)
+        gradients, metrics, reports = self._gradients(state.weights, batch, state.loss_scale, state.fp8_ranges)
         norm = metrics["grad_norm"]
         if limit := self.config.optimizer.clip_norm:
             gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
@@ -301,6 +310,9 @@ class StepProgram:
             if weight.steer and weight.group:
                 weights[name] = weights.get(name, state.weights[name]) + jax.vmap(weight.steer)(reports[weight.group])
         finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+        if (ranges := state.fp8_ranges) is not None:
+            finite &= delayed_fp8.are_finite(counts := metrics["reports"].pop(PROBE))
+            ranges = jnp.where(finite, delayed_fp8.next_ranges(ranges, counts), ranges)
         applied, guard = finite & (metrics["labels"] > 0), state.spike_guard
         if guard and (factor := self.config.train.spike_guard):
             metrics["spike"] = applied & guard.is_spike(norm, factor)
@@ -308,5 +320,5 @@ class StepProgram:
         before = {name: state.weights[name] for name in weights}
         weights, optimizer = optax.tree.where(applied, (weights, optimizer), (before, state.optimizer))
         loss_scale = state.loss_scale.after(finite) if self.config.train.precision == "fp16" else state.loss_scale
-        state = TrainState(state.weights | weights, optimizer, loss_scale, guard)
+        state = TrainState(state.weights | weights, optimizer, loss_scale, guard, ranges)
         return offloading.to_host(state, self.waits_on_host), metrics | {"applied": applied}

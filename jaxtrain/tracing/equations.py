@@ -55,6 +55,11 @@ def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
+def lies_in(eqn: JaxprEqn, *scopes: str) -> bool:
+    """Whether it was traced inside one of these named scopes."""
+    return any(scope in str(eqn.source_info.name_stack) for scope in scopes)
+
+
 def multiplies(eqn: JaxprEqn) -> bool:
     """Whether it is a matmul, or holds one."""
     inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)

@@ -45,7 +45,9 @@ def put_at(array: Array, index: Array | int, value: Array) -> Array:
 
 
 def add_at(array: Array, index: Array | int, value: Array) -> Array:
-    return put_at(array, index, at(array, index) + value)
+    """The sum keeps the leading axis, or a GPU would copy the old value out before it adds."""
+    old = lax.dynamic_index_in_dim(array, index, 0, keepdims=True, allow_negative_indices=False)
+    return put_at(array, index, old + value[None])
 
 
 def unwritten(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -155,3 +156,19 @@ def test_a_resume_in_fp8_is_exact(files, tmp_path):
     assert run_train(broken, *settings) == 0
     assert json.loads((broken / "summary.json").read_text())["steps_run"] == 2
     assert logged(broken, "loss", "grad_norm") == logged(whole, "loss", "grad_norm")
+
+
+def test_a_checkpoint_resumes_with_narrow_moments_delayed_scales_and_tables_at_the_ends_and_back(files, out):
+    new = "optimizer.moments=bf16 train.precision=fp8 train.fp8_scaling=delayed parallel.tables=ends"
+    plain, other = bench_on(files), Bench(f"data.train={files}/a.jsonl", *new.split(), mesh="pp=2,tp=2")
+    saved, state = plain.state(4), other.restore(out)[0]
+    assert state.optimizer[0].nu["embed"].dtype == jnp.bfloat16 and np.isneginf(state.fp8_ranges).all()
+    state = state._replace(fp8_ranges=other.state(6).fp8_ranges)
+    with other.open(out) as run:
+        run.save(state, other.progress(6))
+    assert_same(other.restore(out)[0], state)
+    back = plain.restore(out)[0]
+    assert_same(back.weights, saved.weights)
+    assert_same(
+        back.optimizer[0].nu, jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(x.dtype), saved.optimizer[0].nu)
+    )

@@ -162,7 +162,7 @@ def pipeline(micro_batches, layers, seconds):
     """Two stages under 1F1B. A pass of the mean number of layers takes 1 s forward and 2 s backward."""
     config = small_config("pp=2", f"parallel.schedule=1f1b train.micro_batch=1 train.global_batch={micro_batches}")
     table = config.table_for(micro_batches)
-    stages = Stages(table, np.array(layers)[:, None])
+    stages = Stages(table, np.array(layers)[:, None], config.ends)
     chance, bodies, loops = micro_batches / len(table.ticks), [], {}
     for frame, action in enumerate(seconds, 2):
         where = f"metadata={{stack_frame_id={frame}}}, "
@@ -230,7 +230,7 @@ def test_a_compiled_pipeline_names_its_actions_and_the_models_lines(monkeypatch)
         options = program.compiler_options | {"xla_backend_optimization_level": 0, "xla_cpu_prefer_vector_width": 128}
         schedule = GpuProgram(program.trace_step().lower().compile(options).as_text(), program.mesh.shape)
     table = config.table_for(config.train.global_batch)
-    stages = Stages(table, np.ones((table.stages, table.chunks)))
+    stages = Stages(table, np.ones((table.stages, table.chunks)), config.ends)
     (ticks,) = (op for op in schedule.instructions.values() if stages.is_tick_loop(schedule, op))
     assert sorted(stages.action_of(schedule, op) for op in schedule.body(ticks) if op.opcode == "while") == sorted(
         ACTIONS

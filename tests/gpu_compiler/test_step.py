@@ -89,7 +89,7 @@ def test_fp8_gradients_stay_in_fp8_without_cublas_fast_sums():
 def test_the_ragged_exchange_has_32_updates_a_peer():
     """XLA gives each update one block of threads."""
     sizes = "model.experts=16 model.hidden=256 model.mlp=256 data.seq_len=512 train.precision=bf16"
-    report = compile_for(small_config("ep=8", sizes), "h100")
+    report = compile_for(small_config("ep=8", f"{sizes} parallel.exchange=ragged"), "h100")
     schedule = GpuProgram(report.program, {"ep": 8})
     exchanges = [op for op in schedule.instructions.values() if op.opcode == "ragged-all-to-all-start"]
     assert exchanges and {math.prod(schedule.operands(op)[2].shape) for op in exchanges} == {8 * 32}

@@ -1,9 +1,11 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.kernels import fp8
+from jaxtrain.kernels import fp8, mxfp8
 from tests.layouts import counts_of, small_config
 
 SCALINGS = ["tensor", "tile"]
@@ -97,3 +99,12 @@ def test_weights_and_activations_are_gathered_in_one_byte_each():
     assert in_fp8.bytes("all_gather", "dp") < 0.55 * bf16.bytes("all_gather", "dp")
     # Of a block's three gathers, that of its output's gradient stays in bf16.
     assert in_fp8.bytes("all_gather", "tp") < 0.7 * bf16.bytes("all_gather", "tp")
+
+
+def test_mxfp8_rounds_each_product_in_blocks_of_32_along_its_sum():
+    spread = 2.0 ** np.random.default_rng(3).integers(-20, 1, (70, 1))
+    x, w, d_out = normal(70, 50, size=spread), normal(50, 33, seed=1), normal(70, 33, seed=2, size=1e-7 / spread)
+    out, backward = jax.vjp(functools.partial(mxfp8.matmul, mxfp8.in_bf16), x, w)
+    for found, (left, right) in zip((out, *backward(d_out)), [(x, w.T), (d_out, w), (x.T, d_out.T)], strict=True):
+        wanted = rounded(left, fp8.E4M3, (1, 32)) @ rounded(right, fp8.E4M3, (1, 32)).T
+        assert (np.abs(np.float64(found) - wanted).max(1) <= 2**-8 * np.abs(wanted).max(1)).all()

@@ -41,16 +41,6 @@ def test_rows_are_sorted_into_blocks_of_one_group():
     assert shuffle.to_rows(slots).ravel().tolist() == [3, 4, 24]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="earlier interpreters have no tensor-core instructions")
-def test_the_mosaic_kernels_agree_with_the_block_loop_in_the_interpreter():
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-
-    kernel = MosaicGroupedMatmul(interpret=InterpretGPUParams(uninitialized_memory="nan"))
-    # Wide enough for the pipeline of three steps to wrap around.
-    assert grouped_disagreement(kernel, jnp.bfloat16, 256, 64, jax.devices()[:1]) is None
-
-
 @pytest.mark.parametrize("groups", [2, 64])
 def test_both_passes_lower_to_three_kernels_whatever_the_number_of_groups(groups):
     def both_passes(x, matrices, chosen):

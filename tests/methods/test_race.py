@@ -13,11 +13,14 @@ from jaxtrain.job.team import ALONE, Team
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.methods import attention, expert_check, race, racing
 from jaxtrain.methods.record import FILE_NAME, Record
-from jaxtrain.parallel.expert import exchange
 from tests.layouts import small_config
 
 GIB = 2**30
 EXPERTS = "model.experts=4 model.hidden=64 model.mlp=128 train.attention=cudnn"
+
+
+def name_of(exchange):
+    return "ragged" if exchange.ragged else "blocks"
 
 
 class Gpu:
@@ -27,7 +30,7 @@ class Gpu:
 
     def __init__(self, folder):
         self.folder, self.clock, self.trials, self.step_gib = folder, 0.0, [], 50
-        self.seconds = {"blockwise": 9, "cudnn": 2, "pallas": 1, "loop": 2, "mosaic": 1, "ragged": 1, "in_blocks": 2}
+        self.seconds = {"blockwise": 9, "cudnn": 2, "pallas": 1, "loop": 2, "mosaic": 1, "ragged": 1, "blocks": 2}
         self.gib, self.wrong_when_small, self.wrong_when_large, self.crashes = {}, set(), set(), set()
 
     def start(self, settings="", mesh="dp=1", team=ALONE, has_alternatives=False):
@@ -43,7 +46,7 @@ class Gpu:
         return {"bytes_limit": 70 * GIB}
 
     def compiled(self, lineup, base_gib):
-        names = {lineup.attention.name, lineup.grouped_matmul.name, lineup.exchange.__name__, f"tp {lineup.tp_overlap}"}
+        names = {lineup.attention.name, lineup.grouped_matmul.name, name_of(lineup.exchange), f"tp {lineup.tp_overlap}"}
         if names & self.crashes:
             raise RuntimeError("no engine\nfor this graph")
 
@@ -63,9 +66,6 @@ class Gpu:
 
     def disagreement(self, found, expected):
         return "its output is not finite" if self.wrong_when_large & set(found) else None
-
-    def busy_share(self, lineup):
-        return 1
 
     def release(self):
         pass
@@ -207,21 +207,21 @@ def test_an_earlier_releases_record_still_binds_a_deterministic_run(gpu, tmp_pat
 
 
 @pytest.mark.parametrize("rows", ["", "data.seq_len=16384 train.micro_batch=2"], ids=["few rows", "many rows"])
-@pytest.mark.parametrize("slow", ["mosaic ragged", "loop in_blocks"])
+@pytest.mark.parametrize("slow", ["mosaic ragged", "loop blocks"])
 def test_the_grouped_matmul_and_the_exchange_race_too(gpu, rows, slow):
     gpu.seconds |= dict.fromkeys(slow.split(), 5)
     gpu.start(f"{EXPERTS} {rows}", "ep=2")
-    assert {gpu.lineup.grouped_matmul.name, gpu.lineup.exchange.__name__}.isdisjoint(slow.split())
+    assert {gpu.lineup.grouped_matmul.name, name_of(gpu.lineup.exchange)}.isdisjoint(slow.split())
     assert "Grouped matmul, timed" in gpu.said and "Exchange, timed" in gpu.said
 
 
-def test_an_exchange_that_is_wrong_only_at_the_runs_size_is_not_used_even_by_rule(gpu):
-    gpu.start(f"{EXPERTS} train.deterministic=true", "ep=2")
-    assert gpu.lineup.exchange is exchange.ragged
+def test_an_exchange_that_is_wrong_only_at_the_runs_size_is_not_used_however_fast(gpu):
+    gpu.start(EXPERTS, "ep=2")
+    assert gpu.lineup.exchange.ragged
     (gpu.folder / FILE_NAME).unlink()
     gpu.wrong_when_large.add("ragged")
-    gpu.start(f"{EXPERTS} train.deterministic=true", "ep=2")
-    assert gpu.lineup.exchange is exchange.in_blocks
+    gpu.start(EXPERTS, "ep=2")
+    assert not gpu.lineup.exchange.ragged
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_an_exchange_that_is_wrong_only_at_the_runs_size_is_not_used_even_by_rul
     ],
 )
 def test_the_overlap_of_tp_is_raced_unless_it_is_set(gpu, settings, faster, overlaps):
-    gpu.seconds |= {f"tp {faster}": 1, f"tp {not faster}": 2}
+    gpu.seconds |= {f"tp {faster}": 1, f"tp {not faster}": 2, "tp unsplit": 2}
     gpu.start(settings, "tp=2")
     assert gpu.config.parallel.tp_overlap is overlaps
 

@@ -13,9 +13,10 @@ from jaxtrain.kernels.pallas_attention import PallasAttention
 from jaxtrain.methods import attention, libraries, rule
 from jaxtrain.methods.attention_check import disagreement
 from jaxtrain.methods.racing import gpus_of
-from jaxtrain.parallel.expert import exchange
+from jaxtrain.parallel.expert.exchange import Exchange
 from tests.layouts import small_config
 
+MANY_ROWS = "data.seq_len=65536 train.micro_batch=8"
 WIDE = "model.experts=64 model.hidden=128 model.mlp=64 train.precision=bf16 train.global_batch=64"
 
 
@@ -125,18 +126,20 @@ def test_tokamax_competes_only_where_it_is_installed_and_is_never_the_rule(monke
 @pytest.mark.parametrize(
     ("capability", "mesh", "settings", "kernel", "method", "notice"),
     [
-        ("9.0", "ep=8", "", "mosaic", exchange.ragged, None),
-        ("9.0", "ep=8", "train.deterministic=true", "mosaic", exchange.ragged, None),
-        ("9.0", "ep=8", "parallel.exchange=blocks train.grouped_matmul=loop", "loop", exchange.in_blocks, None),
-        ("8.0", "ep=8", "", "loop", exchange.ragged, "needs a Hopper GPU"),
-        ("9.0", "ep=8", "train.precision=fp32", "loop", exchange.ragged, "needs train.precision=bf16"),
-        ("9.0", "ep=8", "train.precision=fp8", "mosaic", exchange.ragged, "run in bf16"),
-        ("9.0", "ep=2,tp=2", "", "loop", exchange.ragged, "multiples of 64 on each GPU, not 32"),
-        ("9.0", "ep=64", "", "mosaic", exchange.in_blocks, None),
-        ("9.0", "ep=64", "parallel.exchange=ragged", "mosaic", exchange.ragged, None),
-        ("9.0", "dp=2,ep=4,cp=2", "", "mosaic", exchange.ragged, None),
-        ("9.0", "ep=8,cp=2", "", "mosaic", exchange.in_blocks, None),
-        ("9.0", "dp=4,ep=2,cp=3", "data.seq_len=24", "mosaic", exchange.in_blocks, None),
+        ("9.0", "ep=8", "", "mosaic", Exchange(), None),
+        ("9.0", "ep=8", "train.deterministic=true", "mosaic", Exchange(), None),
+        ("9.0", "ep=8", "parallel.exchange=ragged train.grouped_matmul=loop", "loop", Exchange(ragged=True), None),
+        ("8.0", "ep=8", "", "loop", Exchange(), "needs a Hopper GPU"),
+        ("9.0", "ep=8", "train.precision=fp32", "loop", Exchange(), "needs train.precision=bf16"),
+        ("9.0", "ep=8", "train.precision=fp8", "mosaic", Exchange(), "run in bf16"),
+        ("9.0", "ep=2,tp=2", "", "mosaic", Exchange(), None),
+        ("9.0", "ep=64", "", "mosaic", Exchange(node_ranks=8), None),
+        ("9.0", "ep=64", "model.top_k=1", "mosaic", Exchange(), None),
+        ("9.0", "ep=64", "parallel.exchange=ragged", "mosaic", Exchange(ragged=True), None),
+        ("9.0", "dp=2,ep=4,cp=2", "", "mosaic", Exchange(), None),
+        ("9.0", "ep=8,cp=2", "", "mosaic", Exchange(node_ranks=4), None),
+        ("9.0", "ep=8,cp=2,tp=4", "", "mosaic", Exchange(), None),
+        ("9.0", "dp=4,ep=2,cp=3", "data.seq_len=24", "mosaic", Exchange(), None),
     ],
 )
 def test_the_experts_get_the_fastest_methods_that_apply(capability, mesh, settings, kernel, method, notice):
@@ -151,17 +154,20 @@ def test_the_experts_get_the_fastest_methods_that_apply(capability, mesh, settin
 @pytest.mark.parametrize(
     "settings, names",
     [
-        ("", ["off", "on"]),
+        ("", ["off", "on", "unsplit"]),
         ("parallel.tp_overlap=true", ["on"]),
         ("parallel.tp_overlap=false", ["off"]),
-        ("train.precision=fp8", ["off"]),
+        ("data.seq_len=4096", ["on", "unsplit", "off"]),
+        ("parallel.tp_overlap=unsplit", ["unsplit"]),
     ],
 )
-def test_the_overlap_is_raced_only_if_it_is_unset_and_changes_no_scale(settings, names):
+def test_the_overlap_is_raced_only_if_it_is_unset_and_usual_for_large_micro_batches(settings, names):
     assert [it.name for it in rule.contests_of(small_config("tp=2", settings), rule.Gpus(9.0))[-1].methods] == names
 
 
-@pytest.mark.parametrize("rows, is_loop", [("", False), ("data.seq_len=65536 train.micro_batch=8", True)])
+@pytest.mark.parametrize(
+    "rows, is_loop", [("", False), (f"{MANY_ROWS} model.hidden=4096 model.mlp=4096", True), (MANY_ROWS, False)]
+)
 def test_in_fp8_only_kernels_of_one_precision_race(rows, is_loop):
     contest = rule.contests_of(small_config("dp=1", f"{WIDE} train.precision=fp8 {rows}"), rule.Gpus(9.0))[1]
     assert {method.name == "loop" for method in contest.methods} == {is_loop}

@@ -14,9 +14,9 @@ from jaxtrain.kernels.ragged_dot import RaggedDot
 from jaxtrain.methods import attention, racing, rule
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.methods.trial import Trial
-from jaxtrain.parallel.expert import exchange
+from jaxtrain.parallel.expert.exchange import Exchange
 from tests.layouts import small_config
-from tests.parallel.ragged_emulation import ragged_all_to_all_as_documented  # noqa: F401
+from tests.parallel.ragged_emulation import emulated, ragged_all_to_all_as_documented  # noqa: F401
 
 pytestmark = pytest.mark.slow
 SEGMENTS = np.array([[1] * 5 + [2] * 9 + [0] * 2, [1] * 16])
@@ -37,20 +37,23 @@ def results(trial, lineup):
 )
 def test_right_methods_agree_in_every_result(mesh, settings):
     trial = trial_of(mesh, f"model.experts=4 {settings}")
-    others = Lineup(PallasAttention(interpret=True), RaggedDot("xla"), exchange.ragged, 0, tp_overlap=True)
+    others = Lineup(PallasAttention(interpret=True), RaggedDot("xla"), Exchange(ragged=True), tp_overlap=True)
     found, expected = results(trial, others), results(trial, Lineup())
     assert {"output", "input gradient", "gradient of layers.attention.q"} < set(found)
     assert all(jnp.abs(each).max() > 0 for each in expected.values())
     assert trial.disagreement(found, expected) is None
 
 
-def test_an_exchange_whose_gradients_are_nan_only_at_large_sizes_is_found():
-    def poisoned(rows, buffer, route, load):
-        arrived = exchange.in_blocks(rows, buffer, route, load)
+def test_an_exchange_whose_gradients_are_nan_only_at_large_sizes_is_found(monkeypatch):
+    def poisoned(rows, *others, **axis):
+        arrived = emulated(rows, *others, **axis)
         return arrived * jnp.nan if rows.shape[1] == 32 and len(rows) > 100 else arrived
 
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", poisoned)
     trial = trial_of("ep=2", "model.experts=4")
-    assert "is not finite" in trial.disagreement(results(trial, Lineup(exchange=poisoned)), results(trial, Lineup()))
+    assert "is not finite" in trial.disagreement(
+        results(trial, Lineup(exchange=Exchange(ragged=True))), results(trial, Lineup())
+    )
 
 
 @pytest.mark.parametrize(

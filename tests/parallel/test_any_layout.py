@@ -24,6 +24,16 @@ TUNINGS = (
 )
 
 
+def later_settings(rng, settings, mesh):
+    """From a generator of their own, which leaves the other draws as they are."""
+    found = {"parallel.tp_overlap": settings["parallel.tp_overlap"] or rng.choice([False, False, True, "unsplit"])}
+    if settings["train.recompute"] == "selective":
+        found["train.recompute"] = rng.choice(["selective", "widening", "experts"])
+    if mesh.get("pp", 1) > 1:
+        found["parallel.tables"] = rng.choice(["split", "ends"] + ["first"] * (not settings["model.tied"]))
+    return found
+
+
 def draw(seed, all_axes, family=None, tuning=""):
     rng = random.Random(seed)
     while True:
@@ -53,6 +63,7 @@ def draw(seed, all_axes, family=None, tuning=""):
                 "model.layers": rng.randint(2, 6),
                 "model.experts": 4 if mesh["ep"] > 1 or rng.random() < 0.2 else 0,
             }
+        settings |= later_settings(random.Random(-seed), settings, mesh)
         if family:
             fixed = "model." if "model.init_from" in family else "model.qk"
             settings = {key: value for key, value in settings.items() if not key.startswith(fixed)} | family

@@ -90,7 +90,9 @@ def test_flops_follow_top_k_and_not_the_number_of_experts(mesh):
 @pytest.mark.parametrize(("top_k", "to_each_rank"), [(1, 52), (8, 128)])
 def test_a_token_is_sent_once_to_a_rank_whatever_it_chooses_there(top_k, to_each_rank):
     """Of 128 tokens: 1.6 times a quarter, or each of them."""
-    config = small_config("ep=4", f"model.experts=8 model.top_k={top_k} data.seq_len=64")
+    config = small_config("ep=4", f"model.experts=8 model.top_k={top_k} data.seq_len=64 parallel.zero=0")
     # Dispatch and combine, in both passes; and its gates and experts, there and back.
     layers, bytes_a_token = 2, 4 * (4 * 32 + 2 * 2 * top_k)
-    assert counts_of(config).bytes("all_to_all", "ep") == layers * 4 * to_each_rank * bytes_a_token
+    sent = sum(counts_of(config).bytes(kind, "ep") for kind in ("all_to_all", "all_gather", "reduce_scatter"))
+    counts = layers * 2 * 4 * 4 * 4
+    assert sent == layers * 4 * to_each_rank * bytes_a_token + counts

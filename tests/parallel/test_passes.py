@@ -14,9 +14,9 @@ def flops_per_token(config):
     return counts_of(config).flops * config.mesh.devices / (config.train.global_batch * config.data.seq_len)
 
 
-@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize("recompute", ["none", "selective", "widening", "full"])
 def test_the_step_runs_exactly_the_flops_that_hfu_counts(recompute):
-    config = small_config("dp=1", f"train.recompute={recompute} data.seq_len=512")
+    config = small_config("dp=1", f"train.recompute={recompute} data.seq_len=512 model.mlp=48")
     # The blocks on the diagonal are computed whole.
     keys_per_query = (512 + block_size(512)) / 2
     assert flops_per_token(config) == pytest.approx(hardware_flops_per_token(config.model, keys_per_query, recompute))
@@ -74,3 +74,15 @@ def test_a_split_backward_defers_only_the_operands_of_its_matmuls():
     costs = trace_costs(blueprint, blueprint.groups[0], 1, jnp.bfloat16).by_recompute
     inputs, output_gradients = 32 + 32 + 32 + 24, (32 + 16 + 16) + 32 + 2 * 24 + 32
     assert {mode.deferred.per_token for mode in costs.values()} == {2 * (inputs + output_gradients)}
+
+
+def test_each_part_that_is_recomputed_costs_its_matmuls_and_frees_their_results():
+    blueprint = blueprint_of(small_config("dp=1", "model.experts=4 model.head_dim=16").model)
+    costs = trace_costs(blueprint, blueprint.groups[0], 1, jnp.bfloat16).by_recompute
+    selective, widening, experts = (costs[name] for name in ("selective", "widening", "experts"))
+    queries_keys_values, gate_and_up = 64 + 32 + 32, 2 * 24
+    assert selective.saved.per_token - widening.saved.per_token == 2 * queries_keys_values
+    assert widening.backward.flops.per_token - selective.backward.flops.per_token == 2 * 32 * queries_keys_values
+    assert widening.saved.per_row >= 2 * gate_and_up and experts.saved.per_row == 0
+    assert experts.backward.flops.per_row - widening.backward.flops.per_row == 2 * 32 * gate_and_up
+    assert experts.backward.attention_forward == 0

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
+from jaxtrain.errors import InputError
 from jaxtrain.schedules import NAMES
 from jaxtrain.step.program import StepProgram
 from jaxtrain.tracing import loops
@@ -58,9 +59,9 @@ def test_masked_ticks_and_spare_layers_change_nothing(schedule, experts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["dp=2,tp=2", "pp=2,cp=2"])
-def test_evaluation_gives_the_training_loss(mesh):
-    config = small_config(mesh, "parallel.schedule=dualpipe_v parallel.zero=3 model.layers=5")
+@pytest.mark.parametrize(("mesh", "tables"), [("dp=2,tp=2", "split"), ("pp=2,cp=2", "split"), ("pp=2", "ends")])
+def test_evaluation_gives_the_training_loss(mesh, tables):
+    config = small_config(mesh, f"parallel.schedule=dualpipe_v parallel.zero=3 model.layers=5 parallel.tables={tables}")
     program, batch, weights = StepProgram(config), awkward_batch(config), random_weights(config)
     total, labels = program.evaluate(place_weights(program, weights), placed(program, batch))
     assert labels == (batch["targets"] >= 0).sum()
@@ -100,3 +101,43 @@ def test_stages_share_the_head_and_none_computes_it_in_vain():
     activations = 4 * 8 * 16 * 32
     assert piped.bytes("all_reduce", "pp") == pytest.approx(4 * activations, rel=0.01)
     assert piped.bytes("ppermute", "pp") > 2 * activations
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize(
+    ("mesh", "settings"),
+    [
+        (
+            "pp=3,tp=2",
+            "parallel.tables=ends model.tied=true model.layers=7 model.vocab=257 parallel.schedule=interleaved",
+        ),
+        ("pp=2,dp=2", "parallel.tables=ends parallel.schedule=dualpipe_v parallel.zero=3"),
+        ("pp=2,cp=2", "parallel.tables=first parallel.zero=2"),
+        ("pp=2,tp=2", "parallel.tables=ends lora.rank=2 lora.tokens=3-5,60"),
+    ],
+)
+def test_tables_at_the_ends_match_one_device(mesh, settings):
+    assert_matches(small_config(mesh, settings))
+
+
+def test_tables_at_the_ends_cross_the_stages_once_a_step_and_cost_the_last_stage_layers():
+    config = small_config("pp=4", "model.layers=10 model.vocab=336 parallel.tables=ends")
+    assert [len(layers) for layers in StepProgram(config).layout.layers_by_chunk.values()] == [3, 3, 3, 1]
+    counts, alone = counts_of(config), counts_of(config.replace(mesh="dp=1"))
+    assert 4 * counts.flops == pytest.approx(alone.flops, rel=1e-4)
+    assert counts.bytes("all_gather", "pp") == counts.bytes("reduce_scatter", "pp") == 2 * 4 * 336 * 32
+    assert counts.bytes("all_reduce", "pp") < 200
+
+
+def test_a_tied_embedding_cannot_be_the_first_stages_alone():
+    with pytest.raises(InputError, match=r"parallel\.tables=ends or split would work"):
+        small_config("pp=2", "model.tied=true parallel.tables=first")
+
+
+@pytest.mark.slow
+def test_with_many_micro_batches_no_gradient_waits_for_a_weight_pass():
+    settings = "parallel.schedule=dualpipe_v model.experts=4 model.layers=4 train.micro_batch=1"
+    few, many = (small_config("pp=2", f"{settings} train.global_batch={rows}") for rows in (15, 16))
+    assert few.table_for(15).splits_backward and not many.table_for(16).splits_backward
+    assert_matches(many)

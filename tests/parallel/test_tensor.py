@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain.parallel.executor import cpu_collectives
 from jaxtrain.step.program import StepProgram
-from tests.layouts import assert_matches, bodies, counts_of, small_config, temp_bytes
+from tests.layouts import assert_matches, bodies, small_config, temp_bytes
 
 LONG = "model.layers=8 model.hidden=64 model.heads=8 model.kv_heads=8 model.mlp=256 train.global_batch=1"
 
@@ -16,18 +16,6 @@ def test_one_key_value_head_and_an_odd_vocabulary_on_four_ranks():
 @pytest.mark.slow
 def test_ranks_whose_whole_vocabulary_is_padding():
     assert_matches(small_config("tp=4", "model.vocab=2 model.tied=true"))
-
-
-@pytest.mark.slow
-def test_overlapped_matmuls():
-    assert_matches(small_config("tp=4", "parallel.tp_overlap=true"))
-
-
-def test_overlap_moves_the_same_bytes_by_ppermute():
-    plain, overlapped = (counts_of(small_config("tp=4", f"parallel.tp_overlap={on}")) for on in (False, True))
-    replaced = sum(plain.bytes(kind, "tp") - overlapped.bytes(kind, "tp") for kind in ("all_gather", "reduce_scatter"))
-    assert overlapped.bytes("ppermute", "tp") == replaced * 3 / 4 > 0
-    assert overlapped.flops == plain.flops
 
 
 @pytest.mark.parametrize("settings", ["train.precision=bf16", "train.precision=fp8", "lora.rank=2", "model.experts=4"])

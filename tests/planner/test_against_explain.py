@@ -17,6 +17,9 @@ from jaxtrain.step.program import StepProgram
 from tests.planner.random_layouts import random_layout
 
 TRACED = range(16)
+# What is traced here multiplies the experts' rows in the portable loop, and pads them otherwise than the kernel.
+H100 = planner.load_cluster("h100")
+WITH_THE_LOOP = H100.model_copy(update={"kernels": H100.kernels.model_copy(update={"has_grouped_matmul": False})})
 
 
 @pytest.mark.slow
@@ -33,7 +36,7 @@ def test_master_weights_are_exactly_the_layouts_shards(first):
 @pytest.mark.sampled(every=2)
 def test_flops_and_collective_bytes_match_the_traced_step(seed):
     config = random_layout(seed)
-    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config)
+    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config, WITH_THE_LOOP)
     assert predicted.flops == pytest.approx(counted.flops, rel=0.05)
     assert predicted.collective_bytes == pytest.approx(sum(entry.bytes for entry in counted.collectives), rel=0.05)
 
@@ -43,7 +46,7 @@ def test_flops_and_collective_bytes_match_the_traced_step(seed):
 @pytest.mark.parametrize("train", [{"recompute_layers": 1}, {"precision": "fp8"}], ids=str)
 def test_they_match_with_some_layers_recomputed_and_in_fp8(seed, train):
     config = random_layout(seed).replace(train=train, model={"layers": 24})
-    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config)
+    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config, WITH_THE_LOOP)
     assert predicted.flops == pytest.approx(counted.flops, rel=0.05)
     assert predicted.collective_bytes == pytest.approx(sum(entry.bytes for entry in counted.collectives), rel=0.05)
 
@@ -55,7 +58,7 @@ def test_they_match_with_some_layers_recomputed_and_in_fp8(seed, train):
 )
 def test_they_match_with_adapters_frozen_weights_and_dpo(seed, tuning):
     config = random_layout(seed).replace(**tuning)
-    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config)
+    counted, predicted = count(StepProgram(config).trace_step().jaxpr), planner.predict(config, WITH_THE_LOOP)
     assert predicted.flops == pytest.approx(counted.flops, rel=0.05)
     assert predicted.collective_bytes == pytest.approx(sum(entry.bytes for entry in counted.collectives), rel=0.05)
 

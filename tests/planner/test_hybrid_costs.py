@@ -9,6 +9,7 @@ from jaxtrain.analysis.counting import equations
 from jaxtrain.config import load_config, resolve
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.pipeline.costs import chunk_loads
+from jaxtrain.parallel.pipeline.stages import deal_layers
 from jaxtrain.parallel.traced.flops import layer_loads
 from jaxtrain.planner.candidates import Space
 from jaxtrain.step.program import StepProgram
@@ -61,7 +62,8 @@ def test_a_stage_with_costlier_layers_lengthens_the_bubble():
         return resolve(config_of(f"{PLOVER} model.layers=4 model.pattern={pattern} data.seq_len=4096", "pp=2"))
 
     even, uneven = config("RARA"), config("RRAA")
-    first, second = chunk_loads(layer_loads(uneven.model, None, 4096), "1f1b", 2, 1)[:, 0]
+    dealt = deal_layers(uneven.model.layers, "1f1b", 2, 1)
+    first, second = chunk_loads(layer_loads(uneven.model, None, 4096), dealt)[:, 0]
     assert first + second == pytest.approx(4) and second > 2 * first
     times = [planner.predict(it).time for it in (even, uneven)]
     assert times[1]["compute"] == pytest.approx(times[0]["compute"], rel=1e-3)

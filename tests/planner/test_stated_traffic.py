@@ -14,7 +14,7 @@ from jaxtrain.step.program import StepProgram
 SMALL = "model.layers=4 model.hidden=64 model.heads=4 model.kv_heads=2 model.mlp=96 model.vocab=257 data.seq_len=64"
 BATCH = "train.global_batch=8 train.micro_batch=1 train.precision=bf16"
 # The costs do not tell the all-gathers over `tp` from their transposes, which send the same bytes.
-KINDS = {"reduce_scatter": "all_gather", "send": "ppermute", "exchange": "all_to_all"}
+KINDS = {"reduce_scatter": "all_gather", "send": "ppermute"}
 
 
 def assert_is_as_stated(mesh, settings):
@@ -47,6 +47,9 @@ def assert_is_as_stated(mesh, settings):
         ("cp=4", "model.sliding_window=12 model.global_layers=[1]"),
         ("pp=4", "parallel.schedule=dualpipe_v model.layers=8"),
         ("pp=2", "parallel.schedule=1f1b"),
+        ("pp=2,tp=2,dp=2", "parallel.tables=ends parallel.zero=3"),
+        ("pp=2", "parallel.tables=first"),
+        ("ep=4", "model.experts=8 parallel.tp_overlap=true train.recompute=experts"),
         ("ep=4", "model.experts=8"),
         ("ep=2,tp=2", "model.experts=4 train.recompute=full"),
     ],

@@ -116,9 +116,10 @@ def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster) -> Est
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
     routing = Routing.skewed(model.experts, mesh.ep, model.layers)
     if mesh.pp > 1:
-        loads = chunk_loads(layer_loads(model, config.tuning, length), config.parallel.schedule, mesh.pp, config.chunks)
-        stages = Stages(config.table_for(config.train.global_batch), loads)
-        stages.check(schedule, actions_without_work(Layout(config).blueprint))
+        layout = Layout(config)
+        loads = chunk_loads(layer_loads(model, config.tuning, length), layout.layers_by_chunk)
+        stages = Stages(config.table_for(config.train.global_batch), loads, config.ends)
+        stages.check(schedule, actions_without_work(layout.blueprint))
     tokens = config.train.global_batch * length / mesh.devices
     return Estimate(
         Playback(schedule, cluster, routing, stages).play(ENTRY),

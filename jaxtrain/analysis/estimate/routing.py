@@ -31,13 +31,19 @@ class Routing:
 
     def further_share(self, schedule: GpuProgram, loop: Instruction) -> float:
         """How much longer the loop runs on the busiest rank. Only the portable loop over its rows does."""
-        among_experts = any(frame.file.endswith(EXPERTS_FILE) for frame in schedule.frames(loop))
-        over_rows = loop.expected_trips and among_experts and not any(map(kind_of, schedule.within(loop)))
+        over_rows = (
+            loop.expected_trips and _among_experts(schedule, loop) and not any(map(kind_of, schedule.within(loop)))
+        )
         return self.busiest - 1 if over_rows else 0
 
     def further_rounds(self, schedule: GpuProgram, loop: Instruction) -> float:
         """How often the dispatch runs again, for tokens that overflow the buffers. Even routing never does."""
-        if not any(kind_of(op).endswith("all_to_all") for op in schedule.within(loop)):
+        kinds = set(map(kind_of, schedule.within(loop)))
+        if not (any(kind.endswith("all_to_all") for kind in kinds) or (any(kinds) and _among_experts(schedule, loop))):
             return 0
         overflows = (max(load / self.room - 1, 0) for load in self.busiest_by_layer)
         return float(np.mean([math.ceil(overflow / LATER_SHARE) for overflow in overflows]))
+
+
+def _among_experts(schedule: GpuProgram, op: Instruction) -> bool:
+    return any(frame.file.endswith(EXPERTS_FILE) for frame in schedule.frames(op))

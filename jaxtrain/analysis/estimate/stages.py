@@ -12,7 +12,7 @@ from jaxtrain.analysis.hlo import Instruction
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.parallel.executor.timetable import timetable
 from jaxtrain.parallel.layout import defers_gradient
-from jaxtrain.schedules import Table, assign_slots
+from jaxtrain.schedules import Ends, Table, assign_slots
 
 PASSES = ("forward", "backward", "weight")
 ACTIONS = (*PASSES, "embed", "head", "embed_gradient")
@@ -33,8 +33,8 @@ def actions_without_work(blueprint: Blueprint) -> list[str]:
 class Stages:
     """`loads` is the work of each [stage, chunk], in any unit."""
 
-    def __init__(self, table: Table, loads: np.ndarray) -> None:
-        self.count, columns = table.stages, timetable(table, assign_slots(table))
+    def __init__(self, table: Table, loads: np.ndarray, ends: Ends) -> None:
+        self.count, columns = table.stages, timetable(table, assign_slots(table), ends)
         amounts = {action: columns[action].astype(float) for action in ACTIONS if action in columns}
         for kind in amounts.keys() & PASSES:
             if table.aligned:

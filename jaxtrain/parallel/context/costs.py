@@ -142,7 +142,8 @@ class RecurrenceCosts(NamedTuple):
     def saved_bytes(self) -> Values:
         """Selective recomputation does not repeat an all-to-all, so under `cp` it saves the step's inputs."""
         layouts = self.layouts
-        return (layouts.choices.cp > 1) * layouts.recomputes("selective") * layouts.tokens * sum(self.inputs)
+        is_selective = ~(layouts.recomputes("none") | layouts.recomputes("full"))
+        return (layouts.choices.cp > 1) * is_selective * layouts.tokens * sum(self.inputs)
 
     def memory_traffic(self, when: str, recomputed: Values) -> Values:
         """Reordering what is exchanged, and in backward writing and reading the residuals."""

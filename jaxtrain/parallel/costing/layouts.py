@@ -11,9 +11,10 @@ from jaxtrain import schedules
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.objectives.registry import objective_of
+from jaxtrain.parallel.costing.head import layers_like_the_head
 from jaxtrain.schedules.generators import SCHEDULES
 from jaxtrain.settings.model import ModelConfig
-from jaxtrain.settings.run import Config
+from jaxtrain.settings.run import Config, deferring_pays
 from jaxtrain.settings.training import ParallelConfig, TrainConfig
 from jaxtrain.tracing.saving import SAVED
 
@@ -21,11 +22,13 @@ Values = Any  # A number, or an array with one for each layout.
 FP32 = 4
 RECOMPUTE = tuple(SAVED)
 CONTEXT = get_args(ParallelConfig.model_fields["context"].annotation)
+TABLES = get_args(ParallelConfig.model_fields["tables"].annotation)
+OVERLAP: tuple[bool | str, ...] = False, True, "unsplit"
 OFFLOAD = get_args(TrainConfig.model_fields["offload"].annotation)
 
 
 class Choices(NamedTuple):
-    """The settings in which layouts differ. `recompute`, `schedule`, `context` and `offload` index their names."""
+    """The settings in which layouts differ. Those that have names are indices into them."""
 
     dp: Values
     tp: Values
@@ -44,6 +47,7 @@ class Choices(NamedTuple):
     recompute_layers: Values
     """0 for all."""
     offload: Values
+    tables: Values
 
     @classmethod
     def of(cls, config: Config) -> "Choices":
@@ -58,9 +62,10 @@ class Choices(NamedTuple):
             schedule=schedules.NAMES.index(parallel.schedule),
             chunks=config.chunks,
             context=CONTEXT.index(parallel.context),
-            tp_overlap=parallel.tp_overlap,
+            tp_overlap=OVERLAP.index(parallel.tp_overlap),
             recompute_layers=config.train.recompute_layers or 0,
             offload=OFFLOAD.index(config.train.offload),
+            tables=TABLES.index(parallel.tables),
         )
 
     def take(self, rows: Values) -> "Choices":
@@ -123,7 +128,39 @@ class Layouts:
     @functools.cached_property
     def aligned(self) -> Values:
         """As `Config.aligned`."""
-        return (self.choices.pp > 1) & (self.uses("ring") | (self.choices.tp > 1) & (self.choices.tp_overlap > 0))
+        return (self.choices.pp > 1) & self.uses("ring")
+
+    @functools.cached_property
+    def overlaps(self) -> Values:
+        """As `Config.overlaps`."""
+        return (self.choices.tp * self.choices.ep > 1) & (self.choices.tp_overlap > 0)
+
+    @functools.cached_property
+    def splits_work(self) -> Values:
+        """As `Config.splits_work`."""
+        return self.overlaps & (self.choices.tp_overlap == OVERLAP.index(True))
+
+    @functools.cached_property
+    def halves(self) -> Values:
+        """2 where the layers take a micro-batch as two halves of its rows, and otherwise 1."""
+        return 1 + (self.splits_work & (self.choices.micro_batch % 2 == 0))
+
+    def owns(self, table: str) -> Values:
+        """Whether one stage of a pipeline computes with all of it."""
+        least = "ends" if table == self.blueprint.head else "first"
+        return (self.choices.pp > 1) & (self.choices.tables >= TABLES.index(least))
+
+    def stages_sharing(self, table: str) -> Values:
+        return np.where(self.owns(table), 1, self.choices.pp)
+
+    def share_running(self, table: str) -> Values:
+        """The share of the stages that compute with it."""
+        return self.stages_sharing(table) / self.choices.pp
+
+    @functools.cached_property
+    def head_layers(self) -> Values:
+        """As `Layout.head_layers`."""
+        return self.owns(self.blueprint.head) * layers_like_the_head(self.blueprint, self.config.train.precision)
 
     def uses(self, context: str) -> Values:
         return (self.choices.cp > 1) & (self.choices.context == CONTEXT.index(context))
@@ -137,7 +174,8 @@ class Layouts:
     @functools.cached_property
     def splits_backward(self) -> Values:
         """Whether the weight gradients are a pass of their own, as in zero-bubble schedules."""
-        return self.schedule_has("splits_backward")
+        choices = self.choices
+        return self.schedule_has("splits_backward") & deferring_pays(choices.micro_batches, choices.pp, self.model)
 
     def schedule_has(self, trait: str) -> Values:
         traits = np.array([getattr(schedule, trait) for schedule in SCHEDULES.values()])

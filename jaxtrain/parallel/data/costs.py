@@ -38,6 +38,13 @@ class Shards(NamedTuple):
     """How many weights they are."""
     itemsize: int
     """The bytes of one working entry."""
+    stages: Values = 1
+    """For a table that one stage computes with: how many stages' master shards make it up."""
+
+    @property
+    def stage_shard(self) -> Values:
+        """ZeRO's shard of what the stage computes with."""
+        return self.shard * self.stages
 
     @property
     def large(self) -> bool:
@@ -46,14 +53,16 @@ class Shards(NamedTuple):
 
 def shards_of(layouts: Layouts, names: Iterable[str]) -> list[Shards]:
     alike = collections.defaultdict(list)
-    for weight in map(layouts.blueprint.weights.__getitem__, names):
+    for weight_name in names:
+        weight = layouts.blueprint.weights[weight_name]
         mesh_axes = frozenset(axis for name in weight.axes for axis in RULES.get(name, ()))
         by_zero = zero_dimension(weight) is None, _is_transposed_to_gather(weight)
-        alike[weight.role, weight.trains, mesh_axes, by_zero].append(weight)
-    return [_shards(layouts, each) for each in alike.values()]
+        table = weight_name if "vocab" in weight.axes else None
+        alike[table, weight.role, weight.trains, mesh_axes, by_zero].append(weight)
+    return [_shards(layouts, each, table) for (table, *_), each in alike.items()]
 
 
-def _shards(layouts: Layouts, alike: list[Weight]) -> Shards:
+def _shards(layouts: Layouts, alike: list[Weight], table: str | None) -> Shards:
     choices, first, vocab = layouts.choices, alike[0], layouts.model.vocab
     split_ranks = math.prod(layouts.axis_sizes[axis] for name in first.axes for axis in RULES.get(name, ()))
     if "vocab" in first.axes:
@@ -73,7 +82,9 @@ def _shards(layouts: Layouts, alike: list[Weight]) -> Shards:
     copies = layouts.gpus / (split_ranks * zero_ranks)
     in_fp8 = layouts.config.holds_fp8_weights and is_held_in_fp8(first)
     itemsize = 1 if in_fp8 else layouts.itemsize if first.low_precision else FP32
-    return Shards(first, working, shard, share * max(sizes), zero_ranks, copies, len(alike), itemsize)
+    stages = choices.pp / layouts.stages_sharing(table) if table else 1
+    largest = share * max(sizes) * stages
+    return Shards(first, working * stages, shard, largest, zero_ranks, copies, len(alike), itemsize, stages)
 
 
 def _zero_ranks(layouts: Layouts, of_experts: bool = False) -> Values:
@@ -107,18 +118,19 @@ def weight_bytes(layouts: Layouts, shards: list[Shards]) -> np.ndarray:
 
 def held_entries(layouts: Layouts, it: Shards) -> Values:
     """The working weights that stay in memory through a step."""
-    return np.where(layouts.choices.zero == 3, it.shard, it.working) if it.large else it.working
+    return np.where(layouts.choices.zero == 3, it.stage_shard, it.working) if it.large else it.working
 
 
 def summed_entries(layouts: Layouts, it: Shards) -> Values:
     """The buffer in which the micro-batches' gradients are accumulated."""
-    return np.where(layouts.choices.zero >= 2, it.shard, it.working) if it.large else it.working
+    return np.where(layouts.choices.zero >= 2, it.stage_shard, it.working) if it.large else it.working
 
 
 def moment_bytes(layouts: Layouts, it: Shards) -> Values:
     """Muon keeps one moment of a matrix, where AdamW keeps two."""
     has_one = layouts.config.optimizer.name == "muon" and it.like.role in ("matrix", "expert")
-    return FP32 * it.like.trains * (1 if has_one else 2) * it.shard
+    itemsize = FP32 if layouts.config.optimizer.moments == "fp32" else 2
+    return itemsize * it.like.trains * (1 if has_one else 2) * it.shard
 
 
 def gathered_bytes(layouts: Layouts, shards: list[Shards]) -> Values:
@@ -134,7 +146,7 @@ def unsharded_gradient_bytes(layouts: Layouts, it: Shards) -> Values:
 
 def padded_gradient_bytes(shards: list[Shards]) -> Values:
     """A gradient that ZeRO's ranks do not divide is copied, with padding, before its reduce-scatter."""
-    uneven: list[Values] = [np.where(it.shard * it.zero_ranks > it.working + 1, it.largest, 0) for it in shards]
+    uneven: list[Values] = [np.where(it.stage_shard * it.zero_ranks > it.working + 1, it.largest, 0) for it in shards]
     return FP32 * functools.reduce(np.maximum, uneven, 0)
 
 
@@ -162,7 +174,7 @@ def outer_transfers(layouts: Layouts, shards: list[Shards], uses: int) -> Iterat
     """The same for weights outside the layers, which a micro-batch `uses` so often and computes one gradient of."""
     zero = layouts.choices.zero
     for it in (it for it in shards if it.large):
-        whole, ranks = it.shard * it.zero_ranks, (it.zero_ranks, _stride(layouts, it))
+        whole, ranks = it.stage_shard * it.zero_ranks, (it.zero_ranks, _stride(layouts, it))
         yield Transfer("dp", "micro_batch", "all_gather", it.itemsize * whole, uses * (zero == 3), *ranks)
         yield Transfer("dp", "micro_batch", "reduce_scatter", FP32 * whole, it.like.trains & (zero >= 2), *ranks)
 
@@ -183,7 +195,10 @@ def step_transfers(layouts: Layouts, held: list[tuple[Shards, Values]]) -> Itera
         if not it.large:
             small += FP32 * layers * it.working
             continue
-        whole, stride, trains = it.shard * it.zero_ranks, _stride(layouts, it), it.like.trains
+        of_stages = it.stages, layouts.gpus / choices.pp
+        yield Transfer("pp", "step", "all_gather", it.itemsize * it.stage_shard, 1, *of_stages)
+        yield Transfer("pp", "step", "reduce_scatter", FP32 * it.stage_shard, it.like.trains, *of_stages)
+        whole, stride, trains = it.stage_shard * it.zero_ranks, _stride(layouts, it), it.like.trains
         weights, gradients, ranks = it.itemsize * whole, FP32 * whole, (it.zero_ranks, stride)
         # Without a pipeline, each layer's gradient is reduced during the last micro-batch's backward.
         early, arrays = (choices.pp == 1) & it.like.stacked, layers * it.arrays

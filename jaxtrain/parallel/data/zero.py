@@ -72,6 +72,7 @@ class Zero:
                 shard, held[name + SCALE] = self._in_fp8(name, shard)
             elif not self.is_small(name):
                 shard = shard.astype(self.dtype)
+            shard = collectives.all_gather(shard, self.layout.splits[name].stage_axes, 0)
             held[name] = shard if self.gathers_at_use(name) else self._by_layer(self._gather, name, shard)
         return held
 
@@ -86,10 +87,15 @@ class Zero:
 
     def zero_sums(self) -> Weights:
         return {
-            name: jnp.zeros(split.shard_shape if self.sums_shards(name) else split.working_shape, jnp.float32)
+            name: jnp.zeros(self._summed_shape(name), jnp.float32)
             for name, split in self.layout.splits.items()
             if split.weight.trains
         }
+
+    def _summed_shape(self, name: str) -> tuple[int, ...]:
+        split = self.layout.splits[name]
+        shard = split.shard_shape[0] * self.layout.ranks(split.stage_axes), *split.shard_shape[1:]
+        return shard if self.sums_shards(name) else split.working_shape
 
     def for_sum(self, name: str, gradient: Array) -> Array:
         """A micro-batch's gradient, in the form in which it is added to the step's."""
@@ -99,6 +105,7 @@ class Zero:
     def reduce(self, name: str, total: Array) -> Array:
         """From this device's sum over micro-batches to its shard of the step's gradient."""
         shard = total if self.sums_shards(name) else self._reduce_scatter(name, total)
+        shard = collectives.reduce_scatter(shard, self.layout.splits[name].stage_axes, 0)
         return collectives.all_reduce(shard, self.layout.splits[name].copy_axes)
 
     def reduce_all(self, sums: Weights) -> Weights:

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.layout import ZERO
-from jaxtrain.tracing.equations import multiplies, needed_equations, outputs_of, variables
+from jaxtrain.tracing.equations import lies_in, multiplies, needed_equations, outputs_of, variables
 from jaxtrain.tracing.replay import Replay
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -127,7 +127,7 @@ class _Stretch:
 
 
 def _is_beside(eqn: JaxprEqn) -> bool:
-    return _SCOPE in str(eqn.source_info.name_stack)
+    return lies_in(eqn, _SCOPE)
 
 
 def _is_a_kernel(eqn: JaxprEqn) -> bool:

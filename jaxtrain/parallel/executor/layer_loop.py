@@ -15,15 +15,17 @@ from jax import Array, lax
 
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.decoder import Stream
-from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.data.zero import SCALE, Zero, widen
+from jaxtrain.parallel.executor.halves import half_shapes, in_halves
 from jaxtrain.parallel.executor.interleaving import beside_the_layer, interleaved
 from jaxtrain.parallel.executor.passes import Passes, TracedLayer
 from jaxtrain.parallel.executor.saved_buffers import SavedBuffers
 from jaxtrain.parallel.executor.ticks import PP, Turn
 from jaxtrain.parallel.layout import defers_gradient
 from jaxtrain.parallel.operations import Methods, run_layer
+from jaxtrain.parallel.overlap.barriers import overlapped
 from jaxtrain.parallel.pipeline.stages import LayerSlots
 from jaxtrain.tracing import loops
 from jaxtrain.tracing.loops import Index
@@ -86,6 +88,8 @@ class _Layer(NamedTuple):
     weights: Weights
     active: Array | None
     """False if its results are to be thrown away. None if they never are."""
+    row_follows_trip: bool
+    """Whether the compiler can tell the row from the trip's number. Only then can cuBLAS work inside a stack."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +105,8 @@ class LayerLoop:
     """What the layers need to know about a micro-batch. In a turn that is not active, all of it is padding."""
     single_pass: bool
     """Whether the step has one micro-batch, so that its gradients need no adding up."""
+    arrange: Callable[[Any], Any]
+    """Orders the collectives and the matmuls of one trip of the loop."""
 
     def start(self, sums: Weights, saved_slots: int, deferred_slots: int) -> LoopState:
         rows, reports = self.slots.slots_per_stage, self.spans[0].passes.reports
@@ -123,7 +129,10 @@ class LayerLoop:
     def add_gradients(self, state: LoopState, layer: _Layer, gradients: Weights) -> LoopState:
         sums, reduced = dict(state.sums), dict(state.reduced)
         for name, gradient in gradients.items():
-            total = self.zero.for_sum(name, _select(layer.active, gradient))
+            if not (layer.row_follows_trip or self.zero.sums_shards(name)):
+                # Or the sum would be copied out of its stack for cuBLAS to add to, and back.
+                gradient = lax.optimization_barrier(gradient)
+            total = _select(layer.active, self.zero.for_sum(name, gradient))
             if name not in reduced:
                 sums[name] = loops.add_at(sums[name], layer.row, total)
                 continue
@@ -201,7 +210,8 @@ class _Walk:
         # Every stage must enter a `ppermute`, so in an aligned table all make as many trips as the fullest chunk.
         trips = counts if turn.active is None else np.broadcast_to(counts.max((0, 1)), counts.shape)
         first = self._own(starts if direction > 0 else stops - 1, turn.chunk, number)
-        count = self._own(counts, turn.chunk, number)
+        count, stop = self._own(counts, turn.chunk, number), self._own(trips, turn.chunk, number)
+        is_static = turn.active is None and all(isinstance(it, int) for it in (turn.chunk, first, stop))
 
         def one_layer(trip: Array, carry: tuple[LoopState, Stream]) -> tuple[LoopState, Stream]:
             (state, stream), slot, active = carry, first + direction * trip, turn.active
@@ -214,22 +224,20 @@ class _Walk:
             row = self._row(turn.chunk, slot) if active is None else self._nearest_row(turn.chunk, slot)
             held = {name: loops.at(it, row) for name, it in self._loop.weights.items() if name not in state.fetched}
             visit = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[self._name]
-            state, stream = visit(state, _Layer(span, slot, row, held | state.fetched, active), stream)
+            state, stream = visit(state, _Layer(span, slot, row, held | state.fetched, active, is_static), stream)
             return state._replace(fetched=fetched, brought=brought), stream
 
         if self._slots.rounds == 1:
             state = self._bring_back(span, state._replace(brought={}), first)
-        stop = self._own(trips, turn.chunk, number)
+        trip = self._loop.arrange(one_layer)
         if isinstance(stop, int):
-            return lax.fori_loop(0, stop, interleaved(one_layer), (state, stream))
-        return loops.repeat(0, stop, interleaved(one_layer), (state, stream), expected=trips[self._entered].mean())
+            return lax.fori_loop(0, stop, trip, (state, stream))
+        return loops.repeat(0, stop, trip, (state, stream), expected=trips[self._entered].mean())
 
     def _forward(self, state: LoopState, layer: _Layer, x: Stream) -> tuple[LoopState, Stream]:
         span, buffers = layer.span, state.saved[layer.span.key]
         y, reports, saved = span.passes.forward(layer.weights, self._number(layer), self._context, x)
-        totals = jax.tree.map(
-            lambda total, value: loops.add_at(total, layer.row, _select(layer.active, value)), state.reports, reports
-        )
+        totals = _with_reports(state.reports, layer, reports)
         buffers = span.saved.store(buffers, span.row(buffers, self._turn.saved, layer.slot, layer.active), saved)
         return state._replace(saved=state.saved | {span.key: buffers}, reports=totals), _select(layer.active, y, x)
 
@@ -240,7 +248,8 @@ class _Walk:
         )
         dx, gradients, deferred = span.passes.backward(layer.weights, self._number(layer), self._context, saved, dy)
         left = span.deferred.store(left, span.row(left, turn.deferred, layer.slot, layer.active), deferred)
-        state = state._replace(deferred=state.deferred | {span.key: left})
+        totals = _with_reports(state.reports, layer, {PROBE: gradients.pop(PROBE)} if PROBE in gradients else {})
+        state = state._replace(deferred=state.deferred | {span.key: left}, reports=totals)
         return self._loop.add_gradients(state, layer, gradients), _select(layer.active, dx, dy)
 
     def _weight(self, state: LoopState, layer: _Layer, _: None) -> tuple[LoopState, None]:
@@ -287,6 +296,11 @@ class _Walk:
         return int(entries[0]) if len(entries) == 1 else _of_this_stage(table, *index)
 
 
+def _with_reports(totals: Reports, layer: _Layer, reports: Reports) -> Reports:
+    own = {name: _select(layer.active, value) for name, value in reports.items()}
+    return totals | {name: loops.add_at(totals[name], layer.row, value) for name, value in own.items()}
+
+
 def _of_this_stage(table: np.ndarray, *index: Index) -> Array:
     return functools.reduce(loops.at, (collectives.rank(PP), *index), jnp.asarray(table, jnp.int32))
 
@@ -308,11 +322,17 @@ def loop_of(
     shapes = {name: layout.splits[name].working_shape[1:] for name in group.layer.names}
     one_layer = {name: jax.ShapeDtypeStruct(shapes.get(name, ()), it.dtype) for name, it in stacked.items()}
     layer, names = functools.partial(run_layer, group, methods), [name for name in stacked if name in trained]
-    traced = TracedLayer(layer, one_layer, names, jax.eval_shape(lambda: tokens(0, None)), stream, widen)
+    by_row = jax.eval_shape(lambda: tokens(0, None)), stream
+    halved = config.runs_halves(len(jax.tree.leaves(stream)[0]))
+    batch, x = half_shapes(by_row) if halved else by_row
+    traced = TracedLayer(layer, one_layer, names, batch, x, widen, methods.projections.probe)
     deferred = [name for name in names if defer and defers_gradient(trained[name])]
-    slots, offloads = layout.layer_slots[group.name], config.train.offloads("activations")
-    spans = [RecomputeSpan(span, traced.passes(mode, deferred), offloads) for mode, span in slots.recomputation(config)]
-    return LayerLoop(zero, slots, stacked, spans, tokens, single_pass)
+    slots, offloads, spans = layout.layer_slots[group.name], config.train.offloads("activations"), []
+    for mode, span in slots.recomputation(config):
+        passes = traced.passes(mode, deferred)
+        spans.append(RecomputeSpan(span, in_halves(passes) if halved else passes, offloads))
+    arrange = functools.partial(overlapped, config.train.precision) if config.overlaps else interleaved
+    return LayerLoop(zero, slots, stacked, spans, tokens, single_pass, arrange)
 
 
 def _clip(index: Index, least: int, most: int) -> Index:

@@ -17,11 +17,11 @@ from jax.extend.core import JaxprEqn
 
 from jaxtrain.errors import InputError
 from jaxtrain.model.decoder import Stream
-from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.tracing.editions import running_own_code
-from jaxtrain.tracing.equations import inputs_of, multiplies, needed_equations, outputs_of
+from jaxtrain.tracing.equations import inputs_of, lies_in, multiplies, needed_equations, outputs_of
 from jaxtrain.tracing.rounding import before_rounding
-from jaxtrain.tracing.saving import SAVED, Kind
+from jaxtrain.tracing.saving import FOLDED, SAVED, Kind, Policy
 from jaxtrain.tracing.sources import blaming_own_code
 
 Shapes = list[jax.ShapeDtypeStruct]
@@ -69,6 +69,7 @@ class TracedLayer:
     """The arguments give only shapes. Of `weights`, only the `trained` ones get a gradient.
 
     `widen` turns the weights as they are held into those that the layer computes with, and that the gradient is of.
+    The layer gets `probe` as one more weight, all zeros. Its gradient is a report that only backward can make.
     """
 
     def __init__(
@@ -79,14 +80,17 @@ class TracedLayer:
         batch: Any,
         x: Any,
         widen: Callable[[Weights], Weights] = dict,
+        probe: jax.ShapeDtypeStruct | None = None,
     ) -> None:
+        probes = {PROBE: probe} if probe else {}
+
         def whole(held: Weights, number: Array, batch: Any, x: Stream, dy: Stream) -> tuple[Any, ...]:
             weights = widen(held)
 
             def forward(varied: Weights, x: Stream) -> Any:
                 return layer(weights | varied, number, batch, x)
 
-            varied = {name: weights[name] for name in trained}
+            varied = {name: weights[name] for name in trained} | jax.tree.map(jnp.zeros_like, probes)
             (y, extra_loss), pull_back, reports = jax.vjp(forward, varied, x, has_aux=True)
             gradients, dx = pull_back((dy, jnp.ones_like(extra_loss)))
             return y, reports, dx, gradients
@@ -94,7 +98,7 @@ class TracedLayer:
         arguments = weights, jax.ShapeDtypeStruct((), jnp.int32), batch, x, x
         with running_own_code(), blaming_own_code("tracing a layer and its gradient"):
             self._traced, shapes = jax.make_jaxpr(whole, return_shape=True)(*arguments)
-        jaxpr, self._report_shapes = self._traced.jaxpr, shapes[1]
+        jaxpr, self._report_shapes = self._traced.jaxpr, shapes[1] | probes
         self._eqns, self._constants = jaxpr.eqns, list(jaxpr.constvars)
         self.weights, self._number, self._batch, self._x, self._dy = _arranged(arguments, jaxpr.invars)
         self._y, self._reports, self._dx, gradients = _arranged(shapes, jaxpr.outvars)
@@ -105,11 +109,9 @@ class TracedLayer:
         """The gradients named in `defer` go to the weight pass."""
         now = {name: var for name, var in self._gradients.items() if name not in defer}
         later = {name: var for name, var in self._gradients.items() if name in defer}
-        shared, savable = self._marked(["shared"]), [*jax.tree.leaves(self._x), *self._marked(SAVED[recompute])]
-        if "costly" in SAVED[recompute]:
-            # A matmul is never run again, marked or not. Where a mark follows one, backward stops at the mark.
-            savable += outputs_of(filter(multiplies, needed_equations(self._eqns, (self._y, self._reports), shared)))
-        by_backward = outputs_of(needed_equations(self._eqns, (self._dx, now), given=savable + shared))
+        shared, savable = self._marked(["shared"]), self._savable(SAVED[recompute])
+        in_backward = needed_equations(self._eqns, (self._dx, now), given=savable + shared)
+        by_backward = outputs_of(eqn for eqn in in_backward if not lies_in(eqn, FOLDED))
         # Backward leaves the weight pass the operands of its matmuls, which are smaller than what they are made from.
         weight_eqns = needed_equations(self._eqns, later, given=savable + self._marked(get_args(Kind)) + by_backward)
         deferred = [var for var in inputs_of(weight_eqns, later) if var not in self._constants]
@@ -146,6 +148,16 @@ class TracedLayer:
             deferred=[jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in cut.deferred],
             reports=self._report_shapes,
         )
+
+    def _savable(self, policy: Policy) -> list[Any]:
+        marked = self._marked(policy.kinds)
+        if "costly" in policy.kinds:
+            # A matmul is never run again, marked or not. Where a mark follows one, backward stops at the mark.
+            forward = needed_equations(self._eqns, (self._y, self._reports), self._marked(["shared"]))
+            marked += outputs_of(filter(multiplies, forward))
+        parts = (eqn for eqn in self._eqns if lies_in(eqn, *policy.recomputed))
+        dropped = set(outputs_of(parts)) - set(self._marked(["decision"]))
+        return [*jax.tree.leaves(self._x), *(var for var in marked if var not in dropped)]
 
     def _marked(self, kinds: Collection[str]) -> list[Any]:
         return outputs_of(eqn for eqn in self._eqns if eqn.primitive.name == "name" and eqn.params["name"] in kinds)

@@ -1,6 +1,7 @@
 """The one executor. It runs any schedule's table; plain gradient accumulation is the table of a single stage.
 
 Each tick is: head · embed · backward · weight · receive activations · forward · receive gradients · embed_gradient.
+Where the layers' own collectives leave no room to hide the sends, those run between the ticks instead.
 One loop runs the ticks, and each action sits in a loop of zero or one trip, so the program holds one copy of each.
 """
 
@@ -17,6 +18,7 @@ from jaxtrain.model.decoder import Stream
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor.timetable import Columns, timetable, wires
 from jaxtrain.schedules import Slots, Table
+from jaxtrain.settings.run import Config
 from jaxtrain.tracing import loops
 from jaxtrain.tracing.loops import Index
 
@@ -45,8 +47,8 @@ class Turn(NamedTuple):
 class Stage(Protocol):
     """The work that the executor calls for. `state` is the stage's own.
 
-    Each stage holds part of the vocabulary, so all of them run `embed`, `head` and `embed_gradient` together. A *share*
-    is one term of a sum over the stages.
+    Where each stage holds part of a table, all run `embed` and `embed_gradient`, or `head`, together. A *share* is one
+    term of a sum over the stages that run it.
     """
 
     def embed(self, micro_batch: Index) -> Stream: ...
@@ -73,9 +75,11 @@ class _Carry(NamedTuple):
     dx: Stream
 
 
-def run(table: Table, slots: Slots, stage: Stage, state: Any, x: Stream, *, backward: bool, last_apart: bool) -> Any:
+def run(
+    config: Config, table: Table, slots: Slots, stage: Stage, state: Any, x: Stream, *, backward: bool, last_apart: bool
+) -> Any:
     """Runs the table over activations shaped like `x`. With `last_apart`, the last tick gets code of its own."""
-    columns = timetable(table, slots, backward)
+    columns = timetable(table, slots, config.ends, backward)
 
     def unwritten(*count: int) -> Stream:
         return jax.tree.map(lambda leaf: loops.unwritten((*count, *leaf.shape), leaf.dtype), x)
@@ -89,13 +93,16 @@ def run(table: Table, slots: Slots, stage: Stage, state: Any, x: Stream, *, back
     )
     spans = [slice(None, -1), slice(-1, None)] if last_apart else [slice(None)]
     for span in spans:
-        ticks = _Ticks(table, slots, stage, {name: column[span] for name, column in columns.items()}, span.start == -1)
+        ticks = _Ticks(
+            config, table, slots, stage, {name: column[span] for name, column in columns.items()}, span.start == -1
+        )
         carry = ticks.run(carry)
     return carry.state
 
 
 @dataclasses.dataclass(frozen=True)
 class _Ticks:
+    config: Config
     table: Table
     slots: Slots
     stage: Stage
@@ -129,26 +136,38 @@ class _Ticks:
         def when(name: str, action: Callable[[_Carry, dict[str, Any]], _Carry], carry: _Carry) -> _Carry:
             return loops.when(row.get(name, 0), lambda carry: action(carry, row), carry, chance=chances.get(name, 0))
 
+        hides_sends = not self.config.layers_communicate
+        if not hides_sends:
+            carry = self._exchange(carry, "forward", row)
         carry = when("head", self._head, carry)
         carry = when("embed", self._embed, carry)
         # A send waits for the all-reduces over `pp`: two collectives at once among the same GPUs can deadlock.
         if self.table.stages > 1:
             y, (forward, backward) = collectives.during(carry.y, (carry.forward_inbox, carry.backward_inbox))
             carry = carry._replace(y=y, forward_inbox=forward, backward_inbox=backward)
-        arriving = self._send("forward", carry.y, row)
+        arriving = self._send("forward", carry.y, row) if hides_sends else {}
         carry = when("backward.runs", self._backward, carry)
         arriving, dx = collectives.during(arriving, carry.dx)
-        carry, returning = carry._replace(dx=dx), self._send("backward", dx, row)
+        carry, returning = carry._replace(dx=dx), self._send("backward", dx, row) if hides_sends else {}
         carry = when("weight.runs", self._weight, carry)
         carry = carry._replace(forward_inbox=_receive(carry.forward_inbox, arriving, row))
-        if chances.get("forward.runs") == 1 and 0 < chances.get("backward.runs", 0) < 1:
+        if (chances.get("forward.runs") == 1 and 0 < chances.get("backward.runs", 0) < 1) or not hides_sends:
             # Forward overwrites activations that this tick's backward reads. Without a barrier, XLA would copy them.
             inbox, dx = collectives.during(carry.forward_inbox, carry.dx)
             carry = carry._replace(forward_inbox=inbox, dx=dx)
         carry = when("forward.runs", self._forward, carry)
         returning, (y, dx) = collectives.during(returning, (carry.y, carry.dx))
         carry = carry._replace(y=y, dx=dx, backward_inbox=_receive(carry.backward_inbox, returning, row))
+        if not hides_sends:
+            carry = self._exchange(carry, "backward", row)
         return when("embed_gradient", self._embed_gradient, carry)
+
+    def _exchange(self, carry: _Carry, kind: str, row: dict[str, Any]) -> _Carry:
+        """Sends the latest result and takes in the neighbour's, after the work before it and before the work after."""
+        y, dx = lax.optimization_barrier((carry.y, carry.dx))
+        inbox = f"{kind}_inbox"
+        messages, (y, dx) = collectives.during(self._send(kind, y if kind == "forward" else dx, row), (y, dx))
+        return carry._replace(y=y, dx=dx, **{inbox: _receive(getattr(carry, inbox), messages, row)})
 
     def _send(self, kind: str, value: Stream, row: dict[str, Any]) -> dict[str, Stream]:
         """Every stage sends in every tick, since a `ppermute` that some stages skip would deadlock."""
@@ -177,10 +196,11 @@ class _Ticks:
         return carry._replace(state=state, y=y)
 
     def _head(self, carry: _Carry, row: dict[str, Any]) -> _Carry:
-        y = collectives.all_reduce(self._share(-1, carry.y), PP)
+        stages = () if self.config.ends.head else PP
+        y = collectives.all_reduce(self._share(-1, carry.y), stages)
         state, share = self.stage.head(carry.state, row["head.micro_batch"], y)
         if share is not None:
-            dy = collectives.all_reduce(share, PP)
+            dy = collectives.all_reduce(share, stages)
             carry = carry._replace(backward_inbox=_put_if(self._holds(-1), carry.backward_inbox, row["head.slot"], dy))
         return carry._replace(state=state)
 

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from jaxtrain.schedules import Action, Slots, Table
+from jaxtrain.schedules import Action, Ends, Slots, Table
 
 Columns = dict[str, np.ndarray]
 
@@ -16,16 +16,17 @@ def wires(table: Table, kind: str) -> list[int]:
     return sorted({sign * (after[0] - before[0]) % table.stages for before, after in steps})
 
 
-def timetable(table: Table, slots: Slots, backward: bool = True) -> Columns:
+def timetable(table: Table, slots: Slots, ends: Ends, backward: bool = True) -> Columns:
     """The columns are named `ACTION` (1 where it runs) and `ACTION.ARGUMENT`, and hold 0 where nothing is said.
 
     The actions are `forward`, `backward` and `weight`; `embed`, `head` and `embed_gradient`, which
-    all stages run together; and `forward<WIRE>` and `backward<WIRE>`, the arrival of a result from another stage.
+    one stage or all run; and `forward<WIRE>` and `backward<WIRE>`, the arrival of a result from another stage.
     """
     columns: Columns = collections.defaultdict(lambda: np.zeros((len(table.ticks), table.stages), np.int32))
     order = {place: index for index, place in enumerate(table.placement)}
     inboxes = {"forward": slots.forward_inbox, "backward": slots.backward_inbox}
-    everyone = slice(None)
+    at_entry = table.placement[0][0] if ends.embedding else slice(None)
+    at_exit = table.placement[-1][0] if ends.head else slice(None)
 
     def enter(name: str, tick: int, stages: int | slice, **arguments: int) -> None:
         columns[name][tick, stages] = 1
@@ -48,16 +49,16 @@ def timetable(table: Table, slots: Slots, backward: bool = True) -> Columns:
                 enter(kind, tick, stage, **action._asdict(), **used, inbox=inbox)
                 if kind == "forward":
                     if place == 0:
-                        enter("embed", tick, everyone, micro_batch=action.micro_batch, slot=inbox)
+                        enter("embed", tick, at_entry, micro_batch=action.micro_batch, slot=inbox)
                     if place + 1 < len(order):
                         send(kind, tick + 1, stage, action.micro_batch, place + 1)
                     else:
                         slot = slots.backward_inbox.slot[key]
-                        enter("head", tick + 1, everyone, micro_batch=action.micro_batch, slot=slot)
+                        enter("head", tick + 1, at_exit, micro_batch=action.micro_batch, slot=slot)
                 elif kind == "backward" and place > 0:
                     send(kind, tick, stage, action.micro_batch, place - 1)
                 elif kind == "backward":
-                    enter("embed_gradient", tick, everyone, micro_batch=action.micro_batch)
+                    enter("embed_gradient", tick, at_entry, micro_batch=action.micro_batch)
     return _with_lookahead(dict(columns), table.aligned)
 
 

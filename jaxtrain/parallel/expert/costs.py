@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.kernels.blocks import BLOCK, WIDTH_MULTIPLE, blocks_for
+from jaxtrain.kernels.blocks import BLOCK, blocks_for
 from jaxtrain.kernels.grouped_matmul import BlockLoop, loop_block_size
 from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.costing.distinct import looked_up
@@ -17,8 +17,22 @@ from jaxtrain.parallel.layout import RULES
 
 # Beside the experts' input rows, backward holds the gradients of those rows and of the outputs, one part at a time.
 ROW_GRADIENTS = 2
-# A padded all-to-all holds a send buffer and a receive buffer, for the tokens and for their gradients.
-PADDED_BUFFERS = 4
+# An exchange holds a send buffer and a receive buffer.
+EXCHANGE_BUFFERS = 2
+
+
+class HopRows(NamedTuple):
+    """One level of the exchange, for a micro-batch."""
+
+    peers: Values = 1
+    stride: Values = 1
+    """In devices."""
+    tokens: Values = 0
+    """Those that set out from a rank."""
+    slots: Values = 0
+    """What the buffers hold. 0 with one peer."""
+    gathers_all: Values = False
+    """Whether every token goes to every peer."""
 
 
 class ExpertRows(NamedTuple):
@@ -26,51 +40,52 @@ class ExpertRows(NamedTuple):
 
     choices: int = 0
     """The rows of one token."""
-    sent: Values = 0
-    """The tokens that a rank's send buffer holds. None without `ep`."""
+    hops: tuple[HopRows, ...] = ()
     received: Values = 0
-    """The tokens that its receive buffer holds. Without `ep`, these are its own."""
+    """The tokens that reach a rank's experts, with the unused slots. Without `ep`, these are its own."""
     slots: Values = 0
     """The buffer for a whole `tp` group's rows, padded into blocks of one expert each."""
     multiplied: Values = 0
     """The slots that are in use under even routing."""
     travelling: Values = 0
-    """The tokens that a rank sends under even routing."""
+    """The tokens that a rank gets under even routing."""
     block: Values = 0
     parts: Values = 1
     """2 where the tokens go in halves. The sizes above are of both together."""
     fused: Values = False
     """Whether a grouped matmul kernel multiplies the blocks. Otherwise a loop of plain matmuls does."""
-    padded: Values = False
-    """Whether the all-to-all sends whole buffers. Otherwise it is ragged, and sends only the tokens."""
 
 
-def rows_of(
-    layouts: Layouts, matrices: list[Weight], choices: int, has_kernel: bool, crosses_nodes: Values
-) -> ExpertRows:
-    """`has_kernel` says whether the GPU has the grouped matmul, and `crosses_nodes` whether `ep` spans nodes."""
-    tp, ep = layouts.choices.tp, layouts.choices.ep
-    tokens, experts, spread, even = layouts.tokens / tp, layouts.model.experts / ep, ep > 1, layouts.tokens * choices
-    buffers, token_bytes = (
-        sizes.first_round(tokens, choices, layouts.model.experts, ep),
-        layouts.model.hidden * layouts.itemsize,
-    )
-    travelling = spread * buffers.even * ep
-    parts = sizes.parts_of(tokens, travelling * token_bytes, sizes.HALVES_FROM_BYTES)
-    plain = even / experts >= sizes.PLAIN_MATMULS_FROM_ROWS
+def rows_of(layouts: Layouts, matrices: list[Weight], choices: int, has_kernel: bool, node_ranks: Values) -> ExpertRows:
+    """`has_kernel` says whether the GPU has the grouped matmul. `node_ranks` of an `ep` group share a node."""
+    tp, ep, count = layouts.choices.tp, layouts.choices.ep, layouts.model.experts
+    tokens, experts, spread, even = layouts.tokens / tp, count / ep, ep > 1, layouts.tokens * choices
+    parts = np.maximum(layouts.halves, 1 + (layouts.splits_work & spread & (tokens % 2 == 0)))
+    by_rank, method = sizes.first_round(tokens / parts, choices, count, ep), layouts.config.parallel.exchange
+    has_levels = (node_ranks > 1) & (method == "two_level" or (method == "auto" and choices > 1))
+    local, stride = np.where(has_levels, node_ranks, ep), tp * layouts.choices.cp
+    by_node, ragged = sizes.first_round(tokens / parts, choices, count, ep / local), method == "ragged"
+    across = _hop(ep / local, stride * local, tokens, parts * by_node.block, ragged)
+    inside = _hop(local, stride, np.maximum(across.slots, tokens), parts * by_rank.block * across.peers, ragged)
+
+    sides = [size / tp if axis in RULES else size + 0 * tp for it in matrices for axis, size in _sides(it)]
+    plain = sizes.takes_plain_matmuls(even / experts, np.min(sides, 0), np.max(sides, 0))
+    plain &= layouts.config.train.grouped_matmul != "mosaic_fp8"
     fused = ~plain & (has_kernel and layouts.config.train.precision != "fp32")
-    for weight in matrices:
-        for axis, size in zip(weight.axes[-2:], weight.shape[-2:], strict=True):
-            fused = fused & (size / (tp if axis in RULES else 1) % WIDTH_MULTIPLE == 0)
     in_loop = loop_block_size(even / parts, experts, np.where(plain, sizes.PLAIN_BLOCKS, BlockLoop.blocks_a_group))
-    block = np.where(fused, BLOCK, in_loop)
-    slots, used = (
-        block * it for it in blocks_for(np.where(spread, buffers.rows * tp, even), even, parts * experts, block)
-    )
-    padded = crosses_nodes | (spread & (layouts.config.parallel.exchange == "blocks"))
-    return ExpertRows(
-        choices, spread * buffers.sent, buffers.received, slots, used, travelling, block, parts, fused, padded
-    )
+    block, most = np.where(fused, BLOCK, in_loop), np.where(spread, parts * by_rank.rows * tp, even)
+    slots, used = (block * it for it in blocks_for(most, even, parts * experts, block))
+    received, travelling = np.maximum(inside.slots, tokens), parts * by_rank.even * ep
+    return ExpertRows(choices, (across, inside), received, slots, used, travelling, block, parts, fused)
+
+
+def _hop(peers: Values, stride: Values, tokens: Values, block: Values, ragged: bool) -> HopRows:
+    gathers_all = (block >= tokens) & (not ragged)
+    return HopRows(peers, stride, tokens, (peers > 1) * peers * np.minimum(block, tokens), gathers_all)
+
+
+def _sides(matrix: Weight) -> Iterator[tuple[str, int]]:
+    return zip(matrix.axes[-2:], matrix.shape[-2:], strict=True)
 
 
 def busiest_share(layouts: Layouts) -> Values:
@@ -94,28 +109,34 @@ def gradient_bytes(layouts: Layouts, rows: ExpertRows, needs_rows: Values) -> Va
     """What the experts' backward holds. It `needs_rows`, their input, for weight gradients and for recomputation."""
     token = layouts.model.hidden * layouts.itemsize
     held = rows.slots * token * np.where(needs_rows, 1 + ROW_GRADIENTS / rows.parts, 1 / rows.parts)
-    exchanged = PADDED_BUFFERS * rows.padded * rows.received * token / rows.parts
+    exchanged = EXCHANGE_BUFFERS * (layouts.choices.ep > 1) * rows.received * token
     # A loop of plain matmuls holds all its buffers from the start.
     return np.where(rows.fused, np.maximum(held, exchanged), held + exchanged)
 
 
 def permuted_bytes(layouts: Layouts, rows: ExpertRows) -> Values:
     """The memory traffic of one dispatch or one combine."""
-    buffers = layouts.choices.tp + PADDED_BUFFERS * rows.padded
-    return (rows.slots + buffers * rows.received + 2 * rows.sent) * layouts.model.hidden * layouts.itemsize
+    sorted_by_peer = sum((hop.peers > 1) * ~hop.gathers_all * (hop.tokens + hop.slots) for hop in rows.hops)
+    return (rows.slots + layouts.choices.tp * rows.received + sorted_by_peer) * layouts.model.hidden * layouts.itemsize
 
 
 def transfers(layouts: Layouts, rows: ExpertRows, when: str, moves: Values, recomputed: Values) -> Iterator[Transfer]:
-    """In a pass with `moves` dispatches and combines. Sizes are those of the padded all-to-all."""
+    """In a pass with `moves` dispatches and combines. Sizes are those of the whole buffers."""
     choices, backward = layouts.choices, (when == "backward") & (moves > 0)
     token, numbers = layouts.model.hidden * layouts.itemsize, rows.choices * FP32
     # Backward all-gathers the tokens over `tp` again, but forward has saved those that arrived over `ep`.
     spared = backward * (1 - recomputed)
     # A token's gates and its experts' numbers travel with it, and the gates' gradients come back.
     labels = (moves > 0) * (1 + backward * recomputed)
-    for size, count in (token, moves - spared), (2 * numbers, labels):
-        ranks = choices.ep, choices.tp * choices.cp
-        # One half travels while the other is multiplied. The first dispatch and the last combine stay exposed.
-        yield Transfer("ep", when, "exchange", rows.received * size, count, *ranks, overlaps=(rows.parts - 1) / 2)
+    kind, parts = (
+        "ragged" if layouts.config.parallel.exchange == "ragged" else "all_to_all",
+        rows.parts / layouts.halves,
+    )
+    for hop in rows.hops:
+        for size, count, sorted_kind in (token, moves - spared, kind), (2 * numbers, labels, "all_to_all"):
+            for each, applies in (sorted_kind, ~hop.gathers_all), ("all_gather", hop.gathers_all):
+                yield Transfer(
+                    "ep", when, each, hop.slots * size / parts, applies * count * parts, hop.peers, hop.stride
+                )
     for size, count in (token, moves), (numbers, 2 * labels - backward):
         yield Transfer("tp", when, "all_gather", rows.received * choices.tp * size, count, choices.tp, 1)

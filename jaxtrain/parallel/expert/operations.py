@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +11,16 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.kernels.blocks import Blocks
+from jaxtrain.kernels.flop_labels import experts_scope
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.matmul import Matmul
 from jaxtrain.model.adapted import Adapted, take_apart
 from jaxtrain.model.operations import Parameter, Projections
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.expert import dispatch
-from jaxtrain.parallel.expert.exchange import Exchange, in_blocks
+from jaxtrain.parallel.expert.exchange import Exchange
 from jaxtrain.parallel.layout import TENSOR
-from jaxtrain.tracing.saving import keep
+from jaxtrain.tracing.saving import keep, within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +28,9 @@ class ExpertMethods:
     """By default, the portable ones."""
 
     grouped_matmul: GroupedMatmul = dataclasses.field(default_factory=BlockLoop)
-    exchange: Exchange = in_blocks
-    halves_from_bytes: float = math.inf
-    """Where a rank sends this much, its tokens go in two halves, so that one travels while the other is multiplied."""
+    exchange: Exchange = dataclasses.field(default_factory=Exchange)
+    in_halves: bool = False
+    """Whether a rank's tokens go in two halves, so that one can travel while the other is multiplied."""
     apply_experts: Callable[[dispatch.Experts, dispatch.Inputs, Array], Array] = dispatch.apply_experts
 
     def run(self, matmul: Matmul, experts: nnx.Module, x_bsd: Array, chosen_bsc: Array, gates_bsc: Array) -> Array:
@@ -43,8 +43,9 @@ class ExpertMethods:
 
         here = len(jax.tree.leaves(weights)[0])
         x_td, chosen_tc, gates_tc = (each.reshape(-1, each.shape[-1]) for each in (x_bsd, chosen_bsc, gates_bsc))
-        these = dispatch.Experts(compute, here, self.grouped_matmul.block_size, self.exchange, self.halves_from_bytes)
-        out_td = self.apply_experts(these, dispatch.Inputs(weights, x_td, gates_tc), chosen_tc)
+        these = dispatch.Experts(compute, here, self.grouped_matmul.block_size, self.exchange, self.in_halves)
+        with within("routed_experts"):
+            out_td = self.apply_experts(these, dispatch.Inputs(weights, x_td, gates_tc), chosen_tc)
         return keep(out_td, "costly").reshape(x_bsd.shape)
 
 
@@ -87,7 +88,8 @@ class _ExpertProjections(Projections):
 
     def _multiply(self, x: Array, weights: Sequence[Parameter], split_dimension: int) -> list[Array]:
         matrices, adapters = zip(*map(take_apart, weights), strict=True)
-        outs = self._grouped_matmul(x, list(matrices), self._blocks, split_dimension)
+        with experts_scope(self._blocks.expected * len(x) / len(self._blocks.group), matrices[0].shape):
+            outs = self._grouped_matmul(x, list(matrices), self._blocks, split_dimension)
         return [out if it is None else out + self._low_rank(x, it) for out, it in zip(outs, adapters, strict=True)]
 
     def _low_rank(self, x: Array, adapter: Adapted) -> Array:

@@ -11,11 +11,10 @@ MOST_HEADROOM = 1.6
 HEAVIEST, LIGHTEST = 1.5, 0.5
 # A later round carries this share of what the first can.
 LATER_SHARE = 0.5
-# On a GPU, an expert with this many rows multiplies them in this many plain matmuls, each large enough for cuBLAS's
-# full speed. One with fewer takes the grouped kernel.
+# On a GPU, a wide expert with this many rows multiplies them in this many plain matmuls, at cuBLAS's full speed.
 PLAIN_MATMULS_FROM_ROWS, PLAIN_BLOCKS = 16384, 8
-# Sending in two halves doubles the small kernels and adds a pass over the gradients, so only large exchanges do it.
-HALVES_FROM_BYTES = 48 * 2**20
+# Below this harmonic mean of its two widths, copying each block's rows costs more than cuBLAS gains.
+PLAIN_MATMULS_FROM_WIDTH = 2800
 
 
 class Buffers(NamedTuple):
@@ -24,10 +23,7 @@ class Buffers(NamedTuple):
     even: Any
     """The tokens that it gets from each rank under even routing."""
     block: Any
-    """What the portable exchange sends to each rank at a time."""
-    sent: Any
-    """The most tokens that it can send."""
-    received: Any
+    """The most that it can get from each."""
     rows: Any
 
 
@@ -56,13 +52,12 @@ def first_round(tokens: Any, choices: int, experts: int, ranks: Any) -> Buffers:
     here = experts / ranks
     missed = np.prod([np.maximum(1 - here / max(experts - taken, 1), 0) for taken in range(choices)], 0)
     even = tokens * (1 - missed)
-    block, sent = _whole(np.minimum(tokens, headroom(here) * even)), tokens * np.minimum(choices, ranks)
-    return Buffers(even, block, sent, received=ranks * block, rows=_whole(headroom(here) * tokens * choices))
+    return Buffers(even, _whole(np.minimum(tokens, headroom(here) * even)), _whole(headroom(here) * tokens * choices))
 
 
-def parts_of(tokens: Any, sent_bytes: Any, halves_from_bytes: float) -> Any:
-    """A large dispatch goes in two halves, so that one travels while the other is multiplied."""
-    return 1 + ((sent_bytes >= halves_from_bytes) & (tokens % 2 == 0))
+def takes_plain_matmuls(rows_an_expert: Any, k: Any, n: Any) -> Any:
+    """Whether a GPU usually runs a loop of them, and not the grouped kernel."""
+    return (rows_an_expert >= PLAIN_MATMULS_FROM_ROWS) & (2 * k * n / (k + n) >= PLAIN_MATMULS_FROM_WIDTH)
 
 
 def _whole(rows: Any) -> Any:

@@ -1,7 +1,7 @@
 """What a pipeline holds and sends on one stage, and how long its schedule is."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtrain.model.blueprint import Blueprint, Group
 from jaxtrain.parallel.costing.distinct import looked_up
 from jaxtrain.parallel.costing.layouts import Layouts, Values
 from jaxtrain.parallel.costing.transfer import Transfer
-from jaxtrain.parallel.pipeline.stages import LayerSlots, bands_of, deal_layers, recomputed_slots, slots_of
+from jaxtrain.parallel.pipeline.stages import Chunk, LayerSlots, bands_of, deal_layers, recomputed_slots, slots_of
 from jaxtrain.schedules.generators import SCHEDULES, breadth_first, depth_first, down_and_up
 
 # The simulator takes about ten milliseconds for a table of this many passes.
@@ -63,45 +63,49 @@ def group_slots(layouts: Layouts, group: Group) -> GroupSlots:
 
     choices, layers = layouts.choices, layouts.model.layers
     band = next(names for names in bands_of(layouts.blueprint.layers_by_group) if group.name in names)
-    if len(layouts.blueprint.groups) == 1 and np.all(
-        choices.pp * choices.chunks <= layers
-    ):  # This keeps a search fast.
+    plainly_dealt = np.all(choices.pp * choices.chunks <= layers) and not np.any(layouts.head_layers)
+    if len(layouts.blueprint.groups) == 1 and plainly_dealt:  # This keeps a search fast.
         depth = masked = np.ceil(layers / (choices.pp * choices.chunks))
         per_stage, cold, share_of_band = depth * choices.chunks, 0, 1
     else:
-        depth, per_stage, masked, cold, share_of_band = looked_up(find, choices.schedule, choices.pp, choices.chunks)
+        depth, per_stage, masked, cold, share_of_band = looked_up(find, *_dealing(layouts))
         cold = np.where(layouts.aligned, (cold > 0) / masked, cold / len(group.layers))
     some = recomputed_slots(choices.recompute_layers, choices.chunks, share_of_band, depth) / depth
     recomputed = np.where(choices.recompute_layers > 0, some, layouts.recomputes("full"))
     return GroupSlots(depth, per_stage, masked, cold, recomputed)
 
 
+def _dealing(layouts: Layouts) -> tuple[Values, ...]:
+    choices = layouts.choices
+    return choices.schedule, choices.pp, choices.chunks, layouts.head_layers
+
+
 @functools.lru_cache(maxsize=1024)
-def _layer_slots(blueprint: Blueprint, schedule: int, stages: int, chunks: int) -> dict[str, LayerSlots]:
-    dealt = deal_layers(blueprint.model.layers, schedules.NAMES[schedule], stages, chunks)
-    return slots_of(blueprint.layers_by_group, dealt)
+def _layer_slots(blueprint: Blueprint, schedule: int, *sizes: int) -> dict[str, LayerSlots]:
+    return slots_of(blueprint.layers_by_group, deal_layers(blueprint.model.layers, schedules.NAMES[schedule], *sizes))
 
 
-def chunk_loads(layer_loads: np.ndarray, schedule: str, stages: int, chunks: int) -> np.ndarray:
+def chunk_loads(layer_loads: np.ndarray, dealt: Mapping[Chunk, range]) -> np.ndarray:
     """[stage, chunk]: the work of its layers, given that of each layer."""
-    loads = np.zeros((stages, chunks))
-    for chunk, layers in deal_layers(len(layer_loads), schedule, stages, chunks).items():
+    loads = np.zeros(1 + np.max(list(dealt), 0))
+    for chunk, layers in dealt.items():
         loads[chunk] = layer_loads[layers.start : layers.stop].sum()
     return loads
 
 
-def busiest_loads(layouts: Layouts, layer_loads: np.ndarray) -> tuple[Values, Values]:
-    """The work of the busiest chunk, and that of the busiest stage."""
+def busiest_loads(layouts: Layouts, layer_loads: np.ndarray) -> Sequence[Values]:
+    """The work of the busiest chunk, that of the busiest stage, and that of the model's last chunk."""
 
-    def find(schedule: int, stages: int, chunks: int) -> tuple[float, float]:
-        loads = chunk_loads(layer_loads, schedules.NAMES[schedule], stages, chunks).round(9)
-        return loads.max(), loads.sum(1).max()
+    def find(schedule: int, *sizes: int) -> tuple[float, float, float]:
+        dealt = deal_layers(len(layer_loads), schedules.NAMES[schedule], *sizes)
+        loads = chunk_loads(layer_loads, dealt).round(9)
+        return loads.max(), loads.sum(1).max(), loads[list(dealt)[-1]]
 
     choices, layers = layouts.choices, len(layer_loads)
-    if (layer_loads == 1).all():
-        return np.ceil(layers / (choices.pp * choices.chunks)), np.ceil(layers / choices.pp)
-    chunk, stage = looked_up(find, choices.schedule, choices.pp, choices.chunks)
-    return chunk, stage
+    if (layer_loads == 1).all() and not np.any(layouts.head_layers):
+        chunk = layers / (choices.pp * choices.chunks)
+        return np.ceil(chunk), np.ceil(layers / choices.pp), np.floor(chunk)
+    return list(looked_up(find, *_dealing(layouts)))
 
 
 def waiting_bytes(layouts: Layouts, outline: Outline, saved: Values, deferred: Values = 0) -> Values:
@@ -127,8 +131,8 @@ def sends(layouts: Layouts, stream: StreamBytes) -> Transfer:
 
 
 def head_transfers(layouts: Layouts, stream: StreamBytes) -> Iterator[Transfer]:
-    """All stages compute the head, so they share the last layer's output and sum its gradient."""
-    stages = layouts.choices.pp, layouts.gpus / layouts.choices.pp
+    """Where all stages compute the head, they share the last layer's output and sum its gradient."""
+    stages = layouts.stages_sharing(layouts.blueprint.head), layouts.gpus / layouts.choices.pp
     yield Transfer("pp", "micro_batch", "all_reduce", stream.read_by_head, layouts.runs_of("forward"), *stages)
     yield Transfer("pp", "micro_batch", "all_reduce", stream.whole, 1, *stages)
 
@@ -142,23 +146,27 @@ def outlines(layouts: Layouts) -> Outline:
     for index, name in enumerate(schedules.NAMES):
         if (rows := schedule == index).any():
             stages, count, chunks = sizes[:, rows]
-            columns[:, rows] = extrapolated(name, stages, count, chunks, layouts.aligned[rows])
+            columns[:, rows] = extrapolated(
+                name, stages, count, chunks, layouts.aligned[rows], layouts.splits_backward[rows]
+            )
     return Outline(*columns)
 
 
 @functools.lru_cache(maxsize=4096)
-def simulated(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool) -> Outline:
-    run = schedules.simulate(schedules.build(name, stages, micro_batches, chunks, aligned), TYPICAL_COSTS)
+def simulated(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool, defers: bool = True) -> Outline:
+    run = schedules.simulate(schedules.build(name, stages, micro_batches, chunks, aligned, defers), TYPICAL_COSTS)
     return Outline(*run.critical, len(run.table.ticks), run.slots.activations.depth, run.slots.deferred.depth)
 
 
-def outline(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool) -> Outline:
+def outline(name: str, stages: int, micro_batches: int, chunks: int, aligned: bool, defers: bool = True) -> Outline:
     if stages * micro_batches * chunks <= MOST_SIMULATED_PASSES:
-        return simulated(name, stages, micro_batches, chunks, aligned)
-    return extrapolated(name if stages > 1 else "1f1b", stages, micro_batches, chunks, aligned)
+        return simulated(name, stages, micro_batches, chunks, aligned, defers)
+    return extrapolated(name if stages > 1 else "1f1b", stages, micro_batches, chunks, aligned, defers)
 
 
-def extrapolated(name: str, stages: Values, count: Values, chunks: Values, aligned: Values) -> Outline:
+def extrapolated(
+    name: str, stages: Values, count: Values, chunks: Values, aligned: Values, defers: Values = True
+) -> Outline:
     """The simulator's results in closed form. They are exact with enough micro-batches to fill the pipeline."""
     schedule, passes = SCHEDULES[name], count * chunks
     turns = (chunks - 1) * np.maximum(count, stages) + count + stages - 1
@@ -174,10 +182,7 @@ def extrapolated(name: str, stages: Values, count: Values, chunks: Values, align
         turns, ticks, held = passes + 2 * stages - 2, passes + 4 * stages - 2, np.minimum(2 * stages, passes)
         filled, deferred = 2 * filled, ((stages + 1) // 2, 3 * stages - 3)
     else:
-        return Outline(*np.vectorize(functools.partial(simulated, name))(stages, count, chunks, aligned))
-    if not schedule.splits_backward:
-        return Outline(turns, turns, turns, ticks, held, 0 * held)
-    filled = np.where(aligned, 0, filled)
-    return Outline(
-        turns, turns, passes - filled, ticks + filled, held, np.minimum(np.where(aligned, *deferred), passes)
-    )
+        return Outline(*np.vectorize(functools.partial(simulated, name))(stages, count, chunks, aligned, defers))
+    whole, filled = Outline(turns, turns, turns, ticks, held, 0 * held), np.where(aligned, 0, filled)
+    split = turns, turns, passes - filled, ticks + filled, held, np.minimum(np.where(aligned, *deferred), passes)
+    return Outline(*np.where(schedule.splits_backward & defers, split, whole))

@@ -1,6 +1,6 @@
 """Which layers each pipeline stage holds, and where they lie in their group's stacked weights.
 
-The layers are dealt out in order, in chunks of nearly equal size, whatever their groups. All devices run one program,
+The layers are dealt out in order, in chunks of nearly equal work, whatever their groups. All devices run one program,
 so each has as many slots for a group as the fullest chunk needs. The others stay spare.
 
 Groups whose layers alternate form a *band*. A chunk runs a band in *rounds*: a round visits each group in turn for its
@@ -69,14 +69,17 @@ def recomputed_slots(layers: ArrayLike, chunks: ArrayLike, share_of_band: ArrayL
 
 
 @functools.lru_cache(maxsize=1024)
-def deal_layers(layers: int, schedule: str, stages: int, chunks: int) -> dict[Chunk, range]:
+def deal_layers(layers: int, schedule: str, stages: int, chunks: int, head_layers: int = 0) -> dict[Chunk, range]:
+    """The last chunk gets up to `head_layers` fewer."""
     order = schedules.placement(schedule, stages, chunks)
-    fewest, extra = divmod(layers, len(order))
+    while head_layers * len(order) > layers + head_layers:
+        head_layers -= 1
+    fewest, extra = divmod(layers + head_layers, len(order))
     # The extra layers are spread over the stages, so that none gets two before each has one.
     fuller = set(sorted(order, key=lambda chunk: chunk[::-1])[:extra])
     dealt, start = {}, 0
     for chunk in order:
-        dealt[chunk] = range(start, start := start + fewest + (chunk in fuller))
+        dealt[chunk] = range(start, start := min(start + fewest + (chunk in fuller), layers))
     return dealt
 
 

@@ -22,18 +22,18 @@ class Logits(NamedTuple):
 
     @classmethod
     def of(cls, layouts: Layouts) -> "Logits":
-        tokens, ranks = chunk_size(layouts.tokens, layouts.model.hidden), layouts.choices.tp * layouts.choices.pp
-        return cls(np.ceil(layouts.tokens / tokens), tokens, working_size("vocab", layouts.model.vocab, ranks))
+        tokens, tp, pp = chunk_size(layouts.tokens, layouts.model.hidden), layouts.choices.tp, layouts.choices.pp
+        rows = working_size("vocab", layouts.model.vocab, tp * pp) * pp / layouts.stages_sharing(layouts.blueprint.head)
+        return cls(np.ceil(layouts.tokens / tokens), tokens, rows)
 
 
 def layer_transfers(layouts: Layouts, when: str, total_bytes: Values, calls: Values) -> Iterator[Transfer]:
     """Sequence parallelism in one pass of a layer. A family places those collectives, so its trace counts them."""
-    tp, rings, size = layouts.choices.tp, layouts.choices.tp_overlap > 0, total_bytes / np.maximum(calls, 1)
+    tp, size = layouts.choices.tp, total_bytes / np.maximum(calls, 1)
     # In each of the two blocks, the input gradient's reduce-scatter overlaps with the weight gradients' matmuls.
     beside = (when == "backward") * ~layouts.splits_backward * 2 / np.maximum(calls, 2)
     for kind in "all_gather", "reduce_scatter":
-        yield Transfer("tp", when, kind, size, calls * ~rings / 2, tp, 1, overlaps=beside)
-    yield Transfer("tp", when, "send", size / tp, calls * rings * (tp - 1), tp, 1, overlaps=True)
+        yield Transfer("tp", when, kind, size, calls / 2, tp, 1, overlaps=beside)
 
 
 def embedding_transfers(layouts: Layouts, look_ups: int) -> Iterator[Transfer]:
@@ -42,7 +42,9 @@ def embedding_transfers(layouts: Layouts, look_ups: int) -> Iterator[Transfer]:
     for table in blueprint.tables:
         size = layouts.tokens * blueprint.weights[table].shape[1] * layouts.itemsize
         count = look_ups + bool(blueprint.trained_part(table))
-        yield Transfer("pp", "micro_batch", "all_reduce", size / tp, count, pp, layouts.gpus / pp)
+        yield Transfer(
+            "pp", "micro_batch", "all_reduce", size / tp, count, layouts.stages_sharing(table), layouts.gpus / pp
+        )
         yield Transfer("tp", "micro_batch", "all_gather", size, count, tp, 1)
 
 
@@ -50,6 +52,7 @@ def head_transfers(layouts: Layouts, logits: Logits) -> Iterator[Transfer]:
     """The head's input and its gradient, and each token's log-sum-exp and target logit."""
     tp, pp, forwards = layouts.choices.tp, layouts.choices.pp, layouts.runs_of("forward")
     yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, forwards + 1, tp, 1)
-    statistics = 2 * FP32 * logits.tokens * tp * pp
-    yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * logits.chunks * (pp == 1), tp, 1)
-    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * logits.chunks, pp, layouts.gpus / pp)
+    sharing = layouts.stages_sharing(layouts.blueprint.head)
+    statistics = 2 * FP32 * logits.tokens * tp * sharing
+    yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * logits.chunks * (sharing == 1), tp, 1)
+    yield Transfer("pp", "micro_batch", "all_gather", statistics, forwards * logits.chunks, sharing, layouts.gpus / pp)

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.kernels import fp8
-from jaxtrain.kernels.matmul import Matmul
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.layout import TENSOR
 from jaxtrain.parallel.tensor import sequence
-from jaxtrain.parallel.tensor.projections import TensorParallel
+from jaxtrain.parallel.tensor.projections import TensorParallel, project_pieces
 from jaxtrain.tracing.saving import keep
 
 
@@ -24,14 +23,17 @@ from jaxtrain.tracing.saving import keep
 class Fp8TensorParallel(TensorParallel):
     """`matmul`, for `ops.project` and the experts, quantises both operands itself."""
 
-    matmul_of_rounded: Matmul = fp8.matmul_of_rounded
+    def rounded(self, gather: bool, x: Array) -> Array:
+        return _rounded(gather, x)
+
+    def matmul_of_rounded(self, x: Array, weight: Array) -> Array:
+        return fp8.matmul_of_rounded(x, weight)
 
     def gather_and_project(self, x_bsd: Array, *weights_df: Array) -> list[Array]:
-        pieces = _rounded(True, x_bsd)
-        return [sequence.joined(keep(self.matmul_of_rounded(pieces, weight), "costly")) for weight in weights_df]
+        return project_pieces(self.matmul_of_rounded, self.rounded(True, x_bsd), weights_df)
 
     def project_and_scatter(self, x_bsf: Array, weight_fd: Array) -> Array:
-        pieces = _rounded(False, sequence.by_rank(x_bsf))
+        pieces = self.rounded(False, sequence.by_rank(x_bsf))
         return sequence.reduce_scatter_pieces(self.matmul_of_rounded(pieces, weight_fd))
 
 

@@ -1,14 +1,15 @@
 """The column- and row-parallel matmuls at the two ends of a block. In the names, f is the width that `tp` splits."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
-from jaxtrain.kernels.matmul import Matmul, matmul
-from jaxtrain.parallel import collectives
-from jaxtrain.parallel.layout import TENSOR
-from jaxtrain.parallel.tensor.sequence import SEQUENCE, by_rank, gather_pieces, in_pieces, joined, reduce_scatter_pieces
+from jaxtrain.kernels.matmul import Matmul, as_rows, matmul
+from jaxtrain.parallel.tensor.sequence import by_rank, gather_pieces, joined, reduce_scatter_pieces
 from jaxtrain.tracing.saving import keep
 
 
@@ -17,44 +18,33 @@ class TensorParallel:
     """The two ends of a block. Only the piece of the input is saved; backward gathers it again."""
 
     matmul: Matmul = matmul
+    probe: ClassVar[jax.ShapeDtypeStruct | None] = None
+    """An input whose gradient is a layer's report from backward, if it makes one."""
+
+    def of_layer(self, number: Array, probe: Any, loss_per_token: Array) -> "TensorParallel":
+        return self
 
     def gather_and_project(self, x_bsd: Array, *weights_df: Array) -> list[Array]:
         pieces = gather_pieces(keep(x_bsd, "cheap"))
-        return [joined(keep(self.matmul(pieces, weight), "costly")) for weight in weights_df]
+        return project_pieces(self.matmul, pieces, weights_df)
 
     def project_and_scatter(self, x_bsf: Array, weight_fd: Array) -> Array:
         partial = self.matmul(by_rank(x_bsf), weight_fd)  # Each rank holds one term of the sum over f.
         return reduce_scatter_pieces(partial)
 
 
-@dataclasses.dataclass(frozen=True)
-class OverlappedTensorParallel(TensorParallel):
-    """The same as rings of `ppermute`: one piece travels while another is multiplied.
-
-    Each function's transpose is the other's ring, so backward overlaps too.
-    """
-
-    def gather_and_project(self, x_bsd: Array, *weights_df: Array) -> list[Array]:
-        ranks, piece = collectives.ranks(TENSOR), keep(x_bsd, "cheap")
-        by_step = []
-        for step in range(ranks):
-            arriving = collectives.shift(piece, TENSOR) if step + 1 < ranks else piece
-            by_step.append([self.matmul(piece, weight) for weight in weights_df])
-            piece = arriving
-        in_order = [_ring_order(jnp.stack(pieces, SEQUENCE), 0) for pieces in zip(*by_step, strict=True)]
-        return keep([whole.reshape(len(whole), -1, whole.shape[-1]) for whole in in_order], "costly")
-
-    def project_and_scatter(self, x_bsf: Array, weight_fd: Array) -> Array:
-        # A piece's sum starts on the rank after its owner, and so arrives home complete.
-        first, *rest = jnp.unstack(_ring_order(in_pieces(x_bsf), -1), axis=SEQUENCE)
-        total = self.matmul(first, weight_fd)
-        for piece in rest:
-            total = collectives.shift(total, TENSOR) + self.matmul(piece, weight_fd)
-        return total
+def project_pieces(matmul: Matmul, pieces: Array, weights_df: Sequence[Array]) -> list[Array]:
+    outs = map(matmul, _for_each(len(weights_df), as_rows(pieces)), weights_df)
+    return [joined(keep(out.reshape(*pieces.shape[:-1], -1), "costly")) for out in outs]
 
 
-def _ring_order(pieces: Array, offset: int) -> Array:
-    """Entry i of the result is piece rank + offset − i. The map is its own inverse."""
-    ranks = collectives.ranks(TENSOR)
-    order = (collectives.rank(TENSOR) + offset - jnp.arange(ranks)) % ranks
-    return pieces.at[:, order].get(unique_indices=True, mode="promise_in_bounds")
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _for_each(count: int, rows: Array) -> list[Array]:
+    """Backward adds up the matmuls' shares of the gradient in the one order in which XLA leaves that to cuBLAS."""
+    return [rows] * count
+
+
+_for_each.defvjp(
+    lambda count, rows: ([rows] * count, None),
+    lambda count, _, shares: (functools.reduce(lambda total, share: share + total, shares),),
+)

@@ -1,6 +1,6 @@
-"""The embedding and the loss, with the vocabulary split over `tp` and `pp`.
+"""The embedding and the loss, with the vocabulary split over `tp`, and by default over `pp` too.
 
-Every pipeline stage takes an equal part in both, so none is a straggler and tied weights need no special case.
+Every pipeline stage then takes an equal part in both, so none is a straggler.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxtrain.kernels import cross_entropy
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.layout import VOCABULARY
+from jaxtrain.parallel.layout import Axes
 from jaxtrain.parallel.tensor import sequence
 
 
@@ -21,6 +21,8 @@ class TableSlice:
     """This rank's slice of the embedding or of the head."""
 
     slice_vd: Array
+    axes: Axes
+    """Those that split the table."""
     trained_ids: Sequence[int] = ()
     trained_nd: Array | None = None
     """Rows that stand in for those of `trained_ids`. All ranks hold them, and each uses those of its own slice."""
@@ -29,39 +31,41 @@ class TableSlice:
     def replaced(self) -> cross_entropy.Replaced | None:
         if self.trained_nd is None:
             return None
-        places_n = _own_rows(len(self.slice_vd), jnp.asarray(self.trained_ids))
+        places_n = self.own_rows(jnp.asarray(self.trained_ids))
         return cross_entropy.Replaced(places_n, self.trained_nd.astype(self.slice_vd.dtype))
 
+    @property
+    def first_id(self) -> Array | int:
+        return collectives.rank(self.axes) * len(self.slice_vd)
 
-def _own_rows(rows: int, ids: Array) -> Array:
-    """Ids as rows of this rank's slice; those of other ranks point past its end."""
-    own = ids - collectives.rank(VOCABULARY) * rows
-    return jnp.where(own >= 0, own, rows)
+    def own_rows(self, ids: Array) -> Array:
+        """Ids as rows of this slice; those of other ranks point past its end."""
+        return jnp.where(ids >= self.first_id, ids - self.first_id, len(self.slice_vd))
 
-
-def _among(trained_ids: Sequence[int], rows: int, ids: Array) -> Array:
-    """Ids as trained rows; those that are none, or are another rank's, point past their end."""
-    trained_n = jnp.asarray(trained_ids)
-    places = jnp.searchsorted(trained_n, ids, method="scan_unrolled")
-    is_own = (trained_n.at[places].get(mode="clip") == ids) & (_own_rows(rows, ids) < rows)
-    return jnp.where(is_own, places, len(trained_n))
+    def trained_rows(self, ids: Array) -> Array:
+        """Ids as trained rows; those that are none, or are another rank's, point past their end."""
+        trained_n = jnp.asarray(self.trained_ids)
+        places = jnp.searchsorted(trained_n, ids, method="scan_unrolled")
+        is_own = (trained_n.at[places].get(mode="clip") == ids) & (self.own_rows(ids) < len(self.slice_vd))
+        return jnp.where(is_own, places, len(trained_n))
 
 
 def embed(table: TableSlice, ids_bs: Array) -> Array:
     """This stage's share of the embeddings, for this rank's piece of the sequence."""
-    ids, rows = sequence.by_rank(ids_bs), len(table.slice_vd)
-    partial = table.slice_vd.at[_own_rows(rows, ids)].get(mode="fill", fill_value=0)
+    ids = sequence.by_rank(ids_bs)
+    partial = table.slice_vd.at[table.own_rows(ids)].get(mode="fill", fill_value=0)
     if table.trained_nd is not None:
-        places = _among(table.trained_ids, rows, ids)
+        places = table.trained_rows(ids)
         trained = table.trained_nd.at[places].get(mode="clip").astype(partial.dtype)
         partial = jnp.where((places < len(table.trained_ids))[..., None], trained, partial)
     return sequence.reduce_scatter_pieces(partial)
 
 
-def add_embed_gradient(total: Array, rows: int, trained_ids: Sequence[int], ids_bs: Array, d_x_bsd: Array) -> Array:
-    """`total` is that of a slice of so many rows, or else that of the rows of `trained_ids`."""
+def add_embed_gradient(total: Array, table: TableSlice, ids_bs: Array, d_x_bsd: Array) -> Array:
+    """`total` is that of the trained rows if there are any, and otherwise that of the slice, which is not read."""
     ids, pieces = sequence.by_rank(ids_bs), sequence.gather_pieces(d_x_bsd).astype(total.dtype)
-    return total.at[_among(trained_ids, rows, ids) if trained_ids else _own_rows(rows, ids)].add(pieces, mode="drop")
+    rows = table.own_rows(ids) if table.trained_nd is None else table.trained_rows(ids)
+    return total.at[rows].add(pieces, mode="drop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +96,9 @@ class SplitHead:
 
     def _own_slice(self) -> cross_entropy.HeadSlice:
         def merge(lse_t: Array, picked_t: Array) -> tuple[Array, Array]:
-            everyone = collectives.all_gather(jnp.stack([lse_t, picked_t])[None], VOCABULARY, 0)
+            everyone = collectives.all_gather(jnp.stack([lse_t, picked_t])[None], self.table.axes, 0)
             return jax.nn.logsumexp(everyone[:, 0], axis=0), everyone[:, 1].sum(0)
 
-        rows = len(self.table.slice_vd)
-        vocab = self.vocab if rows * collectives.ranks(VOCABULARY) > self.vocab else None
-        first_id = collectives.rank(VOCABULARY) * rows
-        return cross_entropy.HeadSlice(self.table.slice_vd, first_id, vocab, self.soft_cap, merge, self.table.replaced)
+        table = self.table
+        vocab = self.vocab if len(table.slice_vd) * collectives.ranks(table.axes) > self.vocab else None
+        return cross_entropy.HeadSlice(table.slice_vd, table.first_id, vocab, self.soft_cap, merge, table.replaced)

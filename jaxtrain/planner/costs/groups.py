@@ -55,10 +55,15 @@ class GroupCosts:
         layouts = self.layouts
         figures = under(layouts.choices.recompute.astype(int))
         if np.any(some := layouts.choices.recompute_layers > 0):
-            others = under(layouts.recomputes("selective") * RECOMPUTE.index("selective"))
+            others = under((layouts.choices.recompute * ~layouts.recomputes("full")).astype(int))
             mixed = others + self.slots.recomputed * (under(np.full(len(some), RECOMPUTE.index("full"))) - others)
             figures = np.where(some, mixed, figures)
         return figures
+
+    @property
+    def experts_recomputed(self) -> Values:
+        """The share of the layers whose backward runs the routed experts again."""
+        return np.where(self.layouts.recomputes("experts"), 1, self.slots.recomputed)
 
     def total(self, amount: Amount) -> Values:
         """For one micro-batch."""
@@ -111,8 +116,10 @@ class GroupCosts:
             return expert.ExpertRows()
         layouts, cluster, choices = self.layouts, self.cluster, self.layouts.choices
         local = ranks_in_node(cluster, choices.ep, choices.tp * choices.cp)
-        crosses = (choices.ep > local) & (layouts.gpus > cluster.gpus_per_node)
-        return expert.rows_of(layouts, self.expert_matrices, per_token, cluster.kernels.has_grouped_matmul, crosses)
+        local = np.where(
+            layouts.gpus > cluster.gpus_per_node, np.gcd(local.astype(int), choices.ep.astype(int)), choices.ep
+        )
+        return expert.rows_of(layouts, self.expert_matrices, per_token, cluster.kernels.has_grouped_matmul, local)
 
     @functools.cached_property
     def dispatched_bytes(self) -> Values:

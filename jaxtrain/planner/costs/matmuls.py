@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxtrain.kernels.blocks import kernel_width
+from jaxtrain.kernels.cudnn_sizes import BLACKWELL
 from jaxtrain.parallel.costing.distinct import distinct
 from jaxtrain.parallel.costing.layouts import FP32, Values
 from jaxtrain.parallel.expert.costs import ExpertRows, busiest_share
@@ -22,6 +24,8 @@ LOOPS_A_PASS = 2
 FP8_ROUNDING_BYTES, FP8_ROUNDING_KERNELS = 5, 5
 # The bytes moved for each entry of the operands of an FP8 weight gradient, which are quantised and then transposed.
 FP8_PREPARATION = 4
+# With delayed scales, the kernels that make the operands round them.
+FP8_TRANSPOSE = 2
 
 
 class Matmuls(NamedTuple):
@@ -34,7 +38,7 @@ class Matmuls(NamedTuple):
 
 def layer_matmuls(steps: Steps, group: GroupCosts, kernels: KernelRates) -> Matmuls:
     choices = steps.choices
-    first, places = distinct(choices.tp, choices.ep, steps.tokens)
+    first, places = distinct(choices.tp, choices.ep, steps.tokens, steps.splits_work, steps.halves)
 
     def column(values: Values) -> np.ndarray:
         return np.broadcast_to(values, len(places))[first, None]
@@ -45,20 +49,17 @@ def layer_matmuls(steps: Steps, group: GroupCosts, kernels: KernelRates) -> Matm
     product = jax.tree.map(lambda *each: np.array(each), *map(by_tp.get, tps))
     rows, tokens = jax.tree.map(column, group.rows), column(steps.tokens)
     of_experts = product.m.per_row + product.k.per_row + product.n.per_row > 0
-    dense = _dense_seconds(steps, product, kernels, tokens) * ~of_experts
+    dense = column(steps.halves) * _dense_seconds(steps, product, kernels, tokens / column(steps.halves)) * ~of_experts
     grouped = np.zeros_like(dense)
     if of_experts.any():
         busiest = rows._replace(multiplied=rows.multiplied * column(busiest_share(steps)))
         here, in_fp8 = column(steps.model.experts / choices.ep), steps.config.train.precision == "fp8"
+        in_fp8 = in_fp8 & ~rows.fused if steps.config.train.grouped_matmul != "mosaic_fp8" else in_fp8
         grouped = _expert_seconds(product, kernels, busiest, here, in_fp8)
         grouped = (grouped + _sync_seconds(group, product, kernels, busiest, here)) * of_experts
     runs = np.array(product.runs)
     totals = np.array([(runs * each).sum(-1) for each in (dense, grouped, 1)]).transpose(0, 2, 1, 3)
-    found = Matmuls(*group.averaged(lambda recompute: totals[:, :, recompute, places]))
-    if _multiplies_in_fp8(steps):  # A separate weight pass gets its operands in bf16.
-        speed_up = kernels.fp8_speed_up * kernels.fp8_gradient_share
-        found.dense_seconds[-1] *= np.where(steps.splits_backward, speed_up, 1)
-    return found
+    return Matmuls(*group.averaged(lambda recompute: totals[:, :, recompute, places]))
 
 
 def head_seconds(steps: Steps, kernels: KernelRates) -> Values:
@@ -86,8 +87,10 @@ def _seconds(kernels: KernelRates, tflops: Values, sides: tuple, operand_size: V
 
 
 def _multiplies_in_fp8(steps: Steps) -> bool:
-    """With a scale for each tile, FP8 runs at bf16's speed."""
-    return steps.config.train.precision == "fp8" and steps.config.train.fp8_scaling == "tensor"
+    """With a scale for each tile, FP8 runs at bf16's speed. So does MXFP8 before Blackwell."""
+    train = steps.config.train
+    has_mx = train.fp8_scaling == "mx" and train.scaled_matmul != "bf16" and steps.cluster.capability >= BLACKWELL
+    return steps.config.holds_fp8_weights or has_mx
 
 
 def _fp8_speed_up(product: Product, kernels: KernelRates) -> Values:
@@ -107,26 +110,33 @@ def _dense_seconds(steps: Steps, product: Product, kernels: KernelRates, tokens:
     m, k, n = _sides(product, tokens, 0)
     # A weight's gradient is read as well as written, since it is accumulated.
     plain = _seconds(kernels, tflops, (m, k, n), np.where(in_fp8, 1, size), product.result_itemsize * (1 + is_gradient))
-    plain += in_fp8 * is_gradient * kernels.memory_seconds(FP8_PREPARATION * (m + n) * k)
+    preparation = FP8_TRANSPOSE if steps.config.train.fp8_scaling == "delayed" else FP8_PREPARATION
+    plain += in_fp8 * is_gradient * kernels.memory_seconds(preparation * (m + n) * k)
     return np.where(product.is_exact, 2 * m * k * n / (kernels.exact_matmul_tflops * 1e12), plain)
 
 
-def _expert_seconds(product: Product, kernels: KernelRates, rows: ExpertRows, here: Values, in_fp8: bool) -> Values:
+def _expert_seconds(product: Product, kernels: KernelRates, rows: ExpertRows, here: Values, in_fp8: Values) -> Values:
     size, bandwidth, is_gradient = product.operand_itemsize, kernels.memory_gbps * 1e9, product.k.per_row > 0
     m, k, n = _sides(product, 0, rows.block)
     blocks, matrix = rows.multiplied / rows.block, m * k * n / rows.block
     of_rows = (m * k + k * n + m * n - matrix) * size
     moved = rows.parts * here * matrix * product.result_itemsize + blocks * of_rows
     depth, turned = np.where(is_gradient, m, k), _is_of_backward(product) & ~is_gradient
-    share = grouped_share(rows.multiplied / rows.parts / here, depth, n, turned)
-    fused = kernels.matmul_seconds(blocks * 2 * m * k * n, share * kernels.grouped_matmul_tflops, moved)
+    rows_a_group = rows.multiplied / rows.parts / here
+    depth, width = kernel_width(depth), kernel_width(n)
+    share = grouped_share(rows_a_group, depth, width, turned)
+    fused = kernels.matmul_seconds(2 * rows.multiplied * depth * width, share * kernels.grouped_matmul_tflops, moved)
+    rounding = (
+        FP8_ROUNDING_BYTES * rows.parts * here * matrix * ~is_gradient + FP8_TRANSPOSE * rows.slots * depth
+    ) / bandwidth
+    fused = np.where(in_fp8, fused / (kernels.fp8_speed_up * kernels.fp8_gradient_share) + rounding, fused)
     # The loop copies each block's rows, and each expert's matrix or that matrix's gradient.
     of_experts = rows.parts * here * matrix * np.where(is_gradient, 3 * FP32, 2 * size)
     copies = (2 * blocks * of_rows + of_experts) / bandwidth
     waits = KERNELS_PER_BLOCK * kernels.kernel_us * 1e-6
     waits += in_fp8 * (FP8_ROUNDING_KERNELS * kernels.kernel_us * 1e-6 + FP8_ROUNDING_BYTES * (m + n) * k / bandwidth)
     written = product.result_itemsize * (1 + is_gradient)
-    tflops = kernels.matmul_tflops * (_fp8_speed_up(product, kernels) if in_fp8 else speed_over_bf16(size))
+    tflops = kernels.matmul_tflops * np.where(in_fp8, _fp8_speed_up(product, kernels), speed_over_bf16(size))
     one_block = _seconds(kernels, tflops, (m, k, n), size, written)
     # In FP8, a separate kernel accumulates each block's weight gradient.
     waits += in_fp8 * is_gradient * (size + 2 * FP32) * matrix / bandwidth

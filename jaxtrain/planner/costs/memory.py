@@ -30,7 +30,10 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
     activations = pipeline.inbox_bytes(steps, steps.outline, steps.stream)
     for group, alike in zip(steps.groups, fewer.groups, strict=True):
         weights += group.slots.per_stage * zero.weight_bytes(fewer, alike.shards)[:, places]
-        saved = _saved_bytes(alike, alike.costs.saved, 1 - alike.slots.recomputed) - alike.offloaded_bytes
+        saved = (
+            _saved_bytes(alike, alike.costs.saved, alike.slots.recomputed, alike.experts_recomputed)
+            - alike.offloaded_bytes
+        )
         deferred = fewer.splits_backward * alike.total(alike.costs.deferred)
         waiting = pipeline.waiting_bytes(steps, steps.outline, saved[places], deferred[places])
         activations = activations + group.slots.depth * waiting
@@ -68,11 +71,11 @@ def _late_gradient_bytes(steps: Steps) -> Values:
     return is_apart * steps.single_pass * (steps.choices.zero < 2) * FP32 * steps.head.working
 
 
-def _saved_bytes(group: GroupCosts, traced: Amount, not_recomputed: Values) -> Values:
+def _saved_bytes(group: GroupCosts, traced: Amount, recomputed: Values = 0, experts_recomputed: Values = 0) -> Values:
     """What a layer saves for backward. It was traced without `cp` and `ep`, which save what they exchange."""
-    exchanged = group.dispatched_bytes + sum(call.saved_bytes for call in group.attention)
+    exchanged = sum(call.saved_bytes for call in group.attention)
     exchanged = exchanged + sum(call.saved_bytes for call in group.recurrences)
-    return group.total(traced) + not_recomputed * exchanged
+    return group.total(traced) + (1 - recomputed) * exchanged + (1 - experts_recomputed) * group.dispatched_bytes
 
 
 def _buffer_bytes(steps: Steps) -> Values:
@@ -100,13 +103,13 @@ def _layer_bytes(steps: Steps, group: GroupCosts, prefetched: Values) -> Values:
     at_once = (it.working if it.like.role == "expert" else it.largest for it in trained)
     widest: Values = functools.reduce(np.maximum, at_once, 0)
     # A recomputed layer holds all its activations. Another copies them out of their buffers as it needs them.
-    values = _saved_bytes(group, group.saved_under("none"), 1) * np.where(group.slots.recomputed, 1, 0.5)
+    values = _saved_bytes(group, group.saved_under("none")) * np.where(group.experts_recomputed, 1, 0.5)
     # The experts' weights are copied out of the stacked weights, unless ZeRO-3 has just gathered them.
     copied = (prefetched == 0) * steps.itemsize * sum(it.working for it in group.shards if it.like.role == "expert")
     gradients, sums, padded = GRADIENT_SHARE * values, FP32 * widest, zero.padded_gradient_bytes(trained)
     if (rows := group.rows).choices:
         other_half = group.saved_under("none").per_row * rows.slots * (1 - 1 / rows.parts)
-        gradients = expert.gradient_bytes(steps, rows, group.experts_train | (group.slots.recomputed > 0))
+        gradients = expert.gradient_bytes(steps, rows, group.experts_train | (group.experts_recomputed > 0))
         gradients += GRADIENT_SHARE * np.maximum(values - other_half, 0)
         # A loop of plain matmuls holds all the weights' gradients from the start.
         copied, padded = copied + ~rows.fused * sums, rows.fused * padded

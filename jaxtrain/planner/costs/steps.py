@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxtrain.config import Config
-from jaxtrain.parallel.costing.layouts import Choices, Layouts, Values
+from jaxtrain.parallel.costing.layouts import OVERLAP, Choices, Layouts, Values
 from jaxtrain.parallel.data import costs as zero
+from jaxtrain.parallel.overlap.costs import overlap_on_gpus
 from jaxtrain.parallel.pipeline import costs as pipeline
 from jaxtrain.parallel.tensor.costs import Logits
 from jaxtrain.planner.costs import ends
@@ -25,10 +26,12 @@ class Steps(Layouts):
 
     @classmethod
     def of(cls, configs: Sequence[Config], cluster: Cluster) -> "Steps":
+        on_gpus = [Choices.of(config)._replace(tp_overlap=OVERLAP.index(overlap_on_gpus(config))) for config in configs]
+        choices = Choices(*np.array(on_gpus, float).T)
         outlines = [
-            pipeline.outline(c.parallel.schedule, c.mesh.pp, c.micro_batches, c.chunks, c.aligned) for c in configs
+            pipeline.outline(c.parallel.schedule, c.mesh.pp, c.micro_batches, c.chunks, c.aligned, bool(defers))
+            for c, defers in zip(configs, Layouts(configs[0], choices).splits_backward, strict=True)
         ]
-        choices = Choices(*np.array([Choices.of(config) for config in configs], float).T)
         return cls(configs[0], choices, cluster, pipeline.Outline(*np.array(outlines, float).T))
 
     @functools.cached_property

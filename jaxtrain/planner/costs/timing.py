@@ -30,6 +30,8 @@ SYNCS_PER_TICK = 9
 BESIDE_A_RING, BETWEEN_EXCHANGES = 1 / 3, 3 / 4
 # The share of the prefetch of offloaded activations that compiled steps leave exposed.
 EXPOSED_RETURN = 0.15
+# The share of a pass's matmuls and attention during which a paired collective runs, if there are enough of those.
+PAIRED_COVER = 0.82
 # Stages wait for each other only at sends, so a stage with fewer layers wins back this share of the difference.
 SPARE_SLOTS_REGAINED = 0.4
 
@@ -50,8 +52,11 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
     parts["pp"] = (choices.pp > 1) * outline.ticks * SYNCS_PER_TICK * kernels.host_sync_us * 1e-6
     fewer, places = steps.by_layer
     chunk_backward: Values = 0
+    layer_seconds: Values = 0
     # A tick lasts about as long as its busiest chunk, so layers that divide unevenly add to the bubble.
-    chunk, stage = busiest_loads(steps, layer_loads(steps.model, steps.config.tuning, steps.config.data.seq_len))
+    chunk, stage, last_chunk = busiest_loads(
+        steps, layer_loads(steps.model, steps.config.tuning, steps.config.data.seq_len)
+    )
     tick_layers = chunk - SPARE_SLOTS_REGAINED * (chunk - stage / choices.chunks)
     for group, alike in zip(steps.groups, fewer.groups, strict=True):
         passes = _layer_passes(fewer, alike, cluster)
@@ -67,20 +72,26 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
         per_chunk = np.where(steps.aligned, group.slots.masked_layers, tick_layers * group.count / steps.model.layers)
         for turns, seconds in zip(outline[:3], turn.values(), strict=True):
             parts["idle"] = parts["idle"] + (turns * per_chunk - group.useful_passes) * seconds
+        layer_seconds = layer_seconds + sum(turn.values()) * group.count / steps.model.layers
         chunk_backward = chunk_backward + (busy["backward"] + busy["weight"]) * per_chunk
-    parts["idle"] = np.maximum(parts["idle"], 0)
 
     head = matmuls.head_seconds(fewer, kernels) + kernels.memory_seconds(work.head_traffic(fewer))
     head += work.outer_flops(fewer) / (kernels.matmul_tflops * 1e12)
     update = work.update_flops(steps) / (kernels.matmul_tflops * 1e12) + kernels.memory_seconds(
         work.update_traffic(steps)
     )
-    parts["compute"] = parts["compute"] + head[places] * choices.micro_batches + update
+    head, owned = head[places] * choices.micro_batches, steps.owns(steps.blueprint.head)
+    mean_head = head * steps.share_running(steps.blueprint.head)
+    parts["compute"] = parts["compute"] + mean_head + update
+    # A stage that owns the head runs it in the time that its last chunk leaves free. Beyond that, the others wait.
+    free = (tick_layers - last_chunk) * ~steps.aligned * layer_seconds * choices.micro_batches
+    parts["idle"] = np.maximum(parts["idle"] + owned * (np.maximum(head - free, 0) - mean_head), 0)
     parts["host"] = parts["host"] + 2 * kernels.host_seconds(steps.offloaded_moment_bytes)
     for it in micro_batch_transfers(fewer):  # None of these overlaps with compute.
         parts[it.axis] = parts[it.axis] + _priced(fewer, cluster, it)[1][places] * choices.micro_batches
     priced = [_priced(steps, cluster, it) for it in step_transfers(steps)]
-    for (axis, when), seconds in _exposed(priced, cluster, lambda *_: chunk_backward).items():
+    cover = cluster.efficiency.overlap * chunk_backward
+    for (axis, when), seconds in _exposed(priced, cluster, lambda _, __, beside: np.minimum(beside, cover)).items():
         parts[axis] = parts[axis] + seconds * steps.repeats[when]
     return parts
 
@@ -95,9 +106,12 @@ def _layer_passes(steps: Steps, group: GroupCosts, cluster: Cluster) -> dict[str
         group.costs.passes.items(), *matmuls.layer_matmuls(steps, group, kernels), strict=True
     ):
         calls = costs.attention_forward + costs.attention_backward
-        launches = KERNELS_PER_MATMUL * count * group.rows.parts + KERNELS_PER_HOP * hops * calls
+        launches = (
+            KERNELS_PER_MATMUL * count * np.maximum(group.rows.parts, steps.halves)
+            + KERNELS_PER_HOP * hops * calls * steps.halves
+        )
         # The host reads a condition in each call of attention on packed rows, and in each dispatch over `ep`.
-        syncs = calls * (1 + 2 * hops) + costs.row_moves * (steps.choices.ep > 1)
+        syncs = (calls * (1 + 2 * hops) + costs.row_moves * (steps.choices.ep > 1)) * steps.halves
         waits = (launches * kernels.kernel_us + syncs * kernels.host_sync_us) * 1e-6
         passes[kind] = PassSeconds(dense, grouped, attending[kind], kernels.memory_seconds(traffic[kind]) + waits)
     return passes
@@ -112,27 +126,43 @@ def _exposed_in_layer(
     def cover(axis: str, when: str) -> Values:
         if axis == "cp":
             return passes[when].attention
-        if axis == "ep":
-            return passes[when].experts
         has_weight_pass = (when == "backward") & ~steps.splits_backward
         busy = sum(passes[when]) + has_weight_pass * sum(passes["weight"])
         return busy * (left_for_zero if axis == "dp" else 1)
 
-    return _exposed([_priced(steps, cluster, it, group.rows) for it in layer_transfers(steps, group)], cluster, cover)
+    priced = [_priced(steps, cluster, it, group.rows) for it in layer_transfers(steps, group)]
+    shares = _paired_shares(steps, priced, passes)
+
+    def hidden(axis: str, when: str, beside: Values) -> Values:
+        unpaired = np.minimum(beside, cluster.efficiency.overlap * cover(axis, when))
+        return np.where(steps.overlaps, beside * shares[when], unpaired)
+
+    return _exposed(priced, cluster, hidden)
+
+
+def _paired_shares(
+    steps: Steps, priced: list[tuple[Transfer, Values]], passes: dict[str, PassSeconds]
+) -> dict[str, Values]:
+    """By pass, the share of what could overlap for which there is compute. All axes take turns at that."""
+    work = {when: PAIRED_COVER * sum(seconds[:3]) for when, seconds in passes.items()}
+    wanted = {when: sum(seconds * it.overlaps for it, seconds in priced if it.when == when) for when in passes}
+    shares = {when: work[when] / np.maximum(wanted[when], 1e-12) for when in passes}
+    together = (work["backward"] + work["weight"]) / np.maximum(wanted["backward"] + wanted["weight"], 1e-12)
+    shares |= {when: np.where(steps.splits_backward, shares[when], together) for when in ("backward", "weight")}
+    return {when: np.minimum(share, 1) for when, share in shares.items()}
 
 
 def _exposed(
-    priced: list[tuple[Transfer, Values]], cluster: Cluster, cover: Callable[[str, str], Values]
+    priced: list[tuple[Transfer, Values]], cluster: Cluster, hidden: Callable[[str, str, Values], Values]
 ) -> dict[tuple[str, str], Values]:
-    """Seconds by `axis` and `when`. `cover` gives the seconds of compute that those transfers can overlap with."""
+    """Seconds by `axis` and `when`. `hidden` says how many do overlap, of those seconds that could."""
     totals: dict[tuple[str, str], list[Values]] = collections.defaultdict(lambda: [0, 0])
     for transfer, seconds in priced:
         total = totals[transfer.axis, transfer.when]
         total[0], total[1] = total[0] + seconds, total[1] + seconds * transfer.overlaps
     gain = 1 - cluster.kernel_rates.overlap_slowdown
     return {
-        key: whole - gain * np.minimum(beside, cluster.efficiency.overlap * cover(*key)) if np.any(beside) else whole
-        for key, (whole, beside) in totals.items()
+        key: whole - gain * hidden(*key, beside) if np.any(beside) else whole for key, (whole, beside) in totals.items()
     }
 
 
@@ -148,15 +178,14 @@ def _priced(
         closest = rates.ranks_in_node(cluster, np.minimum(choices.cp, ranks), choices.tp)
         local = np.where(transfer.stride == choices.tp * choices.ep, np.maximum(local, closest), local)
     local = np.where(steps.gpus <= cluster.gpus_per_node, ranks, local)
-    if rows and transfer.kind == "exchange":
+    if rows and transfer.kind == "ragged":
         used = transfer.size * rows.travelling * busiest_share(steps) / rows.received
-        ragged = ragged_seconds(cluster, used, ranks * updates_a_peer(ranks))
-        seconds = np.where(rows.padded, collective_seconds(cluster, "all_to_all", transfer.size, ranks, local), ragged)
-        # XLA merges the two halves' padded all-to-alls into one, which leaves nothing to overlap.
-        most_hidden = kernels.most_hidden("ragged_all_to_all") * ~rows.padded
+        inside = ragged_seconds(cluster, used, ranks * updates_a_peer(ranks))
+        seconds = np.where(local < ranks, collective_seconds(cluster, "all_to_all", used, ranks, local), inside)
+        most_hidden = kernels.most_hidden("ragged_all_to_all")
     else:
         seconds = collective_seconds(cluster, transfer.kind, transfer.size, ranks, local, transfer.arrays)
         most_hidden = kernels.most_hidden(transfer.kind)
     if cluster.network.stall_us:
         seconds += rates.stall_seconds(cluster, steps.gpus) * (1 if transfer.kind == "send" else ranks - 1)
-    return transfer._replace(overlaps=transfer.overlaps * most_hidden), transfer.count * seconds
+    return transfer._replace(overlaps=np.minimum(transfer.overlaps, most_hidden)), transfer.count * seconds

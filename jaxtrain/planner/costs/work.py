@@ -15,6 +15,8 @@ NEWTON_SCHULZ_STEPS = 5
 OPTIMIZER_TRAFFIC = 8 * FP32
 # The softmax's two reductions read the logits. A third kernel reads them and writes their gradient.
 LOGIT_PASSES = 4
+# The barriers that pair collectives with matmuls keep some element-wise kernels apart.
+UNFUSED_BY_BARRIERS = 1.15
 
 
 def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[str, Values]:
@@ -23,15 +25,17 @@ def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[st
     # Saving an activation copies it into its buffer: a read and a write. An element-wise kernel only adds a write.
     kept = group.total(costs.saved)
     cheap = np.maximum(kept - group.total(group.saved_under("selective")), 0)
-    saved = copy_share * (2 * (kept + (1 - group.slots.recomputed) * group.dispatched_bytes) - cheap)
+    saved = copy_share * (2 * (kept + (1 - group.experts_recomputed) * group.dispatched_bytes) - cheap)
     deferred = steps.splits_backward * 2 * group.total(costs.deferred)
     moved = {"forward": saved, "backward": saved / 2 + deferred / 2, "weight": deferred}
     for it in (it for it in group.shards if it.large):
         is_expert = it.like.role == "expert"
-        # A layer's weights are copied out of the stacked weights. Its accumulated gradients are copied out and back.
+        # A layer's weights are copied out of the stacked weights. Its gradients are added to their sums.
         sliced = 2 * it.itemsize * zero.held_entries(steps, it)
-        summed = (4 + is_expert) * FP32 * zero.summed_entries(steps, it)
-        halves = is_expert * (steps.choices.ep > 1) * (FP32 + size * rows.parts) * it.working
+        summed = 3 * FP32 * zero.summed_entries(steps, it)
+        # Under `ep` the parts' gradients are added in the weights' type and widened. Without it they come in fp32.
+        halves = is_expert * np.where(steps.choices.ep > 1, FP32 + size * rows.parts, 3 * FP32 * (rows.parts - 1))
+        halves = halves * it.working
         moved["forward"] = moved["forward"] + sliced
         moved["backward"] = moved["backward"] + sliced + it.like.trains * (summed + halves)
     merged, permuted = sum(call.merging_bytes for call in group.attention), expert.permuted_bytes(steps, rows)
@@ -40,7 +44,7 @@ def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[st
         own = part.traffic.per_token * steps.tokens + part.traffic.per_row * rows.slots
         own += merged * (part.attention_forward + 1.5 * part.attention_backward) + part.row_moves * permuted
         own += sum(call.memory_traffic(kind, group.slots.recomputed) for call in group.recurrences)
-        moved[kind] = moved[kind] + own
+        moved[kind] = moved[kind] + own * np.where(steps.overlaps, UNFUSED_BY_BARRIERS, 1)
     return moved
 
 
@@ -69,7 +73,9 @@ def update_flops(steps: Steps) -> Values:
 
 def step_flops(steps: Steps) -> Values:
     """Forward and backward, with masked and padded work, as `explain` counts them."""
-    total = steps.choices.micro_batches * (_head_flops(steps) + outer_flops(steps))
+    total = steps.choices.micro_batches * (
+        _head_flops(steps) * steps.share_running(steps.blueprint.head) + outer_flops(steps)
+    )
     for group in steps.groups:
         forward: Values = 0
         backward: Values = 0
@@ -98,5 +104,6 @@ def outer_flops(steps: Steps) -> Values:
     at_entry = dict.fromkeys(blueprint.dense_names("embed"), uses.tables + blueprint.embedding_trains)
     for name, runs in (at_entry | dict.fromkeys(blueprint.dense_names("final_norm", "head"), uses.head + 1)).items():
         if (weight := blueprint.weights[name]).role == "matrix":
-            entries += (runs + weight.trains) * weight.size
+            table = blueprint.embedding if name in at_entry else blueprint.head
+            entries += (runs + weight.trains) * weight.size * steps.share_running(table)
     return 2 * entries * steps.tokens / steps.choices.tp

@@ -95,9 +95,12 @@ def attention_tflops(kernels: KernelRates, kernel: str, forward: bool, head_dim:
 
 
 def grouped_share(rows_a_group: Values, k: Values, n: Values, turned: Values) -> Values:
-    """The share of `grouped_matmul_tflops` that [rows, k] × [k, n] reaches. `turned` matrices are read transposed."""
+    """The share of `grouped_matmul_tflops` that [rows, k] × [k, n] reaches. `turned` matrices are read transposed.
+
+    Where tiles of 128 do not divide n, the kernel computes some columns twice.
+    """
     rows = rows_a_group / (rows_a_group + np.where(turned, HALF_RATE_ROWS_TURNED, HALF_RATE_ROWS))
-    return rows * k / (k + HALF_RATE_DEPTH) * np.where(n % 128 == 0, 1, TILES[64, 128])
+    return rows * k / (k + HALF_RATE_DEPTH) * np.where(n < 128, TILES[64, 128], n / (n + -n % 128))
 
 
 def ring_seconds(cluster: Cluster, size: Values, ranks: Values, local: Values, tree: bool = False) -> Values:

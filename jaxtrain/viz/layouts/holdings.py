@@ -16,7 +16,6 @@ from jaxtrain.parallel.layout import (
     MESH_AXES,
     RULES,
     TENSOR,
-    VOCABULARY,
     Axes,
     Layout,
     zero_dimension,
@@ -126,7 +125,7 @@ class Device:
             name = "inside the MLP" if axis == "mlp" else "inside the shared experts"
             is_one_of_several = [other for other, _ in widths].count(axis) > 1
             held[f"{name} ({width:,})" if is_one_of_several else name] = holding(context, axis, width, TENSOR, of)
-        return held | {"logits": holding(context, "vocab", model.vocab, VOCABULARY)}
+        return held | {"logits": holding(context, "vocab", model.vocab, self.layout.vocabulary_axes(blueprint.head))}
 
     def _block(self, size: int, axes: Axes, length: int | None = None) -> Spans:
         length = length or size // self.layout.ranks(axes)

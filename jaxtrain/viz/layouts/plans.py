@@ -16,7 +16,13 @@ from jaxtrain.viz.picture import BLUE, INK, MUTED, ORANGE, PALETTE, RED, Picture
 
 LANE, BAR, TOP = 26, 18, 64
 EXPOSED = "An axis's time is the part of its communication that compute does not hide."
-RECOMPUTE = {"none": "No recomputation", "selective": "Selective recomputation", "full": "Full recomputation"}
+RECOMPUTE = {
+    "none": "No recomputation",
+    "selective": "Selective recomputation",
+    "widening": "Wide projections too",
+    "experts": "Experts too",
+    "full": "Full recomputation",
+}
 MEMORY_COLOURS = {
     "master_weights": "#1f3f6b",
     "optimizer": BLUE,
@@ -40,7 +46,7 @@ def memory(
     config: Config,
     cluster: str | planner.Cluster = "h100",
     zero: Sequence[int] = (0, 1, 2, 3),
-    recompute: Sequence[str] = tuple(RECOMPUTE),
+    recompute: Sequence[str] = ("none", "selective", "full"),
 ) -> Picture:
     """One device's peak memory at each ZeRO stage and level of recomputation."""
     cluster = planner.load_cluster(cluster)
