@@ -29,7 +29,7 @@ PARTS = {
         Job("twins.attention", ("cudnn", "unpacked")),
         Job("twins.attention", ("pallas", "packed", "unpacked")),
         Job("twins.matmuls_and_steps"),
-        Job("twins.experts", ("mosaic",)),
+        *(Job("twins.experts", (name,)) for name in ("mosaic", "mosaic_fp8")),
     ],
     "sizes": [
         Job("hazards.sums_and_workspaces"),

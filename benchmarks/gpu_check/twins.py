@@ -25,7 +25,8 @@ RING_CASES = {
     "tokamax": [("bfloat16", 64, 64), ("bfloat16", 128, 128)],
 }
 # The widths of Qwen3's experts, of Mixtral's, and of gpt-oss's, which 128 does not divide.
-GROUPED_CASES = [("bf16", 2048, 768), ("bf16", 4096, 14336), ("fp16", 2880, 2880)]
+GROUPED_CASES = [("bf16", 2048, 768), ("bf16", 4096, 14336), ("fp16", 2880, 2880), ("bf16", 2880, 720)]
+FP8_GROUPED_CASES = [("fp8", 2048, 768), ("fp8", 2880, 720)]
 BF16_TOLERANCE = 2e-2
 # Leaving out the rounding to FP8 would show as 4% or more.
 FP8_TOLERANCE = 1e-2
@@ -63,7 +64,7 @@ def _whole_rows(kernel: Any, packed: bool, length: int, heads: int) -> dict[str,
 
 def experts(context: Context, name: str) -> None:
     mesh = jax.sharding.Mesh([machine.start(context)], "dp")
-    for precision, k, n in GROUPED_CASES:
+    for precision, k, n in FP8_GROUPED_CASES if name == "mosaic_fp8" else GROUPED_CASES:
         with context.result(f"{name} grouped matmul beside the loop, {precision}, {k} × {n}") as facts:
             lineup, dtype = machine.grouped_matmul(name, precision, k, n), DTYPES[precision]
             options = lineup.compiler_options

@@ -151,7 +151,7 @@ class _Tiles:
 @dataclasses.dataclass(frozen=True)
 class _Operand:
     shape: tuple[int, int]
-    position: Callable[[Array], tuple[Array, Array]]
+    position: Callable[[Array], tuple[Array | int, Array | int]]
     """From the step of the sum to the piece's place, counted in pieces."""
     turned: bool = False
 

@@ -10,6 +10,7 @@ import pytest
 
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
+from jaxtrain.parallel.tensor import delayed_fp8
 from jaxtrain.step.loss_scale import INITIAL_SCALE
 from tests.engine.saved_runs import (
     SMALL,
@@ -162,8 +163,8 @@ def test_a_checkpoint_resumes_with_narrow_moments_delayed_scales_and_tables_at_t
     new = "optimizer.moments=bf16 train.precision=fp8 train.fp8_scaling=delayed parallel.tables=ends"
     plain, other = bench_on(files), Bench(f"data.train={files}/a.jsonl", *new.split(), mesh="pp=2,tp=2")
     saved, state = plain.state(4), other.restore(out)[0]
-    assert state.optimizer[0].nu["embed"].dtype == jnp.bfloat16 and np.isneginf(state.fp8_ranges).all()
-    state = state._replace(fp8_ranges=other.state(6).fp8_ranges)
+    assert state.optimizer[0].nu["embed"].dtype == jnp.bfloat16 and (state.fp8_ranges == delayed_fp8.NONE).all()
+    state = state._replace(fp8_ranges=state.fp8_ranges + 1000 * np.eye(*state.fp8_ranges.shape, dtype=np.float32))
     with other.open(out) as run:
         run.save(state, other.progress(6))
     assert_same(other.restore(out)[0], state)

@@ -30,7 +30,7 @@ def steps(mesh, settings, count=2):
 def test_the_ranges_are_the_same_on_every_layout_and_round_as_the_values_own_do():
     own, (own_norm,), _ = steps("dp=1", "", count=1)
     alone, norms, ranges = steps("dp=1", "train.fp8_scaling=delayed")
-    assert np.isfinite(ranges[:, :SITES_IN_USE]).all() and np.isneginf(ranges[:, SITES_IN_USE:]).all()
+    assert ((ranges > delayed_fp8.NONE) == (np.arange(delayed_fp8.SITES) < SITES_IN_USE)).all()
     assert norms == pytest.approx([own_norm] * 2, rel=0.02)
     layout = "parallel.tp_overlap=true train.micro_batch=2 parallel.schedule=zero_bubble train.recompute=selective"
     spread, _, spread_ranges = steps("dp=2,tp=2,pp=2", f"train.fp8_scaling=delayed {layout}")

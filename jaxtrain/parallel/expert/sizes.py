@@ -9,8 +9,8 @@ import numpy as np
 
 MOST_HEADROOM = 1.6
 HEAVIEST, LIGHTEST = 1.5, 0.5
-# A later round carries this share of what the first can.
-LATER_SHARE = 0.5
+# A later round carries this share of what the first can. Most overflows are a few tokens of a few pairs of ranks.
+LATER_SHARE = 0.25
 # On a GPU, a wide expert with this many rows multiplies them in this many plain matmuls, at cuBLAS's full speed.
 PLAIN_MATMULS_FROM_ROWS, PLAIN_BLOCKS = 16384, 8
 # Below this harmonic mean of its two widths, copying each block's rows costs more than cuBLAS gains.

@@ -26,13 +26,15 @@ from jaxtrain.tracing.saving import keep
 # A layer's further operands take their scales from the values at hand.
 SITES = 32
 EXPONENTS, BIAS = 256, 127
+# The range of a site that has seen only zeros. A checkpoint takes only finite values.
+NONE = -1000.0
 # In powers of two: the room above a range, the range before the first step, and how fast a range falls each step.
 # A gradient's range is relative to the weight of one token in the loss, so the batch's size does not move it.
 MARGIN, UNSEEN, FALL = {fp8.E4M3: 1, fp8.E5M2: 6}, {fp8.E4M3: 7, fp8.E5M2: 0}, 1 / 16
 
 
 def first_ranges(layers: int) -> Array:
-    return jnp.full((layers, SITES), -jnp.inf, jnp.float32)
+    return jnp.full((layers, SITES), NONE, jnp.float32)
 
 
 def are_finite(counts: Array) -> Array:
@@ -42,8 +44,8 @@ def are_finite(counts: Array) -> Array:
 
 def next_ranges(ranges: Array, counts: Array) -> Array:
     """`counts` is the probe's gradient for each layer. Zeros tell nothing of a range."""
-    seen = jnp.where(counts[..., 1:-1] > 0, jnp.arange(1, EXPONENTS - 1) + 1.0 - BIAS, -jnp.inf).max(-1)
-    return jnp.where(jnp.isfinite(seen), jnp.maximum(seen, ranges - FALL), ranges)
+    seen = jnp.where(counts[..., 1:-1] > 0, jnp.arange(1, EXPONENTS - 1) + 1.0 - BIAS, NONE).max(-1)
+    return jnp.where(seen > NONE, jnp.maximum(seen, ranges - FALL), ranges)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class _OneLayer(Fp8TensorParallel):
 
 
 def _scale(exponent: Array, unit: Array | float, dtype: Any) -> Array:
-    room = jnp.ceil(jnp.where(jnp.isfinite(exponent), exponent, UNSEEN[dtype])) + MARGIN[dtype]
+    room = jnp.ceil(jnp.where(exponent > NONE, exponent, UNSEEN[dtype])) + MARGIN[dtype]
     power = lax.bitcast_convert_type(jnp.minimum(room + BIAS, EXPONENTS - 2).astype(jnp.int32) << 23, jnp.float32)
     return fp8.scale_for(power * unit, dtype)
 

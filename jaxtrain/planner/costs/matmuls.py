@@ -136,7 +136,8 @@ def _expert_seconds(product: Product, kernels: KernelRates, rows: ExpertRows, he
     waits = KERNELS_PER_BLOCK * kernels.kernel_us * 1e-6
     waits += in_fp8 * (FP8_ROUNDING_KERNELS * kernels.kernel_us * 1e-6 + FP8_ROUNDING_BYTES * (m + n) * k / bandwidth)
     written = product.result_itemsize * (1 + is_gradient)
-    tflops = kernels.matmul_tflops * np.where(in_fp8, _fp8_speed_up(product, kernels), speed_over_bf16(size))
+    speed_up: Values = np.where(in_fp8, _fp8_speed_up(product, kernels), speed_over_bf16(size))
+    tflops = kernels.matmul_tflops * speed_up
     one_block = _seconds(kernels, tflops, (m, k, n), size, written)
     # In FP8, a separate kernel accumulates each block's weight gradient.
     waits += in_fp8 * is_gradient * (size + 2 * FP32) * matrix / bandwidth
