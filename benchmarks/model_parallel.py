@@ -3,7 +3,7 @@
 python -m benchmarks.model_parallel cases [NAME ...] [section.key=value ...]
 python -m benchmarks.model_parallel layouts --against COMMIT [--seed N] [--layouts N] [--keep FOLDER]
 
-Nothing runs on a GPU. A compilation takes about a minute. Seeds 261 and 262 were in view while the step was tuned.
+Nothing runs on a GPU. A compilation takes about a minute. Seeds 261 and 263 were in view while the step was tuned.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def main() -> int:
     commands.add_parser("cases").add_argument("words", nargs="*", help=f"the names are {', '.join(MODEL_PARALLEL)}")
     layouts = commands.add_parser("layouts")
     layouts.add_argument("--against", required=True, metavar="COMMIT")
-    layouts.add_argument("--seed", type=int, default=263)
+    layouts.add_argument("--seed", type=int, default=264)
     layouts.add_argument("--layouts", type=int, default=20)
     layouts.add_argument("--keep", type=Path, metavar="FOLDER", help="reuse results; delete its `now` after a change")
     args = parser.parse_args()

@@ -6,6 +6,8 @@ import os
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 # The tests marked `gpu` need the real devices, so JAX_PLATFORMS can be set from outside.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAXTRAIN_CACHE", str(Path(__file__).parents[1] / ".jaxtrain_cache"))
@@ -25,6 +27,12 @@ import jax
 jax.config.update("jax_num_cpu_devices", 32)
 # Tracing makes millions of small objects, and collecting them at Python's own pace takes a tenth of the suite's time.
 gc.set_threshold(100_000)
+
+
+@pytest.fixture
+def every_collective_is_paired(monkeypatch):
+    """A small model's are all so brief that they would get no barriers."""
+    monkeypatch.setattr("jaxtrain.parallel.overlap.tasks.LEAST_PAIRED_S", 0)
 
 
 def pytest_addoption(parser):

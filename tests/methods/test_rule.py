@@ -157,7 +157,7 @@ def test_the_experts_get_the_fastest_methods_that_apply(capability, mesh, settin
         ("", ["off", "on", "unsplit"]),
         ("parallel.tp_overlap=true", ["on"]),
         ("parallel.tp_overlap=false", ["off"]),
-        ("data.seq_len=4096", ["on", "unsplit", "off"]),
+        ("data.seq_len=65536 model.hidden=1024 model.mlp=4096", ["on", "unsplit", "off"]),
         ("parallel.tp_overlap=unsplit", ["unsplit"]),
     ],
 )

@@ -11,6 +11,7 @@ from tests.families import hybrids, own  # noqa: F401  (They register families.)
 from tests.layouts import assert_matches, small_config
 from tests.objectives.own import TILTED, assert_objective_matches
 
+pytestmark = pytest.mark.usefixtures("every_collective_is_paired")
 # Each draw compiles a program. Set this higher for a longer search.
 DRAWS = int(os.environ.get("JAXTRAIN_LAYOUT_DRAWS", 12))
 FAMILIES = {"heron": {"model.local_window": 7}, "dense-first": {"model.experts": 4, "model.sliding_window": 9}}

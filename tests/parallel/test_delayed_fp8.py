@@ -27,6 +27,7 @@ def steps(mesh, settings, count=2):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("every_collective_is_paired")
 def test_the_ranges_are_the_same_on_every_layout_and_round_as_the_values_own_do():
     own, (own_norm,), _ = steps("dp=1", "", count=1)
     alone, norms, ranges = steps("dp=1", "train.fp8_scaling=delayed")

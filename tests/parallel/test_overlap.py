@@ -13,6 +13,7 @@ from tests.layouts import answer_of, assert_matches, awkward_batch, counts_of, r
 from tests.parallel.test_pipeline import unwritten_memory_holds_nan  # noqa: F401
 from tests.reference_model import reference_answer
 
+pytestmark = pytest.mark.usefixtures("every_collective_is_paired")
 EXPERTS = "model.experts=8 model.top_k=3 model.balance_loss=0.1 model.shared_experts=1"
 
 
@@ -53,7 +54,7 @@ def chain(durations, first=0):
     """Collectives and kernels in turn, each of which needs all before it."""
     needs = (((1 << index) - 1) << first for index in range(len(durations)))
     pairs = enumerate(zip(durations, needs, strict=True))
-    return [Task(index % 2 == 0, time, needed, time * (index % 2 == 0)) for index, (time, needed) in pairs]
+    return [Task(index % 2 == 0, time, needed) for index, (time, needed) in pairs]
 
 
 def test_two_halves_hide_all_but_the_first_collective_and_the_last():
@@ -69,7 +70,7 @@ def test_no_plan_runs_a_task_before_what_it_needs_or_twice(seed):
         for earlier in rng.sample(range(number), min(number, rng.randint(0, 2))):
             needs |= 1 << earlier | tasks[earlier].needs
         is_collective, time = rng.random() < 0.5, rng.randint(1, 100)
-        tasks.append(Task(is_collective, time, needs, time * is_collective))
+        tasks.append(Task(is_collective, time, needs))
     done, all_collectives = 0, sum(task.is_collective << number for number, task in enumerate(tasks))
     for collective, kernels in pair_up(tuple(tasks)).pairings:
         assert not tasks[collective].needs & all_collectives & ~done

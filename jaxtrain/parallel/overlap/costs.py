@@ -5,13 +5,13 @@ import numpy as np
 from jaxtrain.parallel.costing.layouts import OVERLAP, Choices, Layouts, Values
 from jaxtrain.parallel.costing.transfer import Transfer
 from jaxtrain.parallel.data import costs as zero
-from jaxtrain.parallel.overlap.tasks import FLOPS_PER_S, GPUS_A_NODE, NODE_BYTES_PER_S, PORT_BYTES_PER_S
+from jaxtrain.parallel.overlap.tasks import EXPERT_FLOPS_PER_S, FLOPS_PER_S, GPUS_A_NODE, rough_seconds
 from jaxtrain.settings.run import Config
 
-# With fewer in a micro-batch, the kernels are too short to repay being kept apart.
-LEAST_TOKENS = 4096
-# Halves slow the compute a little. That is lost if ZeRO's transfers take more than this share of the matmuls' time.
-MOST_ZERO_SHARE = 1.0
+# If a layer's matmuls take less for a micro-batch, more kernels cost more than the overlap gains.
+LEAST_LAYER_S = 2e-3
+# Halves slow the compute by a few percent, so there must be this share of its time to hide.
+LEAST_TO_HIDE = 0.25
 # The share of a collective that compiled steps hide, if there is compute enough.
 PAIRED = 0.87
 
@@ -25,23 +25,39 @@ def overlap_on_gpus(config: Config) -> bool | str:
 
 def usual_overlap(layouts: Layouts) -> Values:
     """As an index into `OVERLAP`."""
-    choices, model, zero_seconds, matmul_seconds = layouts.choices, layouts.model, 0, 0
+    choices, zero_seconds, matmul_seconds = layouts.choices, 0, 0
     for group in layouts.blueprint.groups:
-        shards = zero.shards_of(layouts, group.layer.names)
-        zero_seconds += len(group.layers) * sum(_seconds(it) for it in zero.layer_transfers(layouts, shards, 0))
-        for it in shards:
-            used = it.working * (choices.ep * model.top_k / model.experts if it.like.role == "expert" else 1)
-            matmul_seconds += (
-                len(group.layers) * 6 * used * layouts.tokens / FLOPS_PER_S[layouts.config.train.precision]
-            )
-    way = np.where(zero_seconds <= MOST_ZERO_SHARE * matmul_seconds, OVERLAP.index(True), OVERLAP.index("unsplit"))
-    return np.where((choices.tp * choices.ep > 1) & (layouts.tokens >= LEAST_TOKENS), way, OVERLAP.index(False))
+        shards, share = zero.shards_of(layouts, group.layer.names), len(group.layers) / layouts.model.layers
+        zero_seconds += share * sum(map(_transfer_seconds, zero.layer_transfers(layouts, shards, 0)))
+        matmul_seconds += share * sum(_matmul_seconds(layouts, it) for it in shards)
+    halves_pay = (_exchange_seconds(layouts) >= LEAST_TO_HIDE * matmul_seconds) & (zero_seconds <= matmul_seconds)
+    # Experts cut a layer into stretches that are too short to hide much of ZeRO's transfers without pairing.
+    pairing_pays = bool(layouts.model.experts) & (zero_seconds >= matmul_seconds / 2)
+    way = np.select([halves_pay, pairing_pays], [OVERLAP.index(True), OVERLAP.index("unsplit")], OVERLAP.index(False))
+    return np.where((choices.tp * choices.ep > 1) & (matmul_seconds >= LEAST_LAYER_S), way, OVERLAP.index(False))
 
 
-def _seconds(transfer: Transfer) -> Values:
-    local = np.clip(GPUS_A_NODE // transfer.stride, 1, transfer.ranks)
-    speed = np.where(local < transfer.ranks, np.minimum(local * PORT_BYTES_PER_S, NODE_BYTES_PER_S), NODE_BYTES_PER_S)
-    return transfer.count * transfer.size * (1 - 1 / transfer.ranks) / speed
+def _exchange_seconds(layouts: Layouts) -> Values:
+    """Of `tp` and `ep` in a typical layer. A token goes to as many ranks as it has experts, or to all."""
+    tp, ep, size = layouts.choices.tp, layouts.choices.ep, layouts.activation_bytes
+    copies = np.minimum(layouts.model.top_k, ep) if layouts.model.experts else 1
+    return (
+        _transfer_seconds(Transfer("tp", "layer", "all_gather", size, 5, tp, 1))
+        + _transfer_seconds(Transfer("tp", "layer", "all_gather", size * copies, 5, tp, 1))
+        + _transfer_seconds(Transfer("ep", "layer", "all_to_all", size * copies / tp, 4, ep, tp * layouts.choices.cp))
+    )
+
+
+def _matmul_seconds(layouts: Layouts, it: zero.Shards) -> Values:
+    flops, model = 6 * it.working * layouts.tokens, layouts.model
+    if it.like.role == "expert":
+        return flops * layouts.choices.ep * model.top_k / model.experts / EXPERT_FLOPS_PER_S
+    return flops / FLOPS_PER_S[layouts.config.train.precision]
+
+
+def _transfer_seconds(it: Transfer) -> Values:
+    local = np.clip(GPUS_A_NODE // it.stride, 1, it.ranks)
+    return it.count * (it.ranks > 1) * rough_seconds(it.kind, it.size, it.ranks, local, it.arrays)
 
 
 def paired(layouts: Layouts, transfer: Transfer) -> Transfer:

@@ -27,7 +27,6 @@ class Task(NamedTuple):
     nanoseconds: int
     needs: TaskSet
     """All the tasks that it depends on, directly or not. Their numbers are lower than its own."""
-    hideable_nanoseconds: int = 0
 
 
 class Pairing(NamedTuple):
@@ -46,13 +45,12 @@ def pair_up(tasks: tuple[Task, ...]) -> Plan:
     order, least_overlap, rng = _soonest_first(tasks), LEAST_OVERLAPS[2], random.Random(0)
     plan = best = _dealt(tasks, order, least_overlap)
     trials, whole = min(TRIALS_A_COLLECTIVE * len(order), MOST_TRIALS), sum(task.nanoseconds for task in tasks)
-    hideable = sum(task.hideable_nanoseconds for task in tasks)
-    cover = sum(task.nanoseconds for task in tasks if not task.is_collective)
+    on_links = sum(tasks[number].nanoseconds for number in order)
     for left in range(trials, 0, -1):
-        if best.exposed_nanoseconds <= max(hideable - cover, 0) + CLOSE_ENOUGH * whole:
+        if best.exposed_nanoseconds <= max(on_links - (whole - on_links), 0) + CLOSE_ENOUGH * whole:
             break
         trial = _with_one_moved(tasks, order, rng), rng.choice(LEAST_OVERLAPS) if left % 10 == 0 else least_overlap
-        found, threshold = _dealt(tasks, *trial), FIRST_THRESHOLD * hideable / len(order) * left / trials
+        found, threshold = _dealt(tasks, *trial), FIRST_THRESHOLD * on_links / len(order) * left / trials
         if found.exposed_nanoseconds <= plan.exposed_nanoseconds + threshold * rng.random():
             plan, best, (order, least_overlap) = found, min(best, found), trial
     return best
@@ -91,10 +89,10 @@ def _dealt(tasks: Sequence[Task], order: list[int], least_overlap: float) -> Pla
     done, exposed, pairings = 0, 0, []
     for collective in order:
         done |= tasks[collective].needs
-        uncovered, kernels = tasks[collective].hideable_nanoseconds, []
+        uncovered, kernels = tasks[collective].nanoseconds, []
         waiting = [number for number in waiting if not done >> number & 1]
         for number in waiting:
-            _, duration, needs, _ = tasks[number]
+            _, duration, needs = tasks[number]
             if uncovered > least_overlap * duration and not needs & ~done:
                 uncovered -= duration
                 kernels.append(number)

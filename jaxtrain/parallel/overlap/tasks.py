@@ -22,9 +22,9 @@ from jaxtrain.tracing.equations import MATMULS, inputs_of, matmul_flops, outputs
 Equations = list[JaxprEqn]
 FLOPS_PER_S = {"fp32": 50e12, "fp16": 720e12, "bf16": 720e12, "fp8": 1150e12}
 ATTENTION_FLOPS_PER_S, EXPERT_FLOPS_PER_S = 520e12, 400e12
-GPUS_A_NODE, NODE_BYTES_PER_S, PORT_BYTES_PER_S, LATENCY_S = 8, 300e9, 45e9, 20e-6
-# A collective below this size is not worth holding a kernel back for.
-LEAST_HIDDEN_BYTES = 2**20
+GPUS_A_NODE, NODE_BYTES_PER_S, PORT_BYTES_PER_S, LATENCY_S, HOP_S = 8, 300e9, 45e9, 20e-6, 3e-6
+# A shorter collective is left to XLA, which may merge it with another.
+LEAST_PAIRED_S = 25e-6
 
 
 class Tasks(NamedTuple):
@@ -42,11 +42,10 @@ def find_tasks(eqns: Equations, precision: str) -> Tasks:
         needed = functools.reduce(operator.or_, (needs.get(var, 0) for var in inputs_of(body)), 0)
         communicates = any(map(collectives.communicates, body))
         seconds = _collective_seconds(body[0]) if communicates else _kernel_seconds(body[0], precision)
-        if communicates or seconds:
+        is_brief = communicates and 0 < seconds < LEAST_PAIRED_S
+        if (communicates or seconds) and not is_brief:
             bodies.append(body)
-            duration = round(1e9 * seconds)
-            hideable = duration if communicates and seconds and _bytes(body[0]) >= LEAST_HIDDEN_BYTES else 0
-            tasks.append(Task(communicates, duration, needed, hideable))
+            tasks.append(Task(communicates, round(1e9 * seconds), needed))
             needed |= 1 << len(tasks) - 1
         needs.update(dict.fromkeys(outputs_of(body), needed))
     return Tasks(tuple(tasks), bodies, needs)
@@ -87,14 +86,16 @@ def _collective_seconds(eqn: JaxprEqn) -> float:
     mesh, axes = jax.sharding.get_abstract_mesh().shape, eqn.params.get("axis_name") or eqn.params["axes"]
     devices = np.arange(math.prod(mesh.values())).reshape(*mesh.values())
     group = devices[tuple(slice(None) if axis in axes else 0 for axis in mesh)].ravel()
-    if kind == "ppermute":
-        return LATENCY_S + _bytes(eqn) / (NODE_BYTES_PER_S if group.max() < GPUS_A_NODE else PORT_BYTES_PER_S)
     if parts := eqn.params.get("axis_index_groups"):
         group = group[list(parts[0])]
-    local = int((group < GPUS_A_NODE).sum())
-    seconds = _bytes(eqn) * (1 - 1 / group.size) / NODE_BYTES_PER_S
-    if local < group.size:
-        # A ring runs through the network port of each of the group's GPUs in a node.
-        share = 1 - local / group.size if kind == "all_to_all" else (1 - 1 / group.size) / local
-        seconds = max(seconds, _bytes(eqn) * share / PORT_BYTES_PER_S)
-    return LATENCY_S + seconds * (2 if kind == "all_reduce" else 1)
+    return float(rough_seconds(kind, _bytes(eqn), group.size, (group < GPUS_A_NODE).sum()))
+
+
+def rough_seconds(kind: str, size: Any, ranks: Any, local: Any, arrays: Any = 1) -> Any:
+    """For a whole buffer of `size` bytes, among `ranks` of which `local` share a node. Takes arrays too."""
+    crosses, sent = local < ranks, size * (1 if kind == "ppermute" else 1 - 1 / ranks)
+    # A ring runs through the network port of each of the group's GPUs in a node, and each hop adds to its latency.
+    leaving = {"ppermute": size, "all_to_all": size * (1 - local / ranks)}.get(kind, sent / local)
+    latency = LATENCY_S + crosses * HOP_S * (ranks if kind in ("all_gather", "reduce_scatter") else 10)
+    moving = np.maximum(sent / NODE_BYTES_PER_S, crosses * leaving / PORT_BYTES_PER_S)
+    return arrays * latency + moving * (2 if kind == "all_reduce" else 1)
