@@ -38,13 +38,16 @@ def usual_overlap(layouts: Layouts) -> Values:
 
 
 def _exchange_seconds(layouts: Layouts) -> Values:
-    """Of `tp` and `ep` in a typical layer. A token goes to as many ranks as it has experts, or to all."""
+    """Of `tp` and `ep` in a typical layer. A token goes to as many ranks as it has experts, or to all.
+
+    Two of the four all-to-alls count, since no more than that hides beyond what XLA hides unaided.
+    """
     tp, ep, size = layouts.choices.tp, layouts.choices.ep, layouts.activation_bytes
     copies = np.minimum(layouts.model.top_k, ep) if layouts.model.experts else 1
     return (
         _transfer_seconds(Transfer("tp", "layer", "all_gather", size, 5, tp, 1))
         + _transfer_seconds(Transfer("tp", "layer", "all_gather", size * copies, 5, tp, 1))
-        + _transfer_seconds(Transfer("ep", "layer", "all_to_all", size * copies / tp, 4, ep, tp * layouts.choices.cp))
+        + _transfer_seconds(Transfer("ep", "layer", "all_to_all", size * copies / tp, 2, ep, tp * layouts.choices.cp))
     )
 
 
