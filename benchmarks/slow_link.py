@@ -1,7 +1,7 @@
 """Two hosts on a slow link: the bytes and the time of a step, beside the defaults here and at an earlier commit, with
 the pipeline's tables at its ends and with two levels of exchange.
 
-sudo python -m benchmarks.slow_link COMMIT [--mbits 50] [--rounds 5]
+sudo python -m benchmarks.slow_link COMMIT [--mbits 200] [--rounds 5]
 
 It needs `ip` and `tc`. The hosts are network namespaces inside one of its own, so the machine's network is not touched.
 """
@@ -9,6 +9,7 @@ It needs `ip` and `tc`. The hosts are network namespaces inside one of its own, 
 import argparse
 import dataclasses
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,12 +19,12 @@ from benchmarks.peers import contenders, harness
 from benchmarks.peers.earlier import ROOT, at_commit, extract
 
 COMMON = ["model.preset=small", "train.precision=fp32", "data.seq_len=256"]
-# The mesh, the settings, and the one that is new. With four ranks, each host has two.
+# The mesh, the settings, and the one that is new. Each host has half of the ranks.
 CASES = {
     "pipeline": ("pp=2", "model.vocab=512 train.global_batch=32 train.micro_batch=2", "parallel.tables=ends"),
     "experts": (
         "ep=4",
-        "model.layers=2 model.experts=16 model.top_k=6 model.mlp=128 train.global_batch=16",
+        "model.layers=2 model.experts=16 model.top_k=6 model.mlp=128 model.vocab=512 train.global_batch=8",
         "parallel.exchange=two_level",
     ),
 }
@@ -47,10 +48,6 @@ def pair_of_hosts(name: str, mbits: float) -> list[harness.Host]:
     return [harness.Host(("ip", "netns", "exec", host), "eth0", it) for host, it in zip(names, ADDRESSES, strict=True)]
 
 
-def bytes_sent(host: harness.Host) -> int:
-    return int(run(f"{' '.join(host.enter)} cat /sys/class/net/eth0/statistics/tx_bytes"))
-
-
 def compare(case: str, tree: str, args: argparse.Namespace) -> bool:
     mesh, own, new = CASES[case]
     settings = [*COMMON, *own.split()]
@@ -61,8 +58,8 @@ def compare(case: str, tree: str, args: argparse.Namespace) -> bool:
         contender.hosts = pair_of_hosts(f"{case}{number}", args.mbits)
         contender.environment.setdefault("PYTHONPATH", str(ROOT))
     config = harness.configured(settings, mesh)
-    results, steps = harness.race(config, field, args.rounds), args.rounds + harness.WARM_UP_STEPS
-    sent = [sum(map(bytes_sent, it.hosts)) / steps for it in field]
+    results = harness.race(config, field, args.rounds)
+    sent = [statistics.median(result.sent) for result in results]
     print(f"{case}, {mesh}\n| trainer | MiB a step | s a step | its time over the first's |\n|---|---|---|---|")
     for result, size in zip(results, sent, strict=True):
         harness.checked_loss_gap(results[0], result, "fp32")
@@ -74,8 +71,9 @@ def compare(case: str, tree: str, args: argparse.Namespace) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commit")
-    parser.add_argument("--mbits", type=float, default=50)
+    parser.add_argument("--mbits", type=float, default=200)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     if INSIDE not in os.environ:
         again = ["unshare", "--net", "--mount", sys.executable, "-m", "benchmarks.slow_link", *sys.argv[1:]]
@@ -83,7 +81,7 @@ def main() -> int:
     run("mount -t tmpfs none /run")
     with tempfile.TemporaryDirectory() as tree:
         extract(args.commit, Path(tree))
-        wins = [compare(case, tree, args) for case in CASES]
+        wins = [compare(case, tree, args) for case in args.cases]
     return int(not all(wins))
 
 

@@ -35,6 +35,11 @@ class Host:
     interface: str = "lo"
     address: str = "127.0.0.1"
 
+    def bytes_sent(self):
+        return int(
+            subprocess.check_output([*self.enter, "cat", f"/sys/class/net/{self.interface}/statistics/tx_bytes"])
+        )
+
 
 @dataclasses.dataclass
 class Contender:
@@ -57,6 +62,7 @@ class Result:
     losses: list = dataclasses.field(default_factory=list)
     rates: list = dataclasses.field(default_factory=list)
     cpu_seconds: list = dataclasses.field(default_factory=list)
+    sent: list = dataclasses.field(default_factory=list)  # The bytes of a step between its hosts, if it has any.
     peaks: list = dataclasses.field(default_factory=list)
 
     @property
@@ -87,7 +93,9 @@ def race(config, contenders, rounds, platform="cpu", steps=1, matmul_sizes=()):
                     result.losses += team.train(WARM_UP_STEPS)[2]
                 for index in range(rounds):
                     for team, result in turns[:: -1 if index % 2 else 1]:
+                        before = team.bytes_sent()
                         seconds, cpu_seconds, losses = team.train(steps)
+                        result.sent.append((team.bytes_sent() - before) / steps)
                         result.rates.append(steps * tokens / seconds)
                         result.cpu_seconds.append(cpu_seconds / steps)
                         result.losses += losses
@@ -157,7 +165,7 @@ class _Team(contextlib.AbstractContextManager):
     """A contender's processes, each on its share of the cores."""
 
     def __init__(self, contender, folder, matmul_sizes):
-        self.name, self.workers = contender.name, []
+        self.name, self.workers, self._hosts = contender.name, [], contender.hosts
         own = Path(tempfile.mkdtemp(dir=folder))
         self.log = own / "log"
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -177,6 +185,9 @@ class _Team(contextlib.AbstractContextManager):
                 self.workers.append(
                     subprocess.Popen([*host.enter, *command], cwd=own, env=environment, text=True, **pipes)
                 )
+
+    def bytes_sent(self):
+        return sum(host.bytes_sent() for host in self._hosts)
 
     def ask(self, request):
         for worker in self.workers:
