@@ -93,7 +93,7 @@ def test_measured_rates_replace_the_assumed_ones_and_the_slowest_process_counts(
     profile = diagnosis.make_profile(h100s(700, 650), inside, 2, 1, kernels)
     measured = {"kernel_us": 3, "host_gbps": 40, "matmul_tflops": 650, "memory_gbps": 2680}
     assert profile.kernels.given() == measured | {"node_collective_us": 20, "all_to_all_share": 0.5}
-    assert profile.kernel_rates.pallas_forward_64_tflops == 305 and "rates: Pallas attention." in profile.source
+    assert profile.kernel_rates.pallas_forward_64_tflops == 271 and "rates: Pallas attention." in profile.source
 
 
 @pytest.mark.slow

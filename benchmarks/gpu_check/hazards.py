@@ -68,7 +68,8 @@ def offloaded(context: Context, offload: str) -> None:
             facts |= comparison | {"ok": facts["ok"] and comparison["ok"]}
             if pool := os.environ.get(host_memory.LIMIT):
                 facts |= {"pool_gib": float(pool), "added_host_gib": facts["host_gib"] - plain["host_gib"]}
-                facts["ok"] &= facts["added_host_gib"] <= float(pool) + 1
+                # The GPU's pool, and the process's for staging.
+                facts["ok"] &= facts["added_host_gib"] <= 2 * float(pool) + 1
 
 
 def full_pool(context: Context) -> None:

@@ -23,12 +23,14 @@ class Model(NamedTuple):
         return context.size(self.settings, f"{self.settings} {TINY} {self.when_tiny}")
 
 
-DENSE = Model("model.preset=llama3-1b train.global_batch=32")
+# As in a long run. Eight steps would not repay the compiling, and so would keep the loop.
+UNROLLED = "train.global_batch=32 train.unroll=true"
+DENSE = Model(f"model.preset=llama3-1b {UNROLLED}")
 EXPERTS = Model(
-    "model.preset=qwen3-30b-a3b model.layers=4 model.experts=32 model.vocab=32768 train.global_batch=32",
+    f"model.preset=qwen3-30b-a3b model.layers=4 model.experts=32 model.vocab=32768 {UNROLLED}",
     "model.experts=4 model.top_k=2",
 )
-LORA = Model("model.preset=llama3-8b lora.rank=16 data.seq_len=4096 train.global_batch=32", "lora.rank=2")
+LORA = Model(f"model.preset=llama3-8b lora.rank=16 data.seq_len=4096 {UNROLLED}", "lora.rank=2")
 # A kernel's workspace follows the layer's sizes, and not the number of layers.
 LAYERS_OF_8B = Model(
     "model.preset=llama3-8b model.layers=4 model.vocab=32768 data.seq_len=8192 train.global_batch=4 train.micro_batch=2"

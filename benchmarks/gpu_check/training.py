@@ -18,6 +18,7 @@ from jaxtrain.parallel.traced.flops import model_flops_per_token
 from jaxtrain.step.program import StepProgram
 
 FP8_LOSS_TOLERANCE = 2e-2
+FP8_RECIPES = {"fp8": {"precision": "fp8"}, "delayed fp8": {"precision": "fp8", "fp8_scaling": "delayed"}}
 
 
 def beside_the_peer(context: Context) -> None:
@@ -30,12 +31,13 @@ def beside_the_peer(context: Context) -> None:
 def fp8(context: Context) -> None:
     machine.start(context)
     config = _config(context, DENSE.of(context))
-    for precision in ("fp8", "bf16"):
-        with context.result(precision) as facts:
-            _train(config.replace(train={"precision": precision}), facts)
-    if all("losses" in context.earlier(name) for name in ("fp8", "bf16")):
-        with context.result("fp8 over bf16") as facts:
-            facts |= steps.beside(context.earlier("fp8"), context.earlier("bf16"), FP8_LOSS_TOLERANCE)
+    for name, recipe in (FP8_RECIPES | {"bf16": {}}).items():
+        with context.result(name) as facts:
+            _train(config.replace(train=recipe), facts)
+    for name in FP8_RECIPES:
+        if all("losses" in context.earlier(each) for each in (name, "bf16")):
+            with context.result(f"{name} over bf16") as facts:
+                facts |= steps.beside(context.earlier(name), context.earlier("bf16"), FP8_LOSS_TOLERANCE)
 
 
 def experts(context: Context) -> None:

@@ -32,6 +32,7 @@ BF16_TOLERANCE = 2e-2
 FP8_TOLERANCE = 1e-2
 # The large initial weights make attention and routing far from uniform, so that a wrong mask or route shows.
 SMALL = "model.layers=2 model.heads=4 model.kv_heads=2 model.init_std=0.05 train.global_batch=4"
+SMALL += " data.long_documents=truncate"
 
 
 def attention(context: Context, name: str, *layouts: str) -> None:
@@ -50,7 +51,7 @@ def attention(context: Context, name: str, *layouts: str) -> None:
 def _whole_rows(kernel: Any, packed: bool, length: int, heads: int) -> dict[str, Any]:
     """Packed, the rows hold one document, a few, very many, and a few followed by padding."""
     ids = samples.document_ids(length, [1, 5, length // 4, 5])
-    ids[-1, length * 2 // 3 :] = 0
+    ids[-1, length * 2 // 3 :] = length
     inputs = *samples.attention_inputs(len(ids), length, heads, 64), Documents(ids, ids) if packed else None
 
     def both_passes(kernel: Any, q: Any, k: Any, v: Any, d_out: Any, documents: Any) -> tuple[jax.Array, ...]:
@@ -82,7 +83,7 @@ def matmuls_and_steps(context: Context) -> None:
             facts |= _fp8_matmul(scaling, context.size(512, 128))
     with context.result("fp32 gradients beside the CPU's") as facts:
         facts |= gradients_beside_the_cpu(context, "model.preset=tiny")
-    for packing in context.size(["true", "false"], ["true"]):
+    for packing in "true", "false":
         with context.result(f"bf16 gradients beside blockwise attention's, data.packing={packing}") as facts:
             facts |= _gradients_beside_blockwise(context, f"train.precision=bf16 data.packing={packing}")
 

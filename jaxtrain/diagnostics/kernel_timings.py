@@ -75,7 +75,7 @@ class KernelTimings:
             return pull_back(out)
 
         seconds = _seconds(both_passes, self._noise(len(shuffle.choice_s), k), self._noise(groups, k, n))
-        slowing = sum(1 / grouped_share(rows / groups, k, n, turned) for turned in (False, True, False))
+        slowing = 3 / grouped_share(rows / groups, k, n)
         return {"grouped_matmul_tflops": float(2 * rows * k * n * slowing / seconds / 1e12)}
 
     def attention(self, name: str, kernel: AttentionKernel) -> Rates:

@@ -153,6 +153,7 @@ def on_one_device(config: Config) -> Config:
         "recompute": "none",
         "recompute_layers": None,
         "offload": "none",
+        "unroll": False,
         "attention": "blockwise",
     }
     return config.replace(mesh="dp=1", parallel=parallel, train=train)

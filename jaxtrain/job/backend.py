@@ -130,7 +130,7 @@ def _devices_of(platform: str, cpu_devices: int) -> list[Any]:
         ) from None
     if jax.default_backend() != platform:
         raise InputError(f"JAX has already started on the {jax.default_backend().upper()}. Start a new process.")
-    if len(devices) < cpu_devices:
+    if platform == "cpu" and len(devices) < cpu_devices:
         raise InputError(
             f"the mesh needs {cpu_devices} devices, but JAX has already started with {len(devices)}. Start a new "
             f"process, and call jaxtrain.engine.devices.simulate({cpu_devices}) before anything else uses JAX."

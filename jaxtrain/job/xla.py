@@ -31,9 +31,6 @@ GPU_FLAGS = {
     # XLA overcounts a loop's buffers. Believing memory short, it gives up all overlap and repeats collectives.
     "xla_gpu_memory_limit_slop_factor": "300",
 }
-if JAX_VERSION == (0, 11):
-    # With this fusion, it runs four of a layer's forward matmuls twice.
-    GPU_FLAGS["xla_gpu_enable_dynamic_slice_fusion"] = "false"
 # By default XLA aborts a process whose GPUs reach a collective's first call 40 s apart, or a program's start 30 s
 # apart. A stage of a pipeline can wait longer than that, and `cluster.stall_timeout_s` ends a real hang.
 GPU_TIMEOUT_FLAGS = {
@@ -63,6 +60,10 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_backend_optimization_level": 1,
     },
 }
+# This fusion lets cuBLAS work inside a stack. But in a loop, JAX 0.11 then runs four of a layer's matmuls twice.
+_SLICE_FUSION = ["xla_gpu_enable_dynamic_slice_fusion"] * (JAX_VERSION == (0, 11))
+COMPILER_OPTIONS["gpu"] = dict.fromkeys(_SLICE_FUSION, False)
+UNROLLED_OPTIONS = dict.fromkeys(_SLICE_FUSION, True)
 # By default, a norm's 1 / √x starts from a guess that differs between makes of CPU, and can be off by twice as much.
 # 16-bit runs keep the default: their rounding is far coarser, and the option could bar a CPU's bf16 instructions.
 CPU_FP32_OPTIONS = {"xla_cpu_enable_platform_dependent_math": False}

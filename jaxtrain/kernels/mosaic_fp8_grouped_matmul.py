@@ -1,6 +1,6 @@
 """The grouped matmul in FP8, for Hopper GPUs. It rounds as the portable loop does: one scale a block, one an expert.
 
-The tensor cores take FP8 only with the summed dimension innermost, so XLA transposes an operand as it rounds it. They
+The tensor cores take FP8 only with the summed dimension innermost, so XLA transposes some rounded operands. They
 keep 14 bits of a running sum, so the kernel moves that to fp32 after every 128 terms, and applies the scales there.
 """
 
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxtrain.kernels import fp8
@@ -58,7 +59,9 @@ class _Rounded(NamedTuple):
 
     @property
     def turned(self) -> "_Rounded":
-        return self._replace(values=self.values.mT)
+        """Left to itself, XLA turns whatever the values were made from instead. A turned gather is 8 times slower."""
+        as_it_lies = Layout(major_to_minor=tuple(range(self.values.ndim)))
+        return self._replace(values=lax.optimization_barrier(with_layout_constraint(self.values, as_it_lies)).mT)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
@@ -34,7 +33,7 @@ def grouped_matmul_contest(config: Config, capability: float) -> Contest:
     mosaic = Method("mosaic", functools.partial(mosaic_kernel, fp32_gradients=config.mesh.ep == 1), mosaic_limit)
     rivals = [
         Method("tokamax", _tokamax_kernel, libraries.lacks_tokamax() or in_16_bits, only_if_faster=True),
-        Method("cudnn", lambda: RaggedDot("cudnn"), _lacks_cudnn_ragged_dot() or in_16_bits, only_if_faster=True),
+        Method("cudnn", lambda: RaggedDot("cudnn"), libraries.lacks_ragged_dot() or in_16_bits, only_if_faster=True),
     ]
     widths = matrix_widths(config)
     if takes_plain_matmuls(_rows_an_expert(config), min(widths), max(widths)):
@@ -108,7 +107,3 @@ def _rows_an_expert(config: Config) -> float:
     """In one micro-batch, under even routing."""
     tokens = config.micro_batch * config.data.seq_len * config.mesh.ep / config.mesh.cp
     return tokens * config.model.top_k / config.model.experts
-
-
-def _lacks_cudnn_ragged_dot() -> str | None:
-    return "needs JAX 0.11 or later" if jax.__version_info__ < (0, 11) else None

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
+from jaxtrain.job import xla
 from jaxtrain.kernels import mxfp8, ragged_dot
 from jaxtrain.kernels.attention import AttentionKernel
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
@@ -34,8 +35,12 @@ class Lineup:
     scaled_matmul: mxfp8.ScaledMatmul = mxfp8.in_bf16
     tp_overlap: bool | str | None = None
     """None leaves `parallel.tp_overlap` as it is."""
+    unroll: bool | None = None
+    """Likewise for `train.unroll`."""
 
     def applied_to(self, config: Config) -> Config:
+        if self.unroll is not None and self.unroll != bool(config.train.unroll):
+            config = config.with_value("train.unroll", self.unroll)
         if self.tp_overlap in (None, config.parallel.tp_overlap):
             return config
         return config.replace(parallel={"tp_overlap": self.tp_overlap})
@@ -55,7 +60,13 @@ class Lineup:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return ragged_dot.CUDNN_OPTIONS if self.grouped_matmul.name == "cudnn" else {}
+        of_experts = ragged_dot.CUDNN_OPTIONS if self.grouped_matmul.name == "cudnn" else {}
+        return of_experts | xla.not_set_by_user(xla.UNROLLED_OPTIONS if self.unroll else {})
+
+
+def work_of(field: str) -> str:
+    """A field of `Lineup`, as messages name it."""
+    return "the layers" if field == "unroll" else field.replace("_", " ")
 
 
 class Method(NamedTuple):
@@ -88,7 +99,7 @@ class Contest:
 
     @property
     def work(self) -> str:
-        return self.field.replace("_", " ")
+        return work_of(self.field)
 
     @property
     def usual(self) -> list[Method]:

@@ -75,16 +75,21 @@ class Race:
         self.notices += [text for it in self.contests if self.winners[it.field] in it.usual for text in it.notices]
 
     def save_memory(self, excess: float) -> bool:
-        """Swaps in the method that frees `excess` bytes for the least time. False if none does."""
-        swaps = []
+        """Swaps in the method that frees `excess` bytes for the least time. False if none does.
+
+        Failing that, a method that no plan counts on gives way: a few layers may not show what it takes in all.
+        """
+        swaps, to_usual = [], []
         for contest in self.contests:
             finishes = self._finishes.get(contest.field, [])
             for now in (it for it in finishes if it.method is self.winners[contest.field]):
                 leaner = (it for it in finishes if now.bytes - it.bytes >= excess)
                 swaps += [(it.seconds - now.seconds, contest, now.method, it.method) for it in leaner]
-        if not swaps:
+                if now.method.only_if_faster and contest.usual == [contest.twin]:
+                    to_usual.append((0.0, contest, now.method, contest.twin))
+        if not (swaps or to_usual):
             return False
-        _, contest, dropped, self.winners[contest.field] = min(swaps, key=lambda swap: swap[0])
+        _, contest, dropped, self.winners[contest.field] = min(swaps or to_usual, key=lambda swap: swap[0])
         self.notices.append(
             f"With {dropped.name} for {contest.work}, the step needs {size(excess)} too much. "
             f"Using {self.winners[contest.field].name}."
@@ -157,12 +162,11 @@ class Race:
             results = jax.block_until_ready(compiled(*self.trial.inputs))
             return time.perf_counter() - began, results
 
-        first, results = self._on_every_rank(once)
-        seconds = 0.0
-        if timed:
-            runs = max(1, min(TIMED_RUNS, int(MOST_TIMED_SECONDS / max(self.gather(first)))))
-            seconds = max(self.gather(statistics.median(once()[0] for _ in range(runs))))
-        return Finish(method, seconds, needed), results
+        _, results = self._on_every_rank(once)  # A library may build its kernels at the first call.
+        timings: list[float] = []
+        while timed and len(timings) < TIMED_RUNS and sum(timings) < MOST_TIMED_SECONDS:
+            timings.append(max(self.gather(once()[0])))
+        return Finish(method, statistics.median(timings or [0.0]), needed), results
 
     def _on_every_rank(self, work: Callable[[], Any]) -> Any:
         value, cause, error = None, None, None

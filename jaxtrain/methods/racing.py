@@ -33,9 +33,9 @@ def node_ranks(mesh: MeshShape, nodes: Sequence[int]) -> int:
     return math.gcd(mesh.ep, *(1 + np.flatnonzero(np.diff(by_group, axis=1).any((0, 2)))).tolist())
 
 
-def contests_on(config: Config, devices: Sequence[Any]) -> list[Contest]:
+def contests_on(config: Config, devices: Sequence[Any], tokens: int = 0) -> list[Contest]:
     if (gpus := gpus_of(config, devices)) or config.parallel.exchange != "two_level" or config.mesh.ep == 1:
-        return rule.contests_of(config, gpus)
+        return rule.contests_of(config, gpus, tokens)
     # It needs no GPU. On CPUs each process stands for a node.
     contest = experts.exchange_contest(config, node_ranks(config.mesh, list(map(node_of, devices))))
     return [*rule.contests_of(config, None), rule.narrowed(contest, config.parallel.exchange)]
@@ -47,9 +47,11 @@ def memory_of(devices: Sequence[Any], team: Team) -> float:
     return min((limit for theirs in team.gather(own) for limit in theirs if limit), default=math.inf)
 
 
-def race_of(config: Config, devices: Sequence[Any], segments: Callable[[], np.ndarray], team: Team) -> Race:
-    """Not yet run. See `Trial` for `segments`."""
-    contests = contests_on(config, devices)
+def race_of(
+    config: Config, devices: Sequence[Any], segments: Callable[[], np.ndarray], team: Team, tokens: int = 0
+) -> Race:
+    """Not yet run. See `Trial` for `segments`. `tokens` are those of the whole run."""
+    contests = contests_on(config, devices, tokens)
     options = xla.compiler_options(devices[0].platform, config.train.precision)
     return Race(contests, Trial(config, devices, segments), options, memory_of(devices, team), team.gather)
 

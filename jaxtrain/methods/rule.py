@@ -9,7 +9,7 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.kernels import mxfp8
 from jaxtrain.kernels.cudnn_sizes import BLACKWELL
-from jaxtrain.methods import attention, experts
+from jaxtrain.methods import attention, experts, unrolling
 from jaxtrain.methods.lineup import Contest, Lineup, Method
 from jaxtrain.parallel.overlap.costs import overlap_on_gpus
 
@@ -25,8 +25,8 @@ class Gpus(NamedTuple):
     """How many ranks of each `ep` group share a node; by default all. 1 where nodes differ in that."""
 
 
-def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
-    """For a resolved config. Other devices than GPUs have only the portable methods, and so no contest."""
+def contests_of(config: Config, gpus: Gpus | None, tokens: int = 0) -> list[Contest]:
+    """For a resolved config, and a run of that many tokens. Other devices than GPUs have only the portable methods."""
     if gpus is None:
         for key in _NAMING_KEYS:
             if (name := attrgetter(key)(config)) not in _PORTABLE:
@@ -40,7 +40,9 @@ def contests_of(config: Config, gpus: Gpus | None) -> list[Contest]:
     if config.train.fp8_scaling == "mx":
         contests.append(_scaled_matmul_contest(gpus.capability))
     contests = [narrowed(contest, attrgetter(contest.key)(config)) for contest in contests]
-    return [*contests, _overlap_contest(config)] if config.mesh.tp * config.mesh.ep > 1 else contests
+    if config.mesh.tp * config.mesh.ep > 1:
+        contests.append(_overlap_contest(config))
+    return contests + unrolling.contests(config, tokens)
 
 
 def narrowed(contest: Contest, name: str) -> Contest:
@@ -54,7 +56,7 @@ def narrowed(contest: Contest, name: str) -> Contest:
 
 
 def refuse(key: str, name: str, cause: str) -> NoReturn:
-    works = "false" if key == "parallel.tp_overlap" else "auto"
+    works = "false" if key in ("parallel.tp_overlap", "train.unroll") else "auto"
     raise InputError(f"{key}={name} {cause}. {key}={works} would work.")
 
 

@@ -33,6 +33,7 @@ from jaxtrain.parallel.pipeline.stages import LayerSlots
 from jaxtrain.parallel.placement import DTYPES, Placement, full_precision
 from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.traced.layer_costs import trace_costs
+from jaxtrain.tracing.apart import stacked
 
 TrialOutputs = dict[str, Array]
 # Relative to each result's norm. Two right methods round differently in every layer, forward and backward.
@@ -149,7 +150,7 @@ def _both_passes(layout: Layout, lineup: Lineup, master: Any, x: Stream, dy: Str
     bands = [{group: loop} for group, loop in loops.items()]
     states, y = run_pass("forward", bands, states, turn._replace(next_is_backward=1), x)
     states, dx = run_pass("backward", bands, states, turn, dy)
-    gradients = {name: total for state in states.values() for name, total in state.sums.items()}
+    gradients = {name: total for state in states.values() for name, total in stacked(state.sums).items()}
     results = {f"gradient of {name}": total for name, total in gradients.items() if not zero.is_small(name)}
     for what, stream in {"output": y, "input gradient": dx}.items():
         results |= {what + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(stream)}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jaxtrain.kernels.matmul import exact_matmul
 from jaxtrain.model.operations import Operations
 from jaxtrain.model.parts import MLP
 from jaxtrain.model.weights import Sizes, weight
@@ -41,7 +42,7 @@ class MixtureOfExperts(nnx.Module):
 
     def logits(self, x_bsd: Array) -> Array:
         """In fp32, since rounding would flip close choices."""
-        return lax.dot_general(x_bsd.astype(jnp.float32), self.router[...], (((2,), (0,)), ((), ())), "highest")
+        return keep(exact_matmul(x_bsd, self.router[...]), "costly")
 
     def route(self, logits_bse: Array, ops: Operations) -> tuple[Array, Array]:
         """Each token's experts and their gates. Padding chooses none."""

@@ -212,7 +212,9 @@ def _peaks(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[st
 
 
 def _on_host(steps: Steps) -> dict[str, Any]:
-    return {"pinned": pinned_bytes(steps), "checkpoint": checkpoint_bytes(steps)}
+    """For each GPU, with one process a node. That pins one more pool, to stage transfers."""
+    pools = 1 + 1 / np.minimum(steps.gpus, steps.cluster.gpus_per_node)
+    return {"pinned": pools * pinned_bytes(steps), "checkpoint": checkpoint_bytes(steps)}
 
 
 def _ranked(config: Config, choices: Choices, cluster: Cluster, fixed: Mapping[str, Any]) -> tuple[Choices, np.ndarray]:

@@ -151,6 +151,11 @@ class Config(Section):
         return self.splits_work and micro_batch % 2 == 0
 
     @property
+    def unrolls(self) -> bool:
+        """A pipeline's stages learn only at run time which layers and buffers a pass takes, so they keep the loop."""
+        return bool(self.train.unroll) and self.mesh.pp == 1
+
+    @property
     def holds_fp8_weights(self) -> bool:
         """Whether the layers' matrices are rounded once a step. With tiles or blocks they are rounded at each use."""
         return self.train.precision == "fp8" and self.train.fp8_scaling in ("tensor", "delayed")

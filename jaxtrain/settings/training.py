@@ -43,6 +43,9 @@ class TrainConfig(Section):
     offload: Literal["none", "activations", "optimizer", "both"] = "none"
     """What waits in the host's memory: the saved activations that are no wider than the model, or the optimizer's
     state."""
+    unroll: bool | None = None
+    """Compile the layers one by one, not as a loop, where there is no pipeline. On GPUs that takes longer and runs
+    faster, so by default a long run there times both ways."""
     attention: Literal["auto", "blockwise", "cudnn", "pallas", "tokamax"] = "auto"
     """The attention kernel. `auto` takes the fastest that passes its check on this device."""
     grouped_matmul: Literal["auto", "loop", "mosaic", "mosaic_fp8", "tokamax", "cudnn"] = "auto"

@@ -21,6 +21,7 @@ from jaxtrain.parallel.operations import Methods, Tokens
 from jaxtrain.parallel.pipeline.stages import bands_of
 from jaxtrain.parallel.placement import DTYPES
 from jaxtrain.parallel.tensor import sequence, vocabulary
+from jaxtrain.tracing.apart import stacked
 from jaxtrain.tracing.loops import Index, at
 
 Batch = dict[str, Array]
@@ -77,7 +78,7 @@ class ModelStage(abc.ABC):
         """This device's shards of the step's gradients."""
         summed = {name: total for loop in done.loops.values() for name, total in loop.sums.items()} | done.outer_sums
         reduced = {name: shard for loop in done.loops.values() for name, shard in loop.reduced.items()}
-        return self.zero.reduce_all(summed) | reduced
+        return self.zero.reduce_all(stacked(summed)) | stacked(reduced)
 
     def losses_of(self, done: StageState) -> Array:
         """The same on all stages."""

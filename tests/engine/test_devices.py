@@ -125,6 +125,12 @@ def test_an_unusable_gpu_is_an_error(environment):
     assert "--xla_gpu_enable_latency_hiding_scheduler=true" in environment["XLA_FLAGS"]
 
 
+def test_one_gpu_is_enough_however_many_cpu_devices_would_stand_in_for_it(environment, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda platform: ["the GPU"])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert backend._devices_of("gpu", 2) == ["the GPU"]
+
+
 def test_the_users_flags_win(environment):
     environment["XLA_FLAGS"] = "--first=false --xla_dump_to=/a/b"
     for _ in range(2):

@@ -46,6 +46,14 @@ def test_a_host_that_is_too_small_is_refused_unless_another_layout_fits(monkeypa
     assert int(os.environ[LIMIT]) < 30
 
 
+def test_each_process_pins_one_more_pool(monkeypatch):
+    pinned, saved = host_memory._needs(layout("both"))
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 9 * pinned + 8 * saved)
+    host_memory.reserve([layout("both")])
+    monkeypatch.setattr(host_memory.launchers, "find_process", lambda: host_memory.launchers.Process(local_count=8))
+    assert "on a host with 8 GPUs" in host_memory.shortage(layout("both"))
+
+
 @pytest.mark.parametrize(
     ("listing", "file"),
     [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")],

@@ -12,7 +12,7 @@ from tests.estimate.programs import MATMUL_TFLOPS, MI, SLOW_MEMORY, computation,
     ("dtype", "rows", "more", "seconds"),
     [
         ("bf16", 1024, "", 1),
-        ("f8e4m3fn", 1024, "", 1 / 1.75),
+        ("f8e4m3fn", 1024, "", 1 / 2.05),
         ("f32", 1024, "", 2),
         ("f32", 1024, "operand_precision={highest,highest}, ", 10),
         # 36 tiles of 128 × 256 take two waves on 32 cores. The best, 48 of 192 × 128, fill three quarters of two.
@@ -61,12 +61,12 @@ def test_a_fusion_moves_only_the_bytes_that_it_touches(lines, mib):
     ("call", "width", "matmuls", "tflops"),
     [
         ('custom_call_target="stand_in_for_cudnn_attention_forward"', 64, 2, 365),
-        ('custom_call_target="stand_in_for_cudnn_attention_backward"', 256, 5, 541),
+        ('custom_call_target="stand_in_for_cudnn_attention_backward"', 256, 5, 400),
         (
             'custom_call_target="__gpu$xla.gpu.triton", backend_config={name = "attention_key_gradients"}',
             128,
             20 / 7,
-            304,
+            297,
         ),
     ],
 )
@@ -104,7 +104,7 @@ def grouped(out, operands, scope="rows_2048/grouped_matmul"):
 )
 def test_a_grouped_matmul_costs_its_real_rows_on_the_busiest_rank(out, operands):
     tally = play(grouped(out, f"%main.index, {operands}"), routing=Routing((1.2, 1.4)))
-    seconds = 2 * (1 + 40 / 512) * (1 + 170 / 1024)  # 512 rows an expert and a depth of 1,024 are short of the peak.
+    seconds = 2 * (1 + 100 / 512) * (1 + 40 / 1024)  # 512 rows an expert and a depth of 1,024 are short of the peak.
     assert parts(tally) == pytest.approx({"grouped matmuls": seconds, "skewed routing": 0.3 * seconds}, abs=1e-5)
     assert tally.counts["flops"] == 2 * 2048 * 1024**2
 

@@ -62,7 +62,8 @@ def test_collectives_queue_and_a_synchronous_start_hides_nothing():
 def test_half_of_a_copy_hides_but_only_under_as_much_matmul():
     def other_kernels(shape, *between):
         start, done = f"%c = ({shape}, {shape}) copy-start(%main.x)", f"%c.done = {shape} copy-done(%c)"
-        return play(computation("main", start, *between, done, x=shape), **SLOW_MEMORY).parts["other kernels"]
+        main = computation("main", start, *between, done, x=shape)
+        return play(main, hidden_copy_share=0.5, **SLOW_MEMORY).parts["other kernels"]
 
     assert other_kernels("bf16[1024,512]") == pytest.approx(2)
     assert other_kernels("bf16[1024,512]", matmul("m")) == pytest.approx(1)

@@ -94,5 +94,5 @@ def test_blocks_of_other_documents_and_later_keys_are_never_read():
 
 
 def test_trailing_padding_does_not_widen_a_span():
-    row = jnp.asarray(ids([(1, 32), (2, 32), (3, 20), (0, 12)]))
+    row = jnp.asarray(ids([(1, 32), (2, 32), (3, 20), (2**30, 12)]))
     assert visible_spans(row, row, row.shape, 96, 32, 16).tolist() == [[[0, 2], [2, 4], [4, 6]]]

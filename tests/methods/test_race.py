@@ -47,6 +47,7 @@ class Gpu:
 
     def compiled(self, lineup, base_gib):
         names = {lineup.attention.name, lineup.grouped_matmul.name, name_of(lineup.exchange), f"tp {lineup.tp_overlap}"}
+        names |= {"unrolled"} if lineup.unroll else set()
         if names & self.crashes:
             raise RuntimeError("no engine\nfor this graph")
 
@@ -85,7 +86,7 @@ def gpu(monkeypatch, tmp_path):
 
     monkeypatch.setitem(attention._LIMITS, "pallas", lambda *_: None)
     monkeypatch.setattr(attention.libraries, "lacks_tokamax", lambda: "is missing")
-    monkeypatch.setattr("jaxtrain.methods.experts._lacks_cudnn_ragged_dot", lambda: "is missing")
+    monkeypatch.setattr(attention.libraries, "lacks_ragged_dot", lambda: "is missing")
     monkeypatch.setattr(attention, "build", lambda name, capability: BlockwiseAttention(name))
     monkeypatch.setattr(attention.attention_check, "disagreement", small_check)
     monkeypatch.setattr(expert_check, "grouped_disagreement", small_check)
@@ -242,3 +243,33 @@ def test_the_overlap_of_tp_is_raced_unless_it_is_set(gpu, settings, faster, over
 def test_a_gain_within_the_noise_does_not_displace_the_usual_method(gpu):
     gpu.seconds["pallas"] = 1.98
     assert gpu.start() == "cudnn"
+
+
+LONG = "train.steps=10000000000"
+
+
+@pytest.mark.parametrize(
+    ("mesh", "settings", "gain", "unrolls"),
+    [
+        ("dp=1", LONG, 1, True),
+        ("dp=1", LONG, -1, False),
+        ("dp=1", "train.steps=1000", 1, False),
+        ("dp=1", "train.unroll=true", -1, True),
+        ("dp=1", f"{LONG} train.unroll=false", 1, False),
+        ("dp=1", f"{LONG} train.deterministic=true", 1, False),
+        ("dp=2", f"{LONG} model.layers=200", 1, False),
+        ("pp=2", LONG, 1, False),
+    ],
+)
+def test_a_long_run_unrolls_its_layers_if_that_is_faster_and_compiles_in_time(gpu, mesh, settings, gain, unrolls):
+    gpu.seconds["unrolled"] = -gain
+    gpu.start(f"data.seq_len=4096 {settings}", mesh)
+    assert gpu.config.unrolls == unrolls
+
+
+def test_unrolled_layers_that_do_not_fit_give_way_to_the_loop(gpu):
+    gpu.seconds["unrolled"], gpu.gib["unrolled"] = -1, 2
+    compiled = gpu.compiled
+    gpu.compiled = lambda lineup, base: compiled(lineup, base + 30 * bool(lineup.unroll and base > 1))
+    gpu.start(f"data.seq_len=4096 {LONG}")
+    assert not gpu.config.unrolls and "With unrolled for the layers, the step needs" in gpu.said

@@ -38,6 +38,7 @@ def results(trial, lineup):
 def test_right_methods_agree_in_every_result(mesh, settings):
     trial = trial_of(mesh, f"model.experts=4 {settings}")
     others = Lineup(PallasAttention(interpret=True), RaggedDot("xla"), Exchange(ragged=True), tp_overlap=True)
+    others = dataclasses.replace(others, unroll=True)
     found, expected = results(trial, others), results(trial, Lineup())
     assert {"output", "input gradient", "gradient of layers.attention.q"} < set(found)
     assert all(jnp.abs(each).max() > 0 for each in expected.values())

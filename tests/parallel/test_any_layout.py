@@ -32,6 +32,8 @@ def later_settings(rng, settings, mesh):
         found["train.recompute"] = rng.choice(["selective", "widening", "experts"])
     if mesh.get("pp", 1) > 1:
         found["parallel.tables"] = rng.choice(["split", "ends"] + ["first"] * (not settings["model.tied"]))
+    else:
+        found["train.unroll"] = rng.random() < 0.4
     return found
 
 

@@ -78,5 +78,5 @@ def test_kernel_rates_that_are_not_given_follow_the_data_sheet(tmp_path):
 def test_rates_that_are_not_given_follow_the_efficiencies_and_latencies():
     changes = {"efficiency": {"matmul": 0.35, "attention": 0.9}, "network": {"cross_latency_us": 30}}
     rates = planner.load_cluster("h100").replace(**changes, kernels={"grouped_matmul_tflops": 400}).kernel_rates
-    assert (rates.matmul_tflops, rates.cudnn_forward_128_tflops, rates.cross_collective_us) == (360, 1288, 120)
+    assert (rates.matmul_tflops, rates.cudnn_forward_128_tflops, rates.cross_collective_us) == (360, 1000, 120)
     assert (rates.grouped_matmul_tflops, rates.memory_gbps, rates.node_collective_us) == (400, 2800, 20)

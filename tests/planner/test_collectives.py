@@ -39,15 +39,19 @@ def test_one_update_a_peer_gets_two_percent_of_nvlink():
     assert 2**30 / ragged_seconds(H100, 2**30, updates=8) / 450e9 == pytest.approx(0.02, rel=0.05)
 
 
-@pytest.mark.parametrize(("length", "forward", "backward"), [(8192, 644, 541), (4096, 591, 474), (2048, 484, 370)])
+@pytest.mark.parametrize(("length", "forward", "backward"), [(8192, 500, 400), (4096, 460, 352), (2048, 375, 272)])
 def test_cudnn_is_slower_on_short_documents(length, forward, backward):
     found = [attention_tflops(H100.kernel_rates, "cudnn", way, 128, length / 2) for way in (True, False)]
     assert found == pytest.approx([forward, backward], rel=0.01)
 
 
-@pytest.mark.parametrize(("k", "n"), [(4096, 14336), (2048, 768), (768, 2048), (2880, 2880)])
-def test_a_grouped_matmul_is_priced_within_the_range_of_tuned_kernels(k, n):
-    assert 290 <= H100.kernel_rates.grouped_matmul_tflops * grouped_share(4096, k, n, turned=False) <= 462
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "measured"),
+    [(1024, 2048, 768, 541), (256, 7168, 2048, 440), (1024, 7168, 2048, 610), (2048, 2880, 2880, 582)],
+)
+def test_a_grouped_matmul_is_priced_near_its_speed_on_an_h100(rows, k, n, measured):
+    priced = H100.kernel_rates.grouped_matmul_tflops * grouped_share(rows, k, n)
+    assert priced == pytest.approx(measured, rel=0.11)
 
 
 def test_a_million_tokens_split_over_many_gpus_are_priced_at_cudnns_rate():

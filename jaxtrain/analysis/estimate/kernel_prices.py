@@ -115,9 +115,9 @@ class KernelPrices:
         )
         return Price(tally.MATMULS, what, self._seconds(flops, tflops, moved), flops)
 
-    def _speed_up(self, op: Instruction, operand: Array, sums_in_fp32: bool = False) -> float:
+    def _speed_up(self, op: Instruction, operand: Array) -> float:
         if operand.dtype.startswith("f8"):
-            return self._rates.fp8_speed_up * (self._rates.fp8_gradient_share if sums_in_fp32 or _is_exact(op) else 1)
+            return self._rates.fp8_speed_up * (self._rates.fp8_gradient_share if _is_exact(op) else 1)
         if operand.dtype not in ("bf16", "f16", "f32"):
             raise CannotPrice(op, f"a matmul of {operand.dtype}")
         return float(speed_over_bf16(4 if operand.dtype == "f32" else 2))
@@ -146,8 +146,9 @@ class KernelPrices:
         k, n = widths
         # A weight's gradient has the experts' matrices as its result, and is priced like its forward matmul.
         columns = n if op.results[0] == matrices else op.results[0].shape[-1]
-        share = grouped_share(rows / groups, k * n // columns, columns, turned="grouped_matmul_dx" in op.scope)
-        tflops = self._rates.grouped_matmul_tflops * float(share) * self._speed_up(op, first, sums_in_fp32=True)
+        share = grouped_share(rows / groups, k * n // columns, columns)
+        speed_up = self._rates.grouped_fp8_speed_up if first.dtype.startswith("f8") else 1
+        tflops = self._rates.grouped_matmul_tflops * float(share) * speed_up
         row_bytes = (k + n) * first.bytes / math.prod(first.shape)
 
         def seconds(rows: float) -> float:

@@ -19,6 +19,7 @@ from jaxtrain.files.writing import run_files
 from jaxtrain.job import backend, exits
 from jaxtrain.job.team import Team
 from jaxtrain.methods import racing, record
+from jaxtrain.methods.lineup import work_of
 from jaxtrain.methods.race import Race, device_bytes
 from jaxtrain.planner.hardware.profiles import HEADROOM
 from jaxtrain.step.program import StepProgram
@@ -47,7 +48,8 @@ class Programs:
 
     def build(self, config: Config, has_alternatives: bool = False) -> StepProgram:
         """Raises MemoryError if it does not fit. With alternatives, it must also leave the allocator its headroom."""
-        race = racing.race_of(config, self._devices, self._segments, self._team)
+        tokens = self._data.total_steps() * config.train.global_batch * config.data.seq_len
+        race = racing.race_of(config, self._devices, self._segments, self._team, tokens)
         occasion, is_deterministic = _occasion(config, self._devices, race), config.train.deterministic
         kept = self._record.latest if is_deterministic else self._record.by_occasion.get(occasion, {})
         race.run(timed=not is_deterministic, kept=kept, binding=is_deterministic)
@@ -82,7 +84,7 @@ class Programs:
         if names := self._names.get(program):
             for field, name in names.items():
                 if (before := self._record.latest.get(field, name)) != name:
-                    self._notify(f"The method for {field.replace('_', ' ')} was {before} and is now {name}.")
+                    self._notify(f"The method for {work_of(field)} was {before} and is now {name}.")
             self._record.latest = names
             self._team.on_first(lambda: run_files.write(folder, record.FILE_NAME, self._record.encode()))
 

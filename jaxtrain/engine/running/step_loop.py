@@ -108,6 +108,8 @@ class StepLoop:
         if self._diverged:
             return "diverged"
         if self.bookmark.step >= self._first_step and self.program.config.checkpoint.due(self.bookmark.step, last=True):
+            if self.signal:
+                self.display.say(f"Saving step {self.bookmark.step} before stopping.")
             with self.log.timeline.counting("saving"):
                 self._save()
         return "finished" if self.bookmark.step >= self.total_steps and not self._evaluation_is_owed else "stopped"

@@ -1,7 +1,7 @@
 """The pinned memory that `train.offload` takes on each host, which the compiler's figures leave out.
 
 Left alone, XLA pins regions of doubling size, up to 64 GiB for each GPU. So a run asks for one region of the size
-that its plan needs. XLA reads that size when JAX starts.
+that its plan needs. XLA reads that size when JAX starts. Each process then pins as much again, to stage transfers.
 """
 
 import math
@@ -21,9 +21,9 @@ GIB, XLAS_LIMIT_GIB = 2**30, 64
 def reserve(layouts: Sequence[Config]) -> None:
     """Sizes the pool for the neediest of these resolved configs that the host can hold. The user's own size wins."""
     needs = [_needs(config) for config in layouts]
-    held = [pinned for pinned, total in needs if not _overfills_host(total)]
+    held = [pinned for pinned, saved in needs if not _overfills_host(pinned, saved)]
     if not held:
-        raise InputError(f"{_overfills_host(needs[0][1])}. A layout with train.offload=none would work.")
+        raise InputError(f"{_overfills_host(*needs[0])}. A layout with train.offload=none would work.")
     if max(held) and LIMIT not in os.environ and not xla.has_started():
         os.environ[LIMIT] = str(math.ceil(max(held) / GIB))
         os.environ.setdefault(AT_ONCE, "true")
@@ -31,7 +31,7 @@ def reserve(layouts: Sequence[Config]) -> None:
 
 def shortage(config: Config) -> str | None:
     """Why this host, with the pool that JAX was started with, cannot hold what a GPU run offloads."""
-    pinned, total = _needs(config)
+    pinned, saved = _needs(config)
     limit = GIB * float(os.environ.get(LIMIT, XLAS_LIMIT_GIB))
     # Regions that double can leave half of the pool unusable.
     usable = limit if os.environ.get(AT_ONCE, "").lower() in ("true", "1") else limit / 2
@@ -40,7 +40,7 @@ def shortage(config: Config) -> str | None:
             f"train.offload needs {size(pinned)} of pinned memory a GPU. Start a new process with "
             f"{LIMIT}={math.ceil(pinned / GIB)} {AT_ONCE}=true"
         )
-    return _overfills_host(total)
+    return _overfills_host(pinned, saved)
 
 
 def available_bytes(root: Path = Path("/")) -> float:
@@ -57,17 +57,18 @@ def available_bytes(root: Path = Path("/")) -> float:
 
 
 def _needs(config: Config) -> tuple[int, int]:
-    """For each GPU: the pool; and that with the copy of the state that a save makes."""
+    """For each GPU: the pool, and the copy of the state that a save makes."""
     if config.train.offload == "none":
         return 0, 0
     from jaxtrain import planner
 
     plan = planner.predict(config, config.cluster.profile or "h100")
-    return plan.pinned_bytes, plan.pinned_bytes + plan.saved_bytes
+    return plan.pinned_bytes, plan.saved_bytes
 
 
-def _overfills_host(bytes_a_gpu: int) -> str | None:
-    gpus, available = max(launchers.visible_gpus(), 1), available_bytes()
-    if gpus * bytes_a_gpu <= available:
+def _overfills_host(pinned: int, saved: int) -> str | None:
+    processes = launchers.find_process().local_count
+    gpus, available = max(launchers.visible_gpus(), processes), available_bytes()
+    if (needed := gpus * (pinned + saved) + processes * pinned) <= available:
         return None
-    return f"train.offload needs {size(gpus * bytes_a_gpu)} on a host with {gpus} GPUs, and it has {size(available)}"
+    return f"train.offload needs {size(needed)} on a host with {gpus} GPUs, and it has {size(available)}"

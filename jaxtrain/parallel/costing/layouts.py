@@ -131,6 +131,11 @@ class Layouts:
         return (self.choices.pp > 1) & self.uses("ring")
 
     @functools.cached_property
+    def unrolls(self) -> Values:
+        """As `Config.unrolls`."""
+        return (self.choices.pp == 1) & bool(self.config.train.unroll)
+
+    @functools.cached_property
     def overlaps(self) -> Values:
         """As `Config.overlaps`."""
         return (self.choices.tp * self.choices.ep > 1) & (self.choices.tp_overlap > 0)

@@ -11,9 +11,12 @@ Whatever ZeRO leaves replicated, across `zero_group`s or `tp` ranks say, is all-
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -22,6 +25,7 @@ from jaxtrain.kernels import fp8
 from jaxtrain.model.weights import Weight, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.layout import Layout, zero_dimension
+from jaxtrain.tracing.apart import Apart
 from jaxtrain.tracing.loops import at
 
 # Ends the name under which an FP8 weight's scale is held. No attribute has a slash in its name.
@@ -66,14 +70,20 @@ class Zero:
 
     def for_step(self, master: Weights) -> Weights:
         """The weights as they are held through a step. Casting first halves what is gathered."""
-        held = {}
+        held: dict[str, Any] = {}
         for name, shard in master.items():
             if self.layout.config.holds_fp8_weights and is_held_in_fp8(self.layout.splits[name].weight):
                 shard, held[name + SCALE] = self._in_fp8(name, shard)
             elif not self.is_small(name):
                 shard = shard.astype(self.dtype)
             shard = collectives.all_gather(shard, self.layout.splits[name].stage_axes, 0)
-            held[name] = shard if self.gathers_at_use(name) else self._by_layer(self._gather, name, shard)
+            if self.gathers_at_use(name):
+                held[name] = shard
+            elif self._is_apart(name) and (shard.dtype != master[name].dtype or self._is_large_and_sharded(name)):
+                # Only a stack that is copied in any case. Frozen weights would be held twice.
+                held[name] = jax.tree.map(functools.partial(self._gather, name), Apart.of(shard))
+            else:
+                held[name] = self._by_layer(self._gather, name, shard)
         return held
 
     def _in_fp8(self, name: str, stack: Array) -> tuple[Array, Array]:
@@ -87,10 +97,17 @@ class Zero:
 
     def zero_sums(self) -> Weights:
         return {
-            name: jnp.zeros(self._summed_shape(name), jnp.float32)
+            name: self.buffer(name, jnp.zeros, self._summed_shape(name))
             for name, split in self.layout.splits.items()
             if split.weight.trains
         }
+
+    def buffer(self, name: str, make: Callable[..., Array], shape: tuple[int, ...]) -> Any:
+        """For a weight's gradient."""
+        return Apart.made(make, shape, jnp.float32) if self._is_apart(name) else make(shape, jnp.float32)
+
+    def _is_apart(self, name: str) -> bool:
+        return self.layout.config.unrolls and self.is_large_and_stacked(name)
 
     def _summed_shape(self, name: str) -> tuple[int, ...]:
         split = self.layout.splits[name]

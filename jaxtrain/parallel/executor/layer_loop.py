@@ -28,6 +28,7 @@ from jaxtrain.parallel.operations import Methods, run_layer
 from jaxtrain.parallel.overlap.barriers import overlapped
 from jaxtrain.parallel.pipeline.stages import LayerSlots
 from jaxtrain.tracing import loops
+from jaxtrain.tracing.apart import narrowed, with_row
 from jaxtrain.tracing.loops import Index
 
 PassName = Literal["forward", "backward", "weight"]
@@ -39,6 +40,7 @@ class RecomputeSpan(NamedTuple):
     slots: range
     passes: Passes
     offloads: bool
+    unrolled: bool
 
     @property
     def key(self) -> int:
@@ -46,7 +48,7 @@ class RecomputeSpan(NamedTuple):
 
     @property
     def saved(self) -> SavedBuffers:
-        return SavedBuffers(self.passes.saved, self.passes.offloadable if self.offloads else ())
+        return SavedBuffers(self.passes.saved, self.passes.offloadable if self.offloads else (), self.unrolled)
 
     @property
     def deferred(self) -> SavedBuffers:
@@ -108,6 +110,10 @@ class LayerLoop:
     arrange: Callable[[Any], Any]
     """Orders the collectives and the matmuls of one trip of the loop."""
 
+    @property
+    def unrolled(self) -> bool:
+        return self.spans[0].unrolled
+
     def start(self, sums: Weights, saved_slots: int, deferred_slots: int) -> LoopState:
         rows, reports = self.slots.slots_per_stage, self.spans[0].passes.reports
         return LoopState(
@@ -115,15 +121,15 @@ class LayerLoop:
             reduced={},
             saved={span.key: span.saved.buffers(saved_slots * len(span.slots)) for span in self.spans},
             deferred={span.key: span.deferred.buffers(deferred_slots * len(span.slots)) for span in self.spans},
-            fetched=self.fetch(0) if self.slots.in_every_chunk else {},
+            fetched=self.fetch(0, self.weights) if self.slots.in_every_chunk else {},
             brought={},
             reports=jax.tree.map(lambda value: jnp.zeros((rows, *value.shape), value.dtype), reports),
         )
 
     @beside_the_layer
-    def fetch(self, row: Index) -> Weights:
-        names = filter(self.zero.gathers_at_use, self.weights)
-        return {name: self.zero.for_use(name, loops.at(self.weights[name], row)) for name in names}
+    def fetch(self, row: Index, weights: Weights) -> Weights:
+        names = filter(self.zero.gathers_at_use, weights)
+        return {name: self.zero.for_use(name, loops.at(weights[name], row)) for name in names}
 
     @beside_the_layer
     def add_gradients(self, state: LoopState, layer: _Layer, gradients: Weights) -> LoopState:
@@ -166,7 +172,10 @@ def _run_band(name: PassName, band: Mapping[str, LayerLoop], turn: Turn, carry: 
 
     def all_rounds(carry: _BandCarry) -> _BandCarry:
         carry = {group: walk.begin(carry[0][group]) for group, walk in walks.items()}, carry[1]
-        states, stream = lax.fori_loop(0, rounds, one_round, carry) if rounds > 1 else one_round(0, carry)
+        if rounds == 1 or next(iter(band.values())).unrolled:
+            states, stream = functools.reduce(lambda carry, done: one_round(done, carry), range(rounds), carry)
+        else:
+            states, stream = lax.fori_loop(0, rounds, one_round, carry)
         return {group: walk.finish(states[group]) for group, walk in walks.items()}, stream
 
     runs = 1 if entered.all() else _of_this_stage(entered, turn.chunk)
@@ -188,7 +197,8 @@ class _Walk:
         first = 0 if self._name == "forward" else self._count - 1
         if not self._slots.in_every_chunk and self._name != "weight":
             # The turn before may have had no layer of this group, and so could prefetch none.
-            state = state._replace(fetched=self._loop.fetch(self._nearest_row(self._turn.chunk, first)))
+            row = self._nearest_row(self._turn.chunk, first)
+            state = state._replace(fetched=self._loop.fetch(row, self._loop.weights))
         if self._slots.rounds > 1:
             state = functools.reduce(lambda state, span: self._bring_back(span, state, first), self._loop.spans, state)
         return self._reducing_as_it_goes(state) if self._ends_the_step else state
@@ -213,26 +223,53 @@ class _Walk:
         count, stop = self._own(counts, turn.chunk, number), self._own(trips, turn.chunk, number)
         is_static = turn.active is None and all(isinstance(it, int) for it in (turn.chunk, first, stop))
 
-        def one_layer(trip: Array, carry: tuple[LoopState, Stream]) -> tuple[LoopState, Stream]:
+        def one_layer(weights: Weights, trip: Array, carry: tuple[LoopState, Stream]) -> tuple[LoopState, Stream]:
             (state, stream), slot, active = carry, first + direction * trip, turn.active
             following = slot + direction
             if active is not None and (trips != counts).any():
                 active, following = active & (trip < count), first + direction * jnp.minimum(trip + 1, count)
-            fetched = state.fetched if self._name == "weight" else self._loop.fetch(self._row_or_upcoming(following))
+            fetched = state.fetched
+            if self._name != "weight":
+                fetched = self._loop.fetch(self._row_or_upcoming(following), weights)
             brought = self._bring_back(span, state, following).brought
             # XLA moves a gradient's last collective into the next trip only if its row is linear in the trip.
             row = self._row(turn.chunk, slot) if active is None else self._nearest_row(turn.chunk, slot)
-            held = {name: loops.at(it, row) for name, it in self._loop.weights.items() if name not in state.fetched}
+            held = {name: loops.at(it, row) for name, it in weights.items() if name not in state.fetched}
             visit = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[self._name]
             state, stream = visit(state, _Layer(span, slot, row, held | state.fetched, active, is_static), stream)
             return state._replace(fetched=fetched, brought=brought), stream
 
         if self._slots.rounds == 1:
             state = self._bring_back(span, state._replace(brought={}), first)
-        trip = self._loop.arrange(one_layer)
+        if self._loop.unrolled:
+            assert isinstance(first, int) and isinstance(stop, int)
+            return self._unroll(one_layer, span, range(first, first + direction * stop, direction), state, stream)
+        trip = self._loop.arrange(functools.partial(one_layer, self._loop.weights))
         if isinstance(stop, int):
             return lax.fori_loop(0, stop, trip, (state, stream))
         return loops.repeat(0, stop, trip, (state, stream), expected=trips[self._entered].mean())
+
+    def _unroll(
+        self, one_layer: Callable[..., Any], span: RecomputeSpan, slots: range, state: LoopState, stream: Stream
+    ) -> tuple[LoopState, Stream]:
+        """Barriers stand where a loop's trips would end, or XLA would keep what backward is to recompute."""
+        run, is_forward = jax.jit(self._loop.arrange(one_layer)), self._name == "forward"
+        for trip, slot in enumerate(slots):
+            place, totals = slot - span.slots.start, ({}, {}) if is_forward else (state.sums, state.reduced)
+            weights, saved = narrowed(self._loop.weights, slot), narrowed(state.saved[span.key], place)
+            weights, read, stream = lax.optimization_barrier((weights, [] if is_forward else saved, stream))
+            sums, reduced = narrowed(totals, slot)
+            view = state._replace(sums=sums, reduced=reduced, saved={span.key: read or saved})
+            view, stream = run(weights, trip, (view, stream))
+            made = view.saved[span.key] if is_forward else (view.sums, view.reduced)
+            carried = {field: getattr(view, field) for field in ("deferred", "fetched", "brought", "reports")}
+            made, carried, stream = lax.optimization_barrier((made, carried, stream))
+            if is_forward:
+                carried["saved"] = state.saved | {span.key: with_row(state.saved[span.key], place, made)}
+            else:
+                carried["sums"], carried["reduced"] = with_row(totals, slot, made)
+            state = state._replace(**carried)
+        return state, stream
 
     def _forward(self, state: LoopState, layer: _Layer, x: Stream) -> tuple[LoopState, Stream]:
         span, buffers = layer.span, state.saved[layer.span.key]
@@ -263,7 +300,7 @@ class _Walk:
         for name in (name for name in state.sums if not zero.is_small(name)):
             shape = zero.layout.splits[name].shard_shape
             in_place = sums[name].shape == shape and not self._loop.single_pass
-            reduced[name] = sums.pop(name) if in_place else loops.unwritten(shape, jnp.float32)
+            reduced[name] = sums.pop(name) if in_place else zero.buffer(name, loops.unwritten, shape)
         return state._replace(sums=sums, reduced=reduced)
 
     def _bring_back(self, span: RecomputeSpan, state: LoopState, slot: Index) -> LoopState:
@@ -292,7 +329,7 @@ class _Walk:
 
     def _own(self, table: np.ndarray, *index: Index) -> Index:
         """This stage's entry. Where all are equal it is a Python int, which lets the compiler know a loop's length."""
-        entries = np.unique(table[self._entered])
+        entries = np.unique(table[0][index] if self._loop.unrolled else table[self._entered])
         return int(entries[0]) if len(entries) == 1 else _of_this_stage(table, *index)
 
 
@@ -330,7 +367,7 @@ def loop_of(
     slots, offloads, spans = layout.layer_slots[group.name], config.train.offloads("activations"), []
     for mode, span in slots.recomputation(config):
         passes = traced.passes(mode, deferred)
-        spans.append(RecomputeSpan(span, in_halves(passes) if halved else passes, offloads))
+        spans.append(RecomputeSpan(span, in_halves(passes) if halved else passes, offloads, config.unrolls))
     arrange = functools.partial(overlapped, config.train.precision) if config.overlaps else interleaved
     return LayerLoop(zero, slots, stacked, spans, tokens, single_pass, arrange)
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 import jax
 from jax import Array
 
 from jaxtrain.parallel.executor.passes import Shapes
 from jaxtrain.tracing import loops
+from jaxtrain.tracing.apart import Apart
 from jaxtrain.tracing.loops import Index
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
@@ -20,11 +22,17 @@ class SavedBuffers:
     shapes: Shapes
     on_host: Collection[int] = ()
     """The numbers of the values that wait on the host."""
+    apart: bool = False
+    """Whether each row on the device is an array of its own."""
 
     def buffers(self, rows: int) -> list[Array]:
         """An evaluation has no rows, and so no buffers."""
-        empty = [loops.unwritten((rows, *value.shape), value.dtype) for value in self.shapes if rows]
-        return [self._where_it_waits(number, buffer) for number, buffer in enumerate(empty)]
+        return [self._buffer(number, (rows, *it.shape), it.dtype) for number, it in enumerate(self.shapes) if rows]
+
+    def _buffer(self, number: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        if self.apart and number not in self.on_host:
+            return Apart.made(loops.unwritten, shape, dtype)
+        return self._where_it_waits(number, loops.unwritten(shape, dtype))
 
     def store(self, buffers: list[Array], row: Index, values: list[Array]) -> list[Array]:
         return [loops.put_at(it, row, self._where_it_waits(n, values[n])) for n, it in enumerate(buffers)]

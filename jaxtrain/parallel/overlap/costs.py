@@ -25,7 +25,7 @@ def overlap_on_gpus(config: Config) -> bool | str:
 
 def usual_overlap(layouts: Layouts) -> Values:
     """As an index into `OVERLAP`."""
-    choices, zero_seconds, matmul_seconds = layouts.choices, 0, 0
+    choices, zero_seconds, matmul_seconds = layouts.choices, 0.0, 0.0
     for group in layouts.blueprint.groups:
         shards, share = zero.shards_of(layouts, group.layer.names), len(group.layers) / layouts.model.layers
         zero_seconds += share * sum(map(_transfer_seconds, zero.layer_transfers(layouts, shards, 0)))

@@ -121,15 +121,15 @@ def _expert_seconds(product: Product, kernels: KernelRates, rows: ExpertRows, he
     blocks, matrix = rows.multiplied / rows.block, m * k * n / rows.block
     of_rows = (m * k + k * n + m * n - matrix) * size
     moved = rows.parts * here * matrix * product.result_itemsize + blocks * of_rows
-    depth, turned = np.where(is_gradient, m, k), _is_of_backward(product) & ~is_gradient
+    depth = np.where(is_gradient, m, k)
     rows_a_group = rows.multiplied / rows.parts / here
     depth, width = kernel_width(depth), kernel_width(n)
-    share = grouped_share(rows_a_group, depth, width, turned)
+    share = grouped_share(rows_a_group, depth, width)
     fused = kernels.matmul_seconds(2 * rows.multiplied * depth * width, share * kernels.grouped_matmul_tflops, moved)
     rounding = (
         FP8_ROUNDING_BYTES * rows.parts * here * matrix * ~is_gradient + FP8_TRANSPOSE * rows.slots * depth
     ) / bandwidth
-    fused = np.where(in_fp8, fused / (kernels.fp8_speed_up * kernels.fp8_gradient_share) + rounding, fused)
+    fused = np.where(in_fp8, fused / kernels.grouped_fp8_speed_up + rounding, fused)
     # The loop copies each block's rows, and each expert's matrix or that matrix's gradient.
     of_experts = rows.parts * here * matrix * np.where(is_gradient, 3 * FP32, 2 * size)
     copies = (2 * blocks * of_rows + of_experts) / bandwidth

@@ -25,14 +25,15 @@ def layer_traffic(steps: Steps, group: GroupCosts, copy_share: float) -> dict[st
     # Saving an activation copies it into its buffer: a read and a write. An element-wise kernel only adds a write.
     kept = group.total(costs.saved)
     cheap = np.maximum(kept - group.total(group.saved_under("selective")), 0)
-    saved = copy_share * (2 * (kept + (1 - group.experts_recomputed) * group.dispatched_bytes) - cheap)
+    saved = ~steps.unrolls * copy_share * (2 * (kept + (1 - group.experts_recomputed) * group.dispatched_bytes) - cheap)
     deferred = steps.splits_backward * 2 * group.total(costs.deferred)
     moved = {"forward": saved, "backward": saved / 2 + deferred / 2, "weight": deferred}
     for it in (it for it in group.shards if it.large):
         is_expert = it.like.role == "expert"
         # A layer's weights are copied out of the stacked weights. Its gradients are added to their sums.
-        sliced = 2 * it.itemsize * zero.held_entries(steps, it)
-        summed = 3 * FP32 * zero.summed_entries(steps, it)
+        sliced = 2 * it.itemsize * zero.held_entries(steps, it) * (~steps.unrolls | (steps.choices.zero == 3))
+        by_cublas = steps.unrolls & (not is_expert) & (zero.summed_entries(steps, it) >= it.working)
+        summed = 3 * FP32 * zero.summed_entries(steps, it) * ~by_cublas
         # Under `ep` the parts' gradients are added in the weights' type and widened. Without it they come in fp32.
         halves = is_expert * np.where(steps.choices.ep > 1, FP32 + size * rows.parts, 3 * FP32 * (rows.parts - 1))
         halves = halves * it.working

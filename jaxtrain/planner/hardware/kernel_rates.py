@@ -24,32 +24,34 @@ class KernelRates(Section):
     """Large bf16 matmuls."""
     multiprocessors: Size = 132
     """A matmul with too few tiles to keep them all busy runs slower."""
-    fp8_speed_up: Positive = 1.75
+    fp8_speed_up: Positive = 2.05
     """The speed of FP8 matmuls over that of bf16 ones."""
     fp8_gradient_share: Annotated[Positive, Field(le=1)] = 0.87
     """The share of that speed that backward's FP8 matmuls reach. They accumulate in fp32."""
     exact_matmul_tflops: Positive = 45
     """fp32 matmuls that may not round to TF32, such as a router's."""
-    grouped_matmul_tflops: Positive = 470
+    grouped_matmul_tflops: Positive = 605
     """For wide experts with many rows. See `rates.grouped_share`."""
+    grouped_fp8_speed_up: Positive = 1.55
+    """The speed of `mosaic_fp8`'s kernels over that."""
     has_grouped_matmul: bool = True
     """Whether the experts' kernel runs here, as on Hopper. If not, the planner prices a loop of plain matmuls."""
     cudnn_forward_64_tflops: Positive = 365
     """Attention on rows of 8,192, with heads of up to 64. Wider heads run at the rate for 128."""
-    cudnn_backward_64_tflops: Positive = 328
-    cudnn_forward_128_tflops: Positive = 644
-    cudnn_backward_128_tflops: Positive = 541
-    pallas_forward_64_tflops: Positive = 305
-    pallas_backward_64_tflops: Positive = 266
-    pallas_forward_128_tflops: Positive = 393
-    pallas_backward_128_tflops: Positive = 304
+    cudnn_backward_64_tflops: Positive = 327
+    cudnn_forward_128_tflops: Positive = 500
+    cudnn_backward_128_tflops: Positive = 400
+    pallas_forward_64_tflops: Positive = 271
+    pallas_backward_64_tflops: Positive = 262
+    pallas_forward_128_tflops: Positive = 318
+    pallas_backward_128_tflops: Positive = 297
     memory_gbps: Positive = 2800
     """The memory bandwidth that all other kernels reach."""
     kernel_us: NonNegative = 2.5
     """The time to launch a kernel."""
-    hidden_copy_share: Fraction = 0.5
+    hidden_copy_share: Fraction = 0.0
     """The share of a copy within the GPU that a matmul beside it hides."""
-    host_sync_us: NonNegative = 25
+    host_sync_us: NonNegative = 40
     """The time for the host to read a loop's condition from the GPU."""
     host_gbps: Positive = 50
     """The bandwidth between the GPU and the host's memory, in each direction."""

@@ -28,8 +28,8 @@ FORWARD_SHARES = 0.13, 0.38, 0.57, 0.75, 0.92, 1, 1, 0.95
 BACKWARD_SHARES = 0.09, 0.3, 0.48, 0.68, 0.88, 1, 0.99, 0.98
 # A fused attention kernel computes whole blocks of this many keys, so a window costs a block more than its size.
 FUSED_BLOCK = 128
-# The sizes at which a grouped matmul runs at half of its rate, by tokamax's timings of its tuned kernels on an H100.
-HALF_RATE_DEPTH, HALF_RATE_ROWS, HALF_RATE_ROWS_TURNED = 170, 40, 330
+# The sizes at which a grouped matmul runs at half of its rate, as fitted to the Mosaic kernel on an H100.
+HALF_RATE_DEPTH, HALF_RATE_ROWS = 40, 100
 
 
 def longer_of(first: Values, second: Values, sharpness: float) -> Values:
@@ -94,12 +94,12 @@ def attention_tflops(kernels: KernelRates, kernel: str, forward: bool, head_dim:
     return rate * np.interp(np.log2(2 * keys_a_query), np.log2(ROW_LENGTHS), shares)
 
 
-def grouped_share(rows_a_group: Values, k: Values, n: Values, turned: Values) -> Values:
-    """The share of `grouped_matmul_tflops` that [rows, k] × [k, n] reaches. `turned` matrices are read transposed.
+def grouped_share(rows_a_group: Values, k: Values, n: Values) -> Values:
+    """The share of `grouped_matmul_tflops` that [rows, k] × [k, n] reaches.
 
     Where tiles of 128 do not divide n, the kernel computes some columns twice.
     """
-    rows = rows_a_group / (rows_a_group + np.where(turned, HALF_RATE_ROWS_TURNED, HALF_RATE_ROWS))
+    rows = rows_a_group / (rows_a_group + HALF_RATE_ROWS)
     return rows * k / (k + HALF_RATE_DEPTH) * np.where(n < 128, TILES[64, 128], n / (n + -n % 128))
 
 
