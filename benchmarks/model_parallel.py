@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import itertools
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -26,6 +27,8 @@ from jaxtrain.text import table
 
 GIB = 2**30
 LEAST_MEDIAN_GAIN, LEAST_GAIN, MOST_PLANNER_ERROR = 1.15, 0.98, 0.10
+# The earlier commit gets today's, so that only the programs differ.
+RATES = "planner/hardware/kernel_rates.py", "planner/hardware/rates.py", "analysis/estimate/kernel_prices.py"
 # It runs in either commit's checkout.
 ESTIMATE = """import json, sys
 from jaxtrain.engine import devices
@@ -75,6 +78,8 @@ def check_layouts(commit: str, seed: int, count: int, keep: Path | None) -> dict
     layouts, gains, errors, rows = list(itertools.islice(several, count)), [], [], []
     with tempfile.TemporaryDirectory() as folder:
         extract(commit, Path(folder))
+        for name in RATES:
+            shutil.copy(ROOT / "jaxtrain" / name, Path(folder, "jaxtrain", name))
         earlier = [speed(compiled(Path(folder), arguments, keep and keep / commit)) for arguments in layouts]
     for arguments, before in zip(layouts, earlier, strict=True):
         now, planned = speed(compiled(ROOT, arguments, keep and keep / "now")), planner.predict(config_of(arguments))

@@ -5,7 +5,7 @@ model:
   router_z_loss: 1e-3
 train:
   tokens: 1e12
-  micro_batch: 16
-  recompute: full
+  micro_batch: 8
+  recompute: experts
 parallel:
   zero: 3

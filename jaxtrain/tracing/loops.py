@@ -45,7 +45,9 @@ def put_at(array: Array, index: Array | int, value: Array) -> Array:
 
 
 def add_at(array: Array, index: Array | int, value: Array) -> Array:
-    """The sum keeps the leading axis, or a GPU would copy the old value out before it adds."""
+    """A matrix keeps the leading axis, or a GPU would copy it out to add. With it, a CPU would not fuse a vector's."""
+    if value.ndim < 2:
+        return put_at(array, index, at(array, index) + value)
     old = lax.dynamic_index_in_dim(array, index, 0, keepdims=True, allow_negative_indices=False)
     return put_at(array, index, old + value[None])
 

@@ -157,11 +157,12 @@ def test_the_experts_get_the_fastest_methods_that_apply(capability, mesh, settin
         ("", ["off", "on", "unsplit"]),
         ("parallel.tp_overlap=true", ["on"]),
         ("parallel.tp_overlap=false", ["off"]),
-        ("data.seq_len=65536 model.hidden=1024 model.mlp=4096", ["on", "unsplit", "off"]),
+        ("data.seq_len=65536 model.hidden=1024 model.mlp=4096", ["off", "on", "unsplit"]),
+        (f"{MANY_ROWS} model.hidden=1024 model.mlp=2048 train.precision=bf16", ["on", "unsplit", "off"]),
         ("parallel.tp_overlap=unsplit", ["unsplit"]),
     ],
 )
-def test_the_overlap_is_raced_only_if_it_is_unset_and_usual_for_large_micro_batches(settings, names):
+def test_the_overlap_is_raced_only_if_it_is_unset_and_usual_where_there_is_much_to_hide(settings, names):
     assert [it.name for it in rule.contests_of(small_config("tp=2", settings), rule.Gpus(9.0))[-1].methods] == names
 
 
