@@ -88,7 +88,7 @@ def faults_of(config: "Config", report: "TargetReport", whole: Whole, determinis
 
     plan, usable, estimate = planner.predict(config), report.usable_bytes / GIB, report.estimate
     flops = estimate.flops / estimate.model_flops / scores_share(config) if estimate else 0
-    recomputes = config.train.recompute == "full" or bool(config.train.recompute_layers)
+    recomputes = config.train.recompute not in ("none", "selective") or bool(config.train.recompute_layers)
     most_flops = MOST_FLOPS_WITH_EXPERTS if config.model.experts else MOST_FLOPS
     wanted_types = MATMUL_TYPES.get(config.train.precision, set())
     return {
