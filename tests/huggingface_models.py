@@ -81,6 +81,52 @@ NEWER = {
     | {"norm_topk_prob": True, "mlp_only_layers": [1], "use_sliding_window": True, "rope_parameters": PLAIN},
     "ministral": ODD | WINDOWS | {"head_dim": 10, "rope_parameters": PLAIN},
 }
+LINEAR, FULL = "linear_attention", "full_attention"
+DELTA = ODD | {
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 12,
+    "attention_bias": True,
+    "linear_conv_kernel_dim": 3,
+}
+DELTA |= {"linear_num_key_heads": 6, "linear_num_value_heads": 12, "linear_key_head_dim": 5, "linear_value_head_dim": 7}
+DELTA |= {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]}}
+GATED = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "shared_expert_intermediate_size": 14}
+MULTIPLIERS = ODD | {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "attention_multiplier": 0.3}
+MULTIPLIERS |= {"logits_scaling": 1.5, "attention_bias": True, "tie_word_embeddings": True, "rope_parameters": PLAIN}
+NEWER |= {
+    "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA | GATED,
+    "qwen3_next": DELTA
+    | GATED
+    | {"norm_topk_prob": False, "mlp_only_layers": [0], "rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    "kimi_linear": ODD
+    | {"num_key_value_heads": 6, "q_lora_rank": 11, "kv_lora_rank": 13, "v_head_dim": 5, "qk_nope_head_dim": 6}
+    | {"qk_rope_head_dim": 8, "num_experts": 12, "num_expert_group": 3, "topk_group": 2, "num_experts_per_token": 6}
+    | {"num_shared_experts": 2, "moe_intermediate_size": 10, "routed_scaling_factor": 1.7, "moe_renormalize": False}
+    | {
+        "linear_attn_config": {"num_heads": 12, "head_dim": 5, "short_conv_kernel_size": 3}
+        | {"kda_layers": [1, 3], "full_attn_layers": [2]}
+    },
+    "nemotron_h": ODD
+    | GROUPED
+    | {"num_hidden_layers": 5, "hybrid_override_pattern": "M-*ME", "head_dim": 10, "layer_norm_epsilon": 3e-3}
+    | {"mamba_num_heads": 12, "mamba_head_dim": 5, "n_groups": 6, "ssm_state_size": 7, "conv_kernel": 3}
+    | {"use_conv_bias": False, "chunk_size": 8, "moe_shared_expert_intermediate_size": 14, "norm_topk_prob": False},
+    "granite": MULTIPLIERS,
+    "granitemoehybrid": MULTIPLIERS
+    | {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope", "mamba_chunk_size": 8}
+    | {"mamba_n_heads": 12, "attention_bias": False, "mamba_expand": 3, "mamba_d_state": 7, "mamba_d_conv": 5}
+    | {"num_local_experts": 6, "num_experts_per_tok": 3, "shared_intermediate_size": 14},
+    "lfm2": ODD
+    | {"full_attn_idxs": [1], "conv_L_cache": 4, "conv_bias": True, "norm_eps": 3e-3, "rope_parameters": PLAIN}
+    | {"block_ffn_dim_multiplier": 1.3, "block_multiple_of": 6, "tie_word_embeddings": False},
+    "ministral3": ODD
+    | {"head_dim": 10, "sliding_window": 7}
+    | {"rope_parameters": YARN | {"original_max_position_embeddings": 4, "factor": 64.0, "llama_4_scaling_beta": 0.4}},
+    "minimax_m2": ODD
+    | {"head_dim": 12, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 3, "rope_parameters": PLAIN},
+    "glm4_moe_lite": NEWER["deepseek_v3"] | {"mlp_layer_types": ["dense", "dense", "sparse"], "rope_interleave": False},
+}
 
 
 def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, max_shard_size="40KB", **changes):
@@ -111,10 +157,12 @@ def our_logits(model, weights, ids):
     return extend(blueprint, weights, empty_cache(blueprint, *ids.shape, np.float32), ids, 0)[0]
 
 
-def to_ours(tensors, model):
+def to_ours(tensors, model, model_type=None):
     """Torch weights or gradients by transformers' names, as numpy arrays under the names of our `model` config."""
     arrays = {name: tensor.detach().float().numpy() for name, tensor in tensors.items()}
-    candidates = (TensorNames.found_in(model, arrays, kind) for kind in find_family(model.family).model_types)
+    kinds = find_family(model.family).model_types
+    kinds = [kind for kind in kinds if kind.name == model_type] or kinds
+    candidates = (TensorNames.found_in(model, arrays, kind) for kind in kinds)
     names = min(candidates, key=lambda names: len(names.shapes.keys() ^ arrays.keys()))
     return {name: names.read(name, arrays) for name in blueprint_of(model).weights}
 
@@ -123,4 +171,4 @@ def gradients_of(reference, model):
     """The gradients that `backward` left on a transformers model, under our names."""
     tensors = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in reference.named_parameters()}
     untrained = {name: torch.zeros_like(value) for name, value in reference.state_dict().items()}
-    return to_ours(untrained | tensors, model)
+    return to_ours(untrained | tensors, model, reference.config.model_type)

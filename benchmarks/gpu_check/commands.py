@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.gpu_check import machine, steps
 from benchmarks.gpu_check.job import Context, Unavailable
-from benchmarks.gpu_check.models import COMMON, DENSE, EXPERTS, LORA
+from benchmarks.gpu_check.models import COMMON, DENSE, EXPERTS, HYBRID, LORA
 from jaxtrain import train
 
 # NeMo Automodel's tokens/s on one H100, for the model, rank and batch of `LORA`.
@@ -28,6 +28,11 @@ def lora(context: Context) -> None:
         facts |= run(context, LORA.of(context))
         if "H100" in machine.facts(context)["device"]:
             facts["speed_over_published"] = facts["tokens_per_s"] / PUBLISHED_LORA
+
+
+def hybrid(context: Context) -> None:
+    with context.result("Qwen3.5") as facts:
+        facts |= run(context, HYBRID.of(context))
 
 
 def across_gpus(context: Context, axis: str) -> None:

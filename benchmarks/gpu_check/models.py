@@ -31,6 +31,10 @@ EXPERTS = Model(
     "model.experts=4 model.top_k=2",
 )
 LORA = Model(f"model.preset=llama3-8b lora.rank=16 data.seq_len=4096 {UNROLLED}", "lora.rank=2")
+HYBRID = Model(
+    "model.preset=qwen3.5-9b model.layers=8 model.vocab=32768 train.global_batch=32",
+    "model.attention_layers=[1] model.linear_key_dim=8 model.linear_value_dim=8",
+)
 # A kernel's workspace follows the layer's sizes, and not the number of layers.
 LAYERS_OF_8B = Model(
     "model.preset=llama3-8b model.layers=4 model.vocab=32768 data.seq_len=8192 train.global_batch=4 train.micro_batch=2"

@@ -41,6 +41,7 @@ PARTS = {
     "step": [Job("training.beside_the_peer"), Job("torch_peer.train", is_peer=True)],
     "fp8": [Job("training.fp8")],
     "experts": [Job("training.experts")],
+    "hybrids": [Job("recurrences.fused"), Job("commands.hybrid", share=2)],
     "rates": [
         Job("rates.matmuls_and_overheads"),
         *(Job("rates.attention", (name,)) for name in ("cudnn", "pallas", "blockwise")),

@@ -19,6 +19,17 @@ from jaxtrain.errors import InputError, suggest
 COMMON = ["data.train=synthetic", "optimizer.schedule=constant", "optimizer.warmup_steps=0"]
 # `selective` repeats no matmul, and on a CPU a norm is quicker to compute again than to store and load.
 SMALL = ["model.preset=small", "train.recompute=selective", *COMMON]
+# Four layers at half the width of the smallest published models, with heads of their real size.
+HYBRID = [
+    "model.hidden=512",
+    "model.vocab=8192",
+    "train.global_batch=1",
+    "train.recompute=selective",
+    "optimizer.lr=3e-4",
+]
+QWEN35 = "model.preset=tiny-qwen3.5 model.mlp=1792 model.heads=4 model.kv_heads=1 model.head_dim=256 "
+QWEN35 += "model.linear_heads=8 model.linear_key_dim=128 model.linear_value_dim=128"
+MAMBA2 = "model.preset=tiny-granite-hybrid model.mlp=2048 model.mamba_dim=64 model.mamba_state=128"
 # nanotron, playbook-1b, 8 H100s, 32 sequences a GPU a step: the best such run in the playbook's measurements.
 NANOTRON_TOKENS_PER_S = 40_150
 
@@ -36,6 +47,19 @@ def one_device(rows, length, changes, rounds):
     mfu = results[0].rate * flops_per_token(config) / max(xla, pytorch)
     peaks = f"{xla / 1e9:.0f} GFLOP/s in XLA and {pytorch / 1e9:.0f} in PyTorch"
     return [*harness.table(results, "fp32"), f"The best matmul runs at {peaks}. MFU against the higher: {mfu:.1%}."]
+
+
+def hybrid(settings, changes, rounds):
+    lines = []
+    for length in 512, 4096:
+        shared = [*settings.split(), *HYBRID, *COMMON, f"data.seq_len={length}"]
+        field = [contenders.ours(shared + changes, "dp=1"), contenders.pytorch("transformers, eager")]
+        lines += [
+            f"One row of {length:,}:",
+            *harness.table(harness.race(configured(shared), field, rounds), "fp32"),
+            "",
+        ]
+    return lines
 
 
 def in_bf16(changes, rounds):
@@ -94,6 +118,8 @@ def comparison(title, function, *arguments):
 ON_CPU = {
     "short": comparison("One device, 8 sequences of 256", one_device, 8, 256),
     "long": comparison("One device, 1 sequence of 2,048", one_device, 1, 2048),
+    "qwen3.5": comparison("One device, Qwen3.5", hybrid, QWEN35),
+    "mamba2": comparison("One device, Granite with Mamba-2", hybrid, MAMBA2),
     "bf16": comparison("One device, bf16", in_bf16),
     "ddp": comparison("Two processes, data parallel", two_processes, "ddp", 0),
     "fsdp": comparison("Two processes, ZeRO-3", two_processes, "fsdp2", 3),

@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 from jaxtrain.config import load_config, resolve
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.architectures import model_type_of
+from jaxtrain.huggingface.architectures import config_json, model_type_of
 from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.parallel.traced.flops import model_flops_per_token
 
@@ -85,6 +86,8 @@ def race(config, contenders, rounds, platform="cpu", steps=1, matmul_sizes=()):
     results = []
     with tempfile.TemporaryDirectory() as folder:
         _write_job(Path(folder), config, platform)
+        if any(contender.worker == "torch" for contender in contenders):
+            _write_for_transformers(Path(folder), config)
         for group in [[contender] for contender in contenders] if platform == "gpu" else [contenders]:
             with contextlib.ExitStack() as stack:
                 teams = [stack.enter_context(_Team(contender, Path(folder), matmul_sizes)) for contender in group]
@@ -148,17 +151,21 @@ def spread(values, style):
 
 
 def _write_job(folder, config, platform):
-    random, tensors = np.random.default_rng(0), {}
-    names = TensorNames.published(config.model, model_type_of(config.model))
+    random = np.random.default_rng(0)
     for name, weight in blueprint_of(config.model).weights.items():
         np.save(folder / f"{name}.npy", weight.mean + weight.std * random.standard_normal(weight.shape, np.float32))
-        for piece in names.pieces[name]:
-            tensors[piece.tensor] = name, piece.index, piece.transposed
     # Zipf's law gives the loss something to fall towards, so that a wrong update shows.
     shape = 64, config.train.global_batch, config.data.seq_len + 1
     np.save(folder / "tokens.npy", (random.zipf(1.2, shape) % config.model.vocab).astype(np.int32))
-    job = {"config": config.model_dump(mode="json"), "tensors": tensors, "platform": platform}
+    job = {"config": config.model_dump(mode="json"), "platform": platform}
     (folder / "job.json").write_text(json.dumps(job))
+
+
+def _write_for_transformers(folder, config):
+    names = TensorNames.published(config.model, model_type_of(config.model))
+    tensors = names.write(lambda name, index: np.load(folder / f"{name}.npy", mmap_mode="r")[index], np.float32)
+    safetensors.numpy.save_file(dict(tensors), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config_json(config.model, config.data.seq_len)))
 
 
 class _Team(contextlib.AbstractContextManager):

@@ -23,7 +23,7 @@ class Job:
         self.options = json.loads(sys.argv[2])
         self.rank, self.processes = self.options["rank"], self.options["processes"]
         described = json.loads((self.folder / "job.json").read_text())
-        self.config, self.tensors, self.platform = described["config"], described["tensors"], described["platform"]
+        self.config, self.platform = described["config"], described["platform"]
         self._tokens = np.load(self.folder / "tokens.npy")
 
     def weight(self, name):

@@ -1,8 +1,7 @@
-"""transformers' Llama on PyTorch: eager or compiled; alone, under DDP or under FSDP2."""
+"""transformers' model on PyTorch: eager or compiled; alone, under DDP or under FSDP2."""
 
 import os
 
-import numpy as np
 import protocol
 import torch
 import torch.distributed as dist
@@ -12,14 +11,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 job = protocol.Job()
-shape, train, settings = (job.config[section] for section in ("model", "train", "optimizer"))
+train, settings = job.config["train"], job.config["optimizer"]
 device = "cuda" if job.platform == "gpu" else "cpu"
 low_precision = train["precision"] != "fp32"
 
 
-def flash_attention(module, q, k, v, mask, **_):
+def flash_attention(module, q, k, v, mask, scaling=None, **_):
     # transformers' own builds a dense mask when compiled, which rules out the flash kernel and its block skipping.
-    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
     return out.transpose(1, 2), None
 
 
@@ -29,31 +28,14 @@ class Loss(torch.nn.Module):
     def __init__(self):
         super().__init__()
         transformers.AttentionInterface.register("causal_only", flash_attention)
-        config = transformers.LlamaConfig(
-            vocab_size=shape["vocab"],
-            hidden_size=shape["hidden"],
-            intermediate_size=shape["mlp"],
-            num_hidden_layers=shape["layers"],
-            num_attention_heads=shape["heads"],
-            num_key_value_heads=shape["kv_heads"],
-            head_dim=shape["head_dim"],
-            rms_norm_eps=shape["norm_eps"],
-            tie_word_embeddings=shape["tied"],
-            rope_parameters={"rope_type": "default", "rope_theta": shape["rope_base"]},
-            max_position_embeddings=job.config["data"]["seq_len"],
-            use_cache=False,
-            attn_implementation="causal_only",
+        self.decoder = transformers.AutoModelForCausalLM.from_pretrained(
+            job.folder, dtype=torch.float32, attn_implementation="causal_only", use_cache=False
         )
-        with torch.device(device):
-            self.llama = transformers.LlamaForCausalLM(config)
-        for tensor, parameter in self.llama.named_parameters():
-            name, index, transposed = job.tensors[tensor]
-            values = torch.from_numpy(np.array(job.weight(name)[tuple(index)]))
-            parameter.data.copy_(values.T if transposed else values)
+        self.decoder.to(device).train()
 
     def forward(self, inputs, targets):
         with torch.autocast(device, torch.bfloat16, enabled=low_precision):
-            logits = self.llama(input_ids=inputs).logits
+            logits = self.decoder(input_ids=inputs).logits
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
@@ -62,7 +44,7 @@ def distributed(model):
     if job.options["parallel"] == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     mesh = init_device_mesh(device, (job.processes,))
-    for layer in model.llama.model.layers:
+    for layer in model.decoder.model.layers:
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -100,8 +82,8 @@ micro_batch = train["micro_batch"] or train["global_batch"]
 model = distributed(Loss()) if job.processes > 1 else Loss()
 optimizer = torch.optim.AdamW(
     [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings["weight_decay"]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": settings["weight_decay"]},
+        {"params": [p for p in model.parameters() if p.ndim != 2], "weight_decay": 0.0},
     ],
     lr=settings["lr"],
     betas=(settings["b1"], settings["b2"]),

@@ -155,6 +155,7 @@ def on_one_device(config: Config) -> Config:
         "offload": "none",
         "unroll": False,
         "attention": "blockwise",
+        "recurrence": "chunks",
     }
     return config.replace(mesh="dp=1", parallel=parallel, train=train)
 
@@ -194,7 +195,7 @@ def verify(
     # Only these kernels have an fp32 form.
     named = {"attention": config.train.attention, "grouped_matmul": config.train.grouped_matmul}
     kernels = {key: name if name in ("blockwise", "pallas", "loop") else "auto" for key, name in named.items()}
-    whole = config.replace(train={"precision": "fp32", "fp8_scaling": "tensor", **kernels})
+    whole = config.replace(train={"precision": "fp32", "fp8_scaling": "tensor", "recurrence": "auto", **kernels})
     config = fitted(whole, memory_gib, updates=optimizer is not None)
     data = open_training_data(config.replace(data={"skip_steps": None}))
     batch = data.plan(1, data.start())

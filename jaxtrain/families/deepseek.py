@@ -1,4 +1,4 @@
-"""DeepSeek-V3, with its latent attention, and GLM-4.5, which has the same layers around Llama's attention.
+"""DeepSeek-V3 and GLM-4.7-Flash, with latent attention, and GLM-4.5, which has the same layers around Llama's.
 
 In the names, b is batch, s sequence, d hidden, l a latent, h heads and k a head's width.
 """
@@ -16,7 +16,8 @@ from pydantic import model_validator
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
 from jaxtrain.huggingface.configs.balancing import OF_DEEPSEEK
-from jaxtrain.huggingface.configs.values import at_least, positive
+from jaxtrain.huggingface.configs.model_types import layer_numbers
+from jaxtrain.huggingface.configs.values import at_least, positive, shown
 from jaxtrain.model import (
     MLP,
     Attention,
@@ -61,19 +62,17 @@ class DenseFirst(ModelConfig):
         return self
 
 
-class DeepSeek(DenseFirst):
-    """Queries, keys and values are made from narrow latents. `head_dim` is the width of a query or key."""
+class LatentSizes(DenseFirst):
+    """The keys of latent attention, with or without rotation."""
 
     q_latent: Length | None = None
     """Width of the queries' latent. Without one, they come straight from the layer's input."""
     kv_latent: Length = 32
     """Width of the latent that keys and values share."""
     rope_dim: Length = 4
-    """The last entries of a query or key, which alone are rotated. All heads share this part of a key."""
+    """The last entries of a query or key, which alone may be rotated. All heads share this part of a key."""
     value_dim: Length = 16
     """Width of a value."""
-    rope_interleaved: bool = True
-    """Whether neighbours form the rotated pairs, or the two halves do."""
 
     @model_validator(mode="after")
     def _check_rope_dim(self) -> Self:
@@ -86,15 +85,23 @@ class DeepSeek(DenseFirst):
         return self
 
 
+class DeepSeek(LatentSizes):
+    """Queries, keys and values are made from narrow latents. `head_dim` is the width of a query or key."""
+
+    rope_interleaved: bool = True
+    """Whether neighbours form the rotated pairs, or the two halves do."""
+
+
 class LatentAttention(nnx.Module):
     """The latents are made from this device's piece of the sequence, so `tp` gathers them and not the wider input."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, rotates: bool = True) -> None:
         model = sizes.model
         self.head_dim, self.plain_dim, self.value_dim = model.head_dim, model.head_dim - model.rope_dim, model.value_dim
-        self.rotary, self.interleaved = Rotary.of(model, model.rope_dim), model.rope_interleaved
+        self.rotary = Rotary.of(model, model.rope_dim) if rotates else None
+        self.interleaved: bool = rotates and model.rope_interleaved
         self.scale, self.windows, self.kv_latent = model.head_dim**-0.5, model.windows, model.kv_latent
-        if (stretch := model.rope_scaling) and stretch.mscale_all_dim:
+        if rotates and (stretch := model.rope_scaling) and stretch.mscale_all_dim:
             self.scale *= yarn_sharpening(stretch, stretch.mscale_all_dim) ** 2
         sizes = sizes.where(
             q_latent=model.q_latent,
@@ -136,7 +143,7 @@ class LatentAttention(nnx.Module):
         return jnp.concatenate([plain, jnp.broadcast_to(shared, (*plain.shape[:3], shared.shape[3]))], axis=-1), v_bshk
 
     def _turned(self, x_bshk: Array, ops: Operations) -> Array:
-        return rotate(x_bshk, *self.rotary.table(ops.positions), self.interleaved)
+        return rotate(x_bshk, *self.rotary.table(ops.positions), self.interleaved) if self.rotary else x_bshk
 
 
 def _build(sizes: Sizes, attention: Callable[[Sizes], nnx.Module]) -> Decoder:
@@ -160,15 +167,15 @@ def build_glm(sizes: Sizes) -> Decoder:
     return _build(sizes, Attention)
 
 
-_ROUTING: Settings = {"router": "sigmoid", "shared_experts": 1, "balance_loss": 1e-4, "balance_bias_rate": 1e-3}
-_tiny = functools.partial(preset, (4, 128, 8, 8, 128, 257), (32, 128), 3e-3, "fp32", experts=8, **_ROUTING)
+ROUTING: Settings = {"router": "sigmoid", "shared_experts": 1, "balance_loss": 1e-4, "balance_bias_rate": 1e-3}
+_tiny = functools.partial(preset, (4, 128, 8, 8, 128, 257), (32, 128), 3e-3, "fp32", experts=8, **ROUTING)
 PRESETS = {
     "tiny-deepseek": _tiny(head_dim=24, rope_dim=8, q_latent=48),
     "deepseek-v3": preset(
         (61, 7168, 128, 128, 2048, 129280),
         (15360, 4096),
         2.2e-4,
-        **_ROUTING,
+        **ROUTING,
         head_dim=192,
         rope_dim=64,
         value_dim=128,
@@ -187,11 +194,11 @@ PRESETS = {
     ),
 }
 
-_TENSORS = llama.TENSORS | {
+TENSORS = llama.TENSORS | {
     "mlp.balance_bias": "mlp.gate.e_score_correction_bias",
     **{f"mlp.shared.{name}": f"mlp.shared_experts.{name}_proj.weight" for name in ("gate", "up", "down")},
 }
-_LATENT_TENSORS = _TENSORS | {
+LATENT_TENSORS = TENSORS | {
     "attention.q_down": "self_attn.q_a_proj.weight",
     "attention.q_norm": "self_attn.q_a_layernorm.weight",
     "attention.q_up": "self_attn.q_b_proj.weight",
@@ -221,7 +228,7 @@ def _prediction_layers(found: Settings) -> dict[str, str]:
     return {f"model.layers.{first + n}.": "multi-token prediction" for n in range(min(count, first))}
 
 
-def _groups_too_small(model: Any) -> list[str]:
+def groups_too_small(model: Any) -> list[str]:
     return ["experts", "expert_groups"] if 0 < model.experts < 2 * model.expert_groups else []
 
 
@@ -230,13 +237,28 @@ def _read_dense_layers(found: Settings) -> Settings:
     return {"experts": 0, "dense_layers": layers} if at_least(0, found, "first_k_dense_replace") >= layers else {}
 
 
-def _read_latent_attention(found: Settings) -> Settings:
+def read_mlp_types(found: Settings) -> Settings:
+    if (kinds := found.get("mlp_layer_types")) is None:
+        return {}
+    layers, dense = len(layer_numbers(found)), kinds.count("dense") if isinstance(kinds, list) else 0
+    if kinds != ["dense"] * dense + ["sparse"] * (layers - dense):
+        raise InputError(
+            f"mlp_layer_types={shown(kinds)} is not implemented. It must list {layers} layers, the dense ones first."
+        )
+    return {"first_k_dense_replace": dense}
+
+
+def write_mlp_types(model: DenseFirst) -> Settings:
+    return {"mlp_layer_types": ["dense"] * model.dense_layers + ["sparse"] * (model.layers - model.dense_layers)}
+
+
+def read_latent_attention(found: Settings) -> Settings:
     """Every head has keys and values of its own, whatever `num_key_value_heads` says."""
     head_dim = positive(found, "qk_nope_head_dim") + positive(found, "qk_rope_head_dim")
     return {"head_dim": head_dim, "kv_heads": found.get("num_attention_heads")} | _read_dense_layers(found)
 
 
-def _write_head_widths(model: DeepSeek) -> Settings:
+def write_head_widths(model: LatentSizes) -> Settings:
     widths = {"qk_nope_head_dim": model.head_dim - model.rope_dim, "qk_head_dim": model.head_dim}
     return widths | {"head_dim": model.rope_dim} | _NO_EXTRA_LAYERS
 
@@ -244,7 +266,7 @@ def _write_head_widths(model: DeepSeek) -> Settings:
 GLM4_MOE = ModelType(
     "glm4_moe",
     "Glm4MoeForCausalLM",
-    spellings=(_TENSORS, _TENSORS | llama.FUSED_EXPERTS),
+    spellings=(TENSORS, TENSORS | llama.FUSED_EXPERTS),
     keys=_KEYS | {"qkv_bias": "attention_bias", "qk_norm": "use_qk_norm", "rope_fraction": "partial_rotary_factor"},
     always={"router": "sigmoid"},
     defaults=_DEFAULTS
@@ -255,7 +277,7 @@ GLM4_MOE = ModelType(
     dropped=("auto_map", "num_mtp_layers"),
     read=_read_dense_layers,
     write=lambda model: _NO_EXTRA_LAYERS,
-    rejects=_groups_too_small,
+    rejects=groups_too_small,
     leaves_out=_prediction_layers,
     balancing=OF_DEEPSEEK,
 )
@@ -263,7 +285,7 @@ DEEPSEEK_V3 = dataclasses.replace(
     GLM4_MOE,
     name="deepseek_v3",
     architecture="DeepseekV3ForCausalLM",
-    spellings=(_LATENT_TENSORS, _LATENT_TENSORS | llama.FUSED_EXPERTS),
+    spellings=(LATENT_TENSORS, LATENT_TENSORS | llama.FUSED_EXPERTS),
     keys=_KEYS
     | {"q_latent": "q_lora_rank", "kv_latent": "kv_lora_rank", "rope_dim": "qk_rope_head_dim"}
     | {"value_dim": "v_head_dim", "rope_interleaved": "rope_interleave"},
@@ -271,10 +293,26 @@ DEEPSEEK_V3 = dataclasses.replace(
     | {"num_key_value_heads": 128, "max_position_embeddings": 4096, "first_k_dense_replace": 3}
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "q_lora_rank": 1536, "kv_lora_rank": 512}
     | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "rope_interleave": True},
-    read=_read_latent_attention,
-    write=_write_head_widths,
-    rejects=lambda model: ["heads", "kv_heads"] if model.kv_heads != model.heads else _groups_too_small(model),
+    read=read_latent_attention,
+    write=write_head_widths,
+    rejects=lambda model: ["heads", "kv_heads"] if model.kv_heads != model.heads else groups_too_small(model),
+)
+GLM4_MOE_LITE = dataclasses.replace(
+    DEEPSEEK_V3,
+    name="glm4_moe_lite",
+    architecture="Glm4MoeLiteForCausalLM",
+    defaults={**GLM4_MOE.defaults, "num_key_value_heads": 20, "max_position_embeddings": 202752}
+    | {"num_experts_per_tok": 4, "routed_scaling_factor": 1.8, "partial_rotary_factor": 1, "q_lora_rank": 768}
+    | {
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "rope_interleave": True,
+    },
+    respell=lambda found: {"first_k_dense_replace": 1} | read_mlp_types(found),  # transformers ignores the file's.
+    write=lambda model: write_head_widths(model) | write_mlp_types(model),
 )
 
-register(Family("deepseek", build_deepseek, DeepSeek, PRESETS, (DEEPSEEK_V3,)))
+register(Family("deepseek", build_deepseek, DeepSeek, PRESETS, (DEEPSEEK_V3, GLM4_MOE_LITE)))
 register(Family("glm", build_glm, DenseFirst, {"tiny-glm": _tiny(kv_heads=4, rope_fraction=0.5)}, (GLM4_MOE,)))

@@ -83,7 +83,6 @@ _DEFAULTS: Settings = (
     | {"tie_word_embeddings": True, "sliding_window": 4096, "max_position_embeddings": 8192}
 )
 _GELU = "gelu_pytorch_tanh"
-_VISION = {"vision_tower.": "the vision tower", "multi_modal_projector.": "the projector of images"}
 
 
 def _read_pattern(found: Settings) -> Settings:
@@ -114,7 +113,7 @@ GEMMA3 = dataclasses.replace(
     dropped=("attn_logit_softcapping",),  # transformers applies none in Gemma 3, whatever this key says.
     read=_read_pattern,
     multimodal="gemma3",
-    leaves_out=lambda found: {start + part: what for part, what in _VISION.items() for start in ("", "model.")},
+    leaves_out=lambda found: llama.BESIDE_THE_TEXT_MODEL,
 )
 
 register(Family("gemma", build, Gemma, PRESETS, (GEMMA2, GEMMA3)))

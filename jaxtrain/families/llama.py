@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from flax import nnx
 from jax import Array
@@ -28,10 +29,12 @@ from jaxtrain.settings.section import Settings
 
 
 class Block(nnx.Module):
-    def __init__(self, sizes: Sizes, attention: nnx.Module, mlp: nnx.Module) -> None:
-        self.attention_norm = RMSNorm(sizes)
+    def __init__(
+        self, sizes: Sizes, attention: nnx.Module, mlp: nnx.Module, norm: Callable[[Sizes], nnx.Module] = RMSNorm
+    ) -> None:
+        self.attention_norm = norm(sizes)
         self.attention = attention
-        self.mlp_norm = RMSNorm(sizes)
+        self.mlp_norm = norm(sizes)
         self.mlp = mlp
 
     def __call__(self, x_bsd: Array, ops: Operations) -> Array:
@@ -89,12 +92,14 @@ TENSORS = {
 # As transformers 5 holds them in memory: all experts in one tensor, with gate above up.
 FUSED_EXPERTS = {f"mlp.experts.{name}": "mlp.experts.gate_up_proj" for name in ("gate", "up")}
 FUSED_EXPERTS["mlp.experts.down"] = "mlp.experts.down_proj"
-_MIXTRAL_TENSORS = {"mlp.router": "block_sparse_moe.gate.weight"} | {
+MIXTRAL_TENSORS = {"mlp.router": "block_sparse_moe.gate.weight"} | {
     f"mlp.experts.{ours}": f"block_sparse_moe.experts.{{expert}}.{theirs}.weight"
     for ours, theirs in {"gate": "w1", "up": "w3", "down": "w2"}.items()
 }
 _PHI3_TENSORS = {f"attention.{name}": "self_attn.qkv_proj.weight" for name in "qkv"}
 _PHI3_TENSORS |= {f"mlp.{name}": "mlp.gate_up_proj.weight" for name in ("gate", "up")}
+_VISION = {"vision_tower.": "the vision tower", "multi_modal_projector.": "the projector of images"}
+BESIDE_THE_TEXT_MODEL = {start + part: what for part, what in _VISION.items() for start in ("", "model.")}
 
 
 def heads_not_dividing(model: ModelConfig) -> list[str]:
@@ -197,7 +202,7 @@ QWEN3 = dataclasses.replace(
 MIXTRAL = ModelType(
     "mixtral",
     "MixtralForCausalLM",
-    spellings=(TENSORS | _MIXTRAL_TENSORS, TENSORS, TENSORS | FUSED_EXPERTS),
+    spellings=(TENSORS | MIXTRAL_TENSORS, TENSORS, TENSORS | FUSED_EXPERTS),
     keys={"sliding_window": "sliding_window", "experts": "num_local_experts", "top_k": "num_experts_per_tok"},
     defaults={**MISTRAL.defaults, "sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
     | {"num_experts_per_tok": 2},

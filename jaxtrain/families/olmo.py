@@ -60,9 +60,12 @@ def build(sizes: Sizes) -> Decoder:
 
 PRESETS = {"tiny-olmo": preset((4, 128, 8, 4, 384, 257), (32, 128), 3e-3, "fp32", rope_base=5e5)}
 
-_TENSORS = llama.TENSORS | {
+NORMS_ACROSS_HEADS = {
     "attention.queries_norm": "self_attn.q_norm.weight",
     "attention.keys_norm": "self_attn.k_norm.weight",
+}
+_TENSORS = llama.TENSORS | {
+    **NORMS_ACROSS_HEADS,
     "attention_out_norm": "post_attention_layernorm.weight",
     "mlp_out_norm": "post_feedforward_layernorm.weight",
 }

@@ -79,15 +79,23 @@ def build(sizes: Sizes) -> Decoder:
 
 PRESETS = {"tiny-qwen2-moe": preset((4, 128, 8, 4, 128, 257), (32, 128), 3e-3, "fp32", experts=8, qkv_bias=True)}
 
-_TENSORS = llama.TENSORS | {
+TENSORS = llama.TENSORS | {
     **{f"mlp.gated.{name}": f"mlp.shared_expert.{name}_proj.weight" for name in ("gate", "up", "down")},
     "mlp.gated_router": "mlp.shared_expert_gate.weight",
 }
 
 
-def _read(found: Settings) -> Settings:
+def read_dense_layers(found: Settings) -> Settings:
     step, listed = positive(found, "decoder_sparse_step"), integers(found, "mlp_only_layers")
-    model: Settings = {"mlp_only_layers": tuple(n for n in layer_numbers(found) if n in listed or (n + 1) % step)}
+    return {"mlp_only_layers": tuple(n for n in layer_numbers(found) if n in listed or (n + 1) % step)}
+
+
+def write_dense_layers(model: Any) -> Settings:
+    return {"decoder_sparse_step": 1, "mlp_only_layers": list(model.mlp_only_layers)}
+
+
+def _read(found: Settings) -> Settings:
+    model = read_dense_layers(found)
     if len(model["mlp_only_layers"]) == found["num_hidden_layers"]:
         model["experts"] = 0
     if not found.get("use_sliding_window"):
@@ -97,14 +105,13 @@ def _read(found: Settings) -> Settings:
 
 
 def _write(model: Qwen2MoE) -> Settings:
-    dense = {"decoder_sparse_step": 1, "mlp_only_layers": list(model.mlp_only_layers)}
-    return dense | {"use_sliding_window": any(model.windows)} | write_layer_types(model)
+    return write_dense_layers(model) | {"use_sliding_window": any(model.windows)} | write_layer_types(model)
 
 
 QWEN2_MOE = ModelType(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
-    spellings=(_TENSORS, _TENSORS | llama.FUSED_EXPERTS),
+    spellings=(TENSORS, TENSORS | llama.FUSED_EXPERTS),
     keys={**llama.QWEN3_MOE.keys, "qkv_bias": "qkv_bias", "dense_mlp": "intermediate_size"}
     | {"gated_mlp": "shared_expert_intermediate_size"},
     defaults={**llama.QWEN2.defaults, "num_key_value_heads": 16, "qkv_bias": True, "decoder_sparse_step": 1}

@@ -27,13 +27,15 @@ def read_config(source: str) -> Settings:
             "wrote; to start from a jaxtrain run, use checkpoint.load instead."
         )
     found = read_json(path)
-    for _, kind in reversed(_model_types().values()):
-        if kind.multimodal and found.get("model_type") == kind.multimodal:
-            if not isinstance(text := found.get("text_config") or {}, dict):
-                raise InputError(f"{path}: text_config is {shown(text)}. It must be a JSON object.")
-            outer = {key: found[key] for key in _OUTER_KEYS if found.get(key) is not None}
-            return text | outer | {"model_type": kind.name}
-    return found
+    kinds = (kind for _, kind in _model_types().values() if kind.multimodal)
+    if not (inner := [kind.name for kind in kinds if kind.multimodal == found.get("model_type")]):
+        return found
+    if not isinstance(text := found.get("text_config") or {}, dict):
+        raise InputError(f"{path}: text_config is {shown(text)}. It must be a JSON object.")
+    outer = {key: found[key] for key in _OUTER_KEYS if found.get(key) is not None}
+    # Some folders can hold several types of text model.
+    is_named = text.get("model_type") not in (None, found["model_type"])
+    return text | outer | {"model_type": text["model_type"] if is_named else inner[0]}
 
 
 def _model_types() -> dict[str, tuple[Family, ModelType]]:

@@ -1,10 +1,8 @@
 """The attention kernels, and which of them can serve a model on a GPU."""
 
 import functools
-import importlib.util
 from collections.abc import Sequence
 
-import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
@@ -86,9 +84,7 @@ def _cudnn_limit(use: Use, capability: float) -> str | None:
 
 
 def _pallas_limit(use: Use, capability: float) -> str | None:
-    # JAX 0.12.2 removes the backend that this kernel is written for.
-    has_triton = importlib.util.find_spec("jax.experimental.pallas.triton")
-    return _width_limit(use, 256) if has_triton else f"needs Pallas's Triton backend, which JAX {jax.__version__} lacks"
+    return libraries.lacks_triton() or _width_limit(use, 256)
 
 
 def _tokamax_limit(use: Use, capability: float) -> str | None:

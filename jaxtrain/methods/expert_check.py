@@ -51,7 +51,7 @@ def grouped_disagreement(
         pairs = zip(results(kernel), results(BlockLoop()), strict=True)
         return jnp.stack([jnp.linalg.norm(found - twin) / jnp.linalg.norm(twin) for found, twin in pairs])
 
-    worst = _worst(errors, mesh, inputs, options)
+    worst = worst_of_devices(errors, mesh, inputs, options)
     for part, error in zip(("output", "input gradient", "weight gradient"), worst, strict=True):
         if error > TOLERANCE[jnp.dtype(dtype).name]:
             return f"disagrees with the loop: its {part} is off by {error:.1%}"
@@ -75,11 +75,13 @@ def exchange_disagreement(exchange: Exchange, mesh: Mesh) -> str | None:
         factors = ((1 + at(chosen, own)) % (ranks + 1)).sum(1, keepdims=True)
         return (found != x * factors * collectives.ranks(TENSOR)).mean()
 
-    share = _worst(wrong_entries, mesh, [chosen], {})
+    share = worst_of_devices(wrong_entries, mesh, [chosen], {})
     return f"is wrong in {share:.1%} of its entries" if share else None
 
 
-def _worst(errors: Callable[..., Array], mesh: Mesh, inputs: Sequence[Any], options: dict[str, Any]) -> np.ndarray:
+def worst_of_devices(
+    errors: Callable[..., Array], mesh: Mesh, inputs: Sequence[Any], options: dict[str, Any]
+) -> np.ndarray:
     """Over all devices, so that every rank gets the same answer."""
 
     def on_device(*inputs: Array) -> Array:

@@ -15,6 +15,12 @@ def lacks_tokamax() -> str | None:
     return "needs the tokamax extra: pip install '.[tokamax]' in jaxtrain's folder, with Python 3.12 or later"
 
 
+def lacks_triton() -> str | None:
+    """JAX 0.12.2 removes it."""
+    has_it = importlib.util.find_spec("jax.experimental.pallas.triton")
+    return None if has_it else f"needs Pallas's Triton backend, which JAX {jax.__version__} lacks"
+
+
 def lacks_ragged_dot() -> str | None:
     has_it = (
         jax.__version_info__ >= (0, 11)

@@ -16,7 +16,9 @@ from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.flop_labels import LabelledAttention
 from jaxtrain.kernels.fp8 import choose_matmul
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
+from jaxtrain.kernels.linear_recurrences import LinearRecurrence
 from jaxtrain.parallel.context.attention import attend
+from jaxtrain.parallel.context.recurrence import recur
 from jaxtrain.parallel.expert.exchange import Exchange
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.operations import Methods
@@ -33,6 +35,8 @@ class Lineup:
     grouped_matmul: GroupedMatmul = dataclasses.field(default_factory=BlockLoop)
     exchange: Exchange = dataclasses.field(default_factory=Exchange)
     scaled_matmul: mxfp8.ScaledMatmul = mxfp8.in_bf16
+    recurrence: Callable[..., LinearRecurrence] | None = None
+    """A fused kernel, for the linear recurrences that it takes."""
     tp_overlap: bool | str | None = None
     """None leaves `parallel.tp_overlap` as it is."""
     unroll: bool | None = None
@@ -56,7 +60,9 @@ class Lineup:
             projections = DelayedFp8(matmul, fp8_ranges)
         in_halves = config.splits_work and not config.runs_halves(config.micro_batch)
         experts = ExpertMethods(self.grouped_matmul, self.exchange, in_halves)
-        return Methods(across_ranks, config.data.seq_len, projections, experts)
+        return Methods(
+            across_ranks, config.data.seq_len, projections, experts, functools.partial(recur, kernel=self.recurrence)
+        )
 
     @property
     def compiler_options(self) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.kernels import mxfp8
 from jaxtrain.kernels.cudnn_sizes import BLACKWELL
-from jaxtrain.methods import attention, experts, unrolling
+from jaxtrain.methods import attention, experts, recurrences, unrolling
 from jaxtrain.methods.lineup import Contest, Lineup, Method
 from jaxtrain.parallel.overlap.costs import overlap_on_gpus
 
-_NAMING_KEYS = "train.attention", "train.grouped_matmul", "train.scaled_matmul", "parallel.exchange"
-_PORTABLE = "auto", "blockwise", "loop", "bf16", "blocks", "two_level"
+_NAMING_KEYS = "train.attention", "train.recurrence", "train.grouped_matmul", "train.scaled_matmul", "parallel.exchange"
+_PORTABLE = "auto", "blockwise", "chunks", "loop", "bf16", "blocks", "two_level"
 
 
 class Gpus(NamedTuple):
@@ -33,6 +33,7 @@ def contests_of(config: Config, gpus: Gpus | None, tokens: int = 0) -> list[Cont
                 refuse(key, name, "needs a GPU")
         return []
     contests = [attention.contest(attention.uses_of(config), gpus.capability, config.train.deterministic)]
+    contests += recurrences.contests(config)
     if experts.matrix_widths(config):
         contests.append(experts.grouped_matmul_contest(config, gpus.capability))
         if config.mesh.ep > 1:

@@ -51,6 +51,12 @@ class Layers:
     at: Sequence[int] | None = None
     """Their numbers in the model, from 0. By default, the first that no other group has taken."""
 
+    @classmethod
+    def by_kind(cls, kinds: Sequence[str], make: Callable[[str], nnx.Module]) -> dict[str, Any]:
+        """The groups of a `Decoder`, from the name of each layer's group. `make` gives a layer for such a name."""
+        places = {kind: [layer for layer, its in enumerate(kinds) if its == kind] for kind in dict.fromkeys(kinds)}
+        return {kind: cls(make(kind), len(at), at) for kind, at in places.items()}
+
 
 class Decoder:
     """Each further argument is a group of layers, and its name starts the names of their weights.

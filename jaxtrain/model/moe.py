@@ -24,16 +24,23 @@ class MixtureOfExperts(nnx.Module):
     """By default the experts are SwiGLU. Reports `balance_loss`, `router_z_loss` and `expert_load`.
 
     Node-limited routing rates a group by its best `rated_by` experts; by default, as many as a token takes from it.
+    `shared` takes the place of `model.shared_experts`.
     """
 
-    def __init__(self, sizes: Sizes, experts: nnx.Module | None = None, rated_by: int | None = None) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        experts: nnx.Module | None = None,
+        rated_by: int | None = None,
+        shared: nnx.Module | None = None,
+    ) -> None:
         self.model = model = sizes.model
         self.rated_by = rated_by
         steer = functools.partial(_against_the_load, model.balance_bias_rate) if model.balance_bias_rate else None
         self.router = weight(sizes, "hidden score", "router")
         self.balance_bias = weight(sizes, "score", "balance_bias", trains=False, steer=steer)
         self.experts = experts or MLP(sizes, each="expert")
-        self.shared = MLP(sizes, width="shared_mlp") if model.shared_experts else None
+        self.shared = shared or (MLP(sizes, width="shared_mlp") if model.shared_experts else None)
 
     def __call__(self, x_bsd: Array, ops: Operations) -> Array:
         x_bsd = keep(x_bsd, "cheap")

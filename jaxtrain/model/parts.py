@@ -1,13 +1,13 @@
 """A layer's usual parts. In the names, b is batch, s sequence, d hidden, f MLP width, h heads and k their width."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxtrain.model.operations import Operations, Projections
+from jaxtrain.model.operations import Operations, Parameter, Projections
 from jaxtrain.model.rotary import RotaryByLayer
 from jaxtrain.model.weights import Sizes, weight
 from jaxtrain.tracing.saving import keep
@@ -28,10 +28,15 @@ class RMSNorm(nnx.Module):
         return normed.astype(x.dtype).reshape(x.shape)
 
 
+def _unturned(x_bshk: Array, ops: Operations) -> Array:
+    return x_bshk
+
+
 class Attention(nnx.Module):
     """Grouped-query attention with rotary positions, and the biases, norms and window that the settings ask for.
 
     `norm` makes the norms of `model.qk_norm`. `scale`, `soft_cap` and `sinks` are as for `Operations.attend`.
+    Without `rotates`, it has no positions, as in hybrids whose recurrences tell the order of tokens.
     """
 
     def __init__(
@@ -43,15 +48,19 @@ class Attention(nnx.Module):
         soft_cap: float | None = None,
         sinks: bool = False,
         out_bias: bool = False,
+        rotates: bool = True,
     ) -> None:
         model = sizes.model
-        self.head_dim, self.windows, self.rotary = model.head_dim, model.windows, RotaryByLayer.of(model)
+        self.head_dim, self.windows = model.head_dim, model.windows
+        self.rotary: Callable[[Array, Operations], Array] = RotaryByLayer.of(model) if rotates else _unturned
         self.scale, self.soft_cap = scale, soft_cap
         self.q = weight(sizes, "hidden heads")
         self.q_bias = weight(sizes, "heads") if model.qkv_bias else None
         self.q_norm = norm(sizes, "head_dim") if norm and model.qk_norm else None
         self.k = weight(sizes, "hidden kv_heads")
-        self.k_bias = weight(sizes, "kv_heads") if model.qkv_bias else None
+        # If it shifts all of a query's scores alike, its gradient is only rounding, which Adam would follow.
+        bias_matters = rotates or model.qk_norm or sinks or bool(soft_cap)
+        self.k_bias = weight(sizes, "kv_heads", trains=bias_matters) if model.qkv_bias else None
         self.k_norm = norm(sizes, "head_dim") if norm and model.qk_norm else None
         self.v = weight(sizes, "hidden kv_heads")
         self.v_bias = weight(sizes, "kv_heads") if model.qkv_bias else None
@@ -69,9 +78,12 @@ class Attention(nnx.Module):
 
     def heads(self, x_bsd: Array, ops: Operations) -> list[Array]:
         """Queries, keys and values, before the rotation."""
-        biases, norms = (self.q_bias, self.k_bias, self.v_bias), (self.q_norm, self.k_norm, None)
+        return self._as_heads(ops.project_in(x_bsd, self.q, self.k, self.v), self.q_bias)
+
+    def _as_heads(self, projected: Sequence[Array], q_bias: Parameter | None) -> list[Array]:
+        biases, norms = (q_bias, self.k_bias, self.v_bias), (self.q_norm, self.k_norm, None)
         results = []
-        for part, bias, norm in zip(ops.project_in(x_bsd, self.q, self.k, self.v), biases, norms, strict=True):
+        for part, bias, norm in zip(projected, biases, norms, strict=True):
             part = part if bias is None else (part + bias[...]).astype(part.dtype)
             part = part.reshape(*part.shape[:2], -1, self.head_dim)
             results.append(part if norm is None else norm(part))
@@ -79,17 +91,17 @@ class Attention(nnx.Module):
 
 
 @jax.custom_jvp
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     """`jax.nn.sigmoid` compares with 0 too, and a GPU's compiler then stores that comparison."""
     return 1 / (1 + jnp.exp(-x))
 
 
-_sigmoid.defjvps(lambda tangent, out, _: tangent * (out * (1 - out)))
+sigmoid.defjvps(lambda tangent, out, _: tangent * (out * (1 - out)))
 
 
 def silu(x: Array) -> Array:
     """Written out, since `jax.nn.silu` is a nested program, whose insides backward cannot pick from."""
-    return x * _sigmoid(x)
+    return x * sigmoid(x)
 
 
 class MLP(nnx.Module):

@@ -58,7 +58,7 @@ def _targets(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str
     }
     if tuning.targets:
         return _matching("lora.targets", tuning.targets, matrices, tensors)
-    return {name for name, weight in matrices.items() if weight.role == "matrix"}
+    return {name for name, weight in matrices.items() if weight.role == "matrix" and weight.adapts}
 
 
 def _matching(

@@ -72,6 +72,8 @@ class Weight:
     """In place of `mean` and `std`: from a random key to one layer's initial value."""
     group: str | None = None
     """The group of layers that it belongs to."""
+    adapts: bool = True
+    """If not, it gets an adapter only where `lora.targets` names it."""
 
     @property
     def size(self) -> int:
@@ -109,6 +111,7 @@ def weight(
     std: float | None = None,
     trains: bool = True,
     steer: Steering | None = None,
+    adapts: bool = True,
 ) -> nnx.Param:
     """A weight with these axes, such as `"hidden mlp"`. It has a shape but no values until a step gives it some.
 
@@ -123,5 +126,5 @@ def weight(
         std = 0.0 if role in ("norm", "bias", "balance_bias") else model.init_std
     std = std / math.sqrt(2 * model.layers) if writes_residual else std
     shape, mean = tuple(sizes[name] for name in names), float(role == "norm") if mean is None else mean
-    declared = Weight(shape, names, role, std, mean, trains, steer)
+    declared = Weight(shape, names, role, std, mean, trains, steer, adapts=adapts)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), declared=declared)

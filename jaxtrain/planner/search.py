@@ -17,7 +17,7 @@ from jaxtrain.families.registry import blueprint_of
 from jaxtrain.parallel.costing.layouts import Choices
 from jaxtrain.planner import display
 from jaxtrain.planner.candidates import Space, held_fixed
-from jaxtrain.planner.costs.attention import portable_notice
+from jaxtrain.planner.costs.attention import portable_notices
 from jaxtrain.planner.costs.memory import checkpoint_bytes, memory_parts, pinned_bytes
 from jaxtrain.planner.costs.steps import Steps
 from jaxtrain.planner.costs.timing import time_parts
@@ -66,7 +66,7 @@ class Plan(display.Displayed):
 
     @property
     def notices(self) -> list[str]:
-        return list(filter(None, [portable_notice(self.config, self.cluster), *self.ruled_out]))
+        return [*portable_notices(self.config, self.cluster), *filter(None, self.ruled_out)]
 
     @functools.cached_property
     def faster_batch(self) -> Prediction | None:

@@ -24,7 +24,7 @@ class LoraConfig(Section):
     """An adapter's output is scaled by `alpha` / `rank`. By default it equals `rank`."""
     targets: tuple[str, ...] = ()
     """Patterns of the weights that get one, in our names or in those of `transformers`, such as `q_proj,v_proj`. By
-    default, all the layers' matrices but the routed experts'."""
+    default, all the layers' matrices but the routed experts' and Mamba-2's last."""
     tokens: number_ranges.Ranges | None = None
     """Ids whose rows of the embedding and the head train too, as `2,100-120`, or `[]` for none. By default, those of
     [added and untrained tokens](tuning.md#rows-of-tokens)."""

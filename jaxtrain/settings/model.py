@@ -13,6 +13,9 @@ MOST_LAYERS = 10_000
 MOST_PARTS = 1 << 16
 # The 257 ids of `bytes`, with room for padding.
 LARGEST_BYTE_VOCAB = 512
+Heads = Annotated[Size, Field(le=MOST_PARTS)]
+# Of a short convolution.
+Taps = Annotated[Size, Field(ge=2, le=64)]
 
 
 class ModelConfig(Section):
@@ -33,9 +36,9 @@ class ModelConfig(Section):
     """Transformer blocks."""
     hidden: Length
     """Width of the residual stream."""
-    heads: Annotated[Size, Field(le=MOST_PARTS)]
+    heads: Heads
     """Query heads."""
-    kv_heads: Annotated[Size, Field(le=MOST_PARTS)]
+    kv_heads: Heads
     """Key/value heads; must divide `heads`."""
     head_dim: Length
     """Width of a head; `hidden / heads` unless given."""
@@ -94,12 +97,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.heads % self.kv_heads:
-            works = max(n for n in range(1, min(self.heads, self.kv_heads) + 1) if self.heads % n == 0)
-            raise InputError(
-                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
-                f"model.kv_heads={works} would work."
-            )
+        check_divides(self, "kv_heads", "heads")
         if self.head_dim % 2:
             raise InputError(
                 f"model.head_dim={self.head_dim} is odd, and RoPE rotates pairs. "
@@ -149,6 +147,13 @@ class ModelConfig(Section):
                 f"model.top_k={self.top_k} exceeds the {reachable} experts a token can reach. "
                 f"model.top_k={reachable} would work."
             )
+
+
+def check_divides(model: ModelConfig, few: str, many: str) -> None:
+    """For two keys, such as the heads that share and the heads that they share among."""
+    if (count := getattr(model, many)) % (given := getattr(model, few)):
+        works = max(n for n in range(1, min(count, given) + 1) if count % n == 0)
+        raise InputError(f"model.{few}={given} does not divide model.{many}={count}. model.{few}={works} would work.")
 
 
 # Keys that mean nothing in a dense model.

@@ -48,6 +48,8 @@ class TrainConfig(Section):
     faster, so by default a long run there times both ways."""
     attention: Literal["auto", "blockwise", "cudnn", "pallas", "tokamax"] = "auto"
     """The attention kernel. `auto` takes the fastest that passes its check on this device."""
+    recurrence: Literal["auto", "chunks", "pallas"] = "auto"
+    """What runs the delta rule and Mamba-2's scan, chosen likewise: plain matmuls over chunks, or a fused kernel."""
     grouped_matmul: Literal["auto", "loop", "mosaic", "mosaic_fp8", "tokamax", "cudnn"] = "auto"
     """The kernel that multiplies the experts' rows, chosen likewise. `mosaic_fp8` rounds more, so it must be named."""
     scaled_matmul: Literal["auto", "bf16", "cudnn"] = "auto"

@@ -47,6 +47,7 @@ def jobs_in_this_process(monkeypatch):
         ("step", "jaxtrain over torch.compile"),
         ("fp8", "fp8 over bf16"),
         ("experts", "bf16"),
+        ("hybrids", "Qwen3.5"),
         ("rates", "blockwise attention, 4 documents a row, head 16"),
     ],
 )

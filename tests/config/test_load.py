@@ -36,7 +36,9 @@ def test_later_parts_override_earlier_ones(tmp_path):
 
 @pytest.mark.parametrize("preset", all_presets())
 def test_a_saved_config_reads_back_the_same(tmp_path, preset):
-    config = resolve(load_config(f"model.preset={preset}", "model.rope_scaling.factor=4", mesh="dp=-1,tp=2"), 8)
+    rotates = not any(word in preset for word in ("kimi", "nemotron", "hybrid"))
+    stretched = ["model.rope_scaling.factor=4"] * rotates
+    config = resolve(load_config(f"model.preset={preset}", *stretched, mesh="dp=-1,tp=2"), 8)
     (path := tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load_config(path) == read_saved_config(path) == config
 

@@ -69,3 +69,6 @@ FORMATS = {
     "deepseek_v3": Format(*templates.DEEPSEEK),
     "glm4_moe": Format(*templates.GLM, ("<|user|>", "<|observation|>"), True),
 }
+FORMATS |= dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "lfm2", "kimi_linear"], QWEN)
+FORMATS |= dict.fromkeys(["granite", "granitemoehybrid", "minimax_m2"], OLMO)
+FORMATS |= {"ministral3": MISTRAL, "glm4_moe_lite": FORMATS["glm4_moe"]}

@@ -25,6 +25,8 @@ from tests.parallel.test_any_layout import draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unsupported layer type")
 EVERY_MATRIX = "lora.rank=3 lora.alpha=5 lora.targets=*"
+# PEFT refuses to adapt the last matrix of its Mamba-2.
+MOST_MATRICES = {"nemotron_h": "in_proj,attention,up,down"}
 EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 
 
@@ -114,14 +116,18 @@ def test_the_gradients_are_pefts_on_all_five_axes(tmp_path):
 def test_the_gradients_are_pefts_on_a_layout_drawn_at_random(tmp_path, kind):
     save_model(tmp_path / "base", kind)
     imported = {"model.init_from": tmp_path / "base", "model.balance_loss": 0}
-    assert_gradients_are_pefts(draw(400 + list(NEWER).index(kind), True, imported, EVERY_MATRIX), tmp_path)
+    tuned = EVERY_MATRIX.replace("*", MOST_MATRICES.get(kind, "*"))
+    assert_gradients_are_pefts(draw(400 + list(NEWER).index(kind), True, imported, tuned), tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "targets"),
-    [(kind, "*") for kind in (FAMILIES | NEWER if EVERYTHING else ("phi3", "mixtral", "deepseek_v3"))]
-    + [("phi3", "q_proj,v_proj"), ("qwen2_moe", "experts.up"), ("qwen3_moe", "experts.down")],
+    [
+        (kind, MOST_MATRICES.get(kind, "*"))
+        for kind in (FAMILIES | NEWER if EVERYTHING else ("phi3", "mixtral", "deepseek_v3"))
+    ]
+    + [("phi3", "q_proj,v_proj"), ("qwen2_moe", "experts.up"), ("qwen3_moe", "experts.down"), ("nemotron_h", [])],
 )
 def test_peft_loads_an_export_and_so_do_we(tmp_path, kind, targets):
     base = save_model(tmp_path / "base", kind)

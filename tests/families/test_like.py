@@ -20,6 +20,7 @@ from tests.huggingface_models import FAMILIES, NEWER, SHAPE
 from tests.training import column
 
 NAMES = {"init_from", "like", "export_as"}
+WITH_ROUTING_BIAS = {"deepseek_v3", "glm4_moe", "glm4_moe_lite", "kimi_linear", "nemotron_h", "minimax_m2"}
 S, F = "sliding_attention", "full_attention"
 
 
@@ -34,7 +35,7 @@ def like(folder, kind, **changes):
 @pytest.mark.parametrize("kind", FAMILIES | NEWER)
 def test_it_is_the_imported_architecture_and_is_exported_as_its_type(tmp_path, kind):
     model, imported = load_config(like(tmp_path, kind)).model, load_config(f"model.init_from={tmp_path}").model
-    steered = {"balance_bias_rate": 1e-3} if kind in ("deepseek_v3", "glm4_moe") else {}
+    steered = {"balance_bias_rate": 1e-3} if kind in WITH_ROUTING_BIAS else {}
     assert model.model_dump(exclude=NAMES) == imported.model_dump(exclude=NAMES) | steered
     assert config_json(model, 256)["model_type"] == kind
 

@@ -38,6 +38,10 @@ USUAL = {
     "smollm3": "tp, ring",
     "phi3": "one device",
     "ministral": "one device",
+    "qwen3_5_moe_text": "five axes",
+    "kimi_linear": "tp, ring",
+    "nemotron_h": "pipeline",
+    "granitemoehybrid": "tp, ring",
 }
 
 
@@ -57,7 +61,7 @@ def test_loss_and_gradients_match(saved, kind, layout):
     wider = {"intermediate_size": 30} if layout == "shared keys, zero" else {}  # For tp=6.
     wider |= {key: 18 for key in NEWER[kind] if wider and key.endswith("_intermediate_size")}
     (folder, reference), (mesh, settings) = saved(kind, **wider), LAYOUTS[layout]
-    if not hasattr(reference.model.layers[-1].mlp, "experts"):
+    if not any(".experts." in name for name in reference.state_dict()):
         mesh = mesh.replace(",ep=2", "").replace("ep=2", "dp=2")
     run = f"model.init_from={folder} model.balance_loss=0 data.seq_len=24 train.global_batch=4 {settings}"
     config = resolve(load_config(*run.split(), mesh=mesh))

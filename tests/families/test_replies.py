@@ -52,7 +52,7 @@ def save_published(folder, kind):
     changes = {"final_logit_softcapping": 30.0} if kind.startswith("gemma") else {}
     changes |= {"original_max_position_embeddings": 128} if kind == "phi3" else {}
     model = save_model(folder, kind, vocab_size=257 + len(form.special), eos_token_id=stops, **changes)
-    for table in (model.model.embed_tokens, model.lm_head) if not form.stops else ():
+    for table in (model.get_input_embeddings(), model.lm_head) if not form.stops else ():
         table.weight.data[257:] = table.weight.data[:256].mean(0)
     model.save_pretrained(folder, max_shard_size="40KB")
     write_byte_tokenizer(folder, form.template, form.special)

@@ -23,6 +23,9 @@ EXPERTS = {
     "glm4_moe": {"n_routed_experts": 32, "moe_intermediate_size": 8, "head_dim": 8},
     "gpt_oss": {"num_local_experts": 8},
     "qwen2_moe": {"num_experts": 8, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+    **{it: {"num_experts": 32, "moe_intermediate_size": 8} for it in ("qwen3_5_moe_text", "qwen3_next", "kimi_linear")},
+    "minimax_m2": {"num_local_experts": 8},
+    "glm4_moe_lite": {"n_routed_experts": 32, "moe_intermediate_size": 8},
 }
 YARN = ("model.rope_scaling.type=yarn", "model.rope_scaling.factor=4")
 
@@ -90,6 +93,18 @@ def test_gemma_3_is_read_from_the_keys_of_transformers_4(tmp_path):
         ("deepseek_v3", {"kv_lora_rank": "wide"}, 'kv_lora_rank is "wide"'),
         ("glm4_moe", {"quantization_config": {"quant_method": "compressed-tensors"}}, "quantization_config="),
         ("gpt_oss", {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": -1}}, "beta_fast is -1"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_key_heads=4 would work"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"]}, "layer_types="),
+        ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim is 1"),
+        ("kimi_linear", {"linear_attn_config": [1]}, "linear_attn_config is"),
+        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size=8"),
+        ("nemotron_h", {"mamba_dt_limit": [0.1, 1]}, "time_step_limit="),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, '"X"'),
+        ("granitemoehybrid", {"mamba_d_head": 3}, "mamba_d_head must be"),
+        ("granitemoehybrid", {"mamba_proj_bias": True}, "mamba_proj_bias=true"),
+        ("lfm2", {"block_ffn_dim_multiplier": "2"}, 'block_ffn_dim_multiplier is "2"'),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, "the dense ones first"),
+        ("mistral3", {"text_config": {"model_type": "pixtral"}}, 'model_type="pixtral"'),
         ("qwen2_moe", {"mlp_only_layers": "all"}, 'mlp_only_layers is "all"'),
     ],
 )

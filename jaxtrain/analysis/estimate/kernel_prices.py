@@ -93,6 +93,10 @@ class KernelPrices:
                 return self._attention(op, kind[1], "cudnn" if "cudnn" in name else "pallas")
             if "mosaic" in op.target and "grouped_matmul" in name + op.scope:
                 return self._grouped_matmul(op)
+            if name.startswith("recurrence_"):
+                seconds = self._rates.memory_seconds(op.bytes + sum(it.bytes for it in self._module.operands(op)))
+                what = f"{name.replace('_', ' ')} → {op.results[0]}"
+                return Price(tally.RECURRENCES, what, seconds / self._rates.recurrence_share + self._launch)
             if SORTS.search(op.target):
                 moved = SORT_PASSES * op.bytes
                 seconds = self._rates.memory_seconds(moved) + SORT_KERNELS * self._launch

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from jaxtrain.analysis.hlo import Instruction
 
 MATMULS, GROUPED_MATMULS, ATTENTION, OTHER_KERNELS = "matmuls", "grouped matmuls", "attention", "other kernels"
+RECURRENCES = "fused recurrences"
 HOST_SYNCS, HOST_COPIES = "host syncs", "exposed host copies"
 SLOWED, IDLING, SKEW = "compute slowed by collectives", "pipeline idling", "skewed routing"
 

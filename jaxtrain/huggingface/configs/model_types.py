@@ -97,6 +97,8 @@ class ModelType:
     layer_types: Mapping[str, str | None] = dataclasses.field(default_factory=lambda: dict.fromkeys(LAYER_TYPES))
     """The values that the file's `layer_types` may have, each with our key that lists those layers. The first with
     None stands for the other layers."""
+    respell: Callable[[Settings], Settings] = lambda found: {}
+    """From the file to the keys that it states in another way, such as under an older name. All else reads those."""
 
     def __post_init__(self) -> None:
         if isinstance(self.spellings, Mapping):
@@ -114,7 +116,8 @@ class ModelType:
 
     def filled(self, given: Settings) -> Settings:
         """A `config.json` with the keys that it leaves out."""
-        return _DEFAULTS | dict(self.defaults) | given
+        found = _DEFAULTS | dict(self.defaults) | given
+        return found | self.respell(found)
 
 
 def read_model(given: Settings, model_type: ModelType, settings: type[ModelConfig]) -> Settings:

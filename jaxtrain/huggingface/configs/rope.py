@@ -11,6 +11,8 @@ from jaxtrain.settings.section import Settings
 
 ORIGINAL, FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
 FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")
+# For a model that rotates nothing, whatever its file says.
+NO_ROPE: Settings = {"rope_base": ModelConfig.model_fields["rope_base"].default, "rope_scaling": None}
 
 
 def read_rope(found: Settings, keys: Mapping[str, str], default: Settings | None) -> Settings:

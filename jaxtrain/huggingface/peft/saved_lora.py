@@ -23,9 +23,10 @@ from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
 
 PREFIX = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(.+?\.\d+\..+)\.lora_[AB]\.weight")
-_OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
+_OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector|visual)\.")
 # PEFT names the experts' adapters after their module. With two, the first is wrapped by the second.
-_INNER, _OUTER, _WRAPPED = ".experts.gate_up_proj", ".experts.down_proj", ".experts.base_layer"
+_GATED, _UNGATED, _OUTER = ".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj"
+_WRAPPED = ".experts.base_layer"
 # In the metadata of an export: the name of its base model, a space, and the fingerprint of that model's weights.
 BASE_MARK = "jaxtrain_base"
 MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the result as model.init_from."
@@ -33,9 +34,10 @@ MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the result as mo
 
 def tensor_name(module: str, side: str, modules: Collection[str]) -> str:
     """`side` is A or B, and `modules` are all that have an adapter."""
-    if module.endswith(_INNER) and module.replace(_INNER, _OUTER) in modules:
-        module = module.replace(_INNER, _WRAPPED)
-    return f"{PREFIX}{module.replace(_INNER, '.experts').replace(_OUTER, '.experts')}.lora_{side}.weight"
+    if module.endswith((_GATED, _UNGATED, _OUTER)):
+        layer = module.rpartition(".experts.")[0]
+        module = layer + (_WRAPPED if not module.endswith(_OUTER) and layer + _OUTER in modules else ".experts")
+    return f"{PREFIX}{module}.lora_{side}.weight"
 
 
 class _Adapter(NamedTuple):
@@ -118,7 +120,11 @@ class SavedLora:
         """[experts, input, rank] and [experts, rank, output] in fp32. A dense module counts as one expert."""
         tensors, rank, _ = self.adapters[module]
         a, b = (self.matrix(f"{tensors}.lora_{side}.weight") for side in "AB")
-        if len(a) != b.shape[1] or len(a) % rank or (len(a) != rank and not module.endswith((_INNER, _OUTER))):
+        if (
+            len(a) != b.shape[1]
+            or len(a) % rank
+            or (len(a) != rank and not module.endswith((_GATED, _UNGATED, _OUTER)))
+        ):
             raise InputError(
                 f"{self.path}: {CONFIG_FILE} gives {module} the rank {rank}, but its tensors have the shapes "
                 f"{a.shape} and {b.shape}. Use the two files that were saved together."
@@ -145,10 +151,11 @@ class SavedLora:
                 f"{self.path}: {CONFIG_FILE} does not target {module}, so PEFT would pass over its saved adapter. "
                 "Use the two files that were saved together."
             )
+        parameters = str(self._config.get("target_parameters"))
+        inner = _UNGATED if re.search(r"\bup_proj", parameters) and "gate_up_proj" not in parameters else _GATED
         if module.endswith(".experts"):
-            has_outer = "down_proj" in str(self._config.get("target_parameters"))
-            module = module.removesuffix(".experts") + (_OUTER if has_outer else _INNER)
-        module = module.replace(_WRAPPED, _INNER)
+            module = module.removesuffix(".experts") + (_OUTER if "down_proj" in parameters else inner)
+        module = module.replace(_WRAPPED, inner)
         return module, _Adapter(tensors, *self._rank_and_scale(prefix + module))
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:

@@ -158,7 +158,8 @@ def write_adapters(
         if a.shape[1] > rank:
             fused[name] = a.shape[1] // rank
     # Unlike A and B, a row is mostly its old value, so rounding could take its whole update.
-    embed, head = (it.removesuffix(".weight") for it in TensorNames.published(config.model, model_type).tables)
+    names = TensorNames(blueprint_of(config.model), model_type, model_type.spellings[-1])
+    embed, head = (it.removesuffix(".weight") for it in names.tables)
     tables = {in_memory(embed): blueprint.embedding + ROWS}
     tables |= {} if blueprint.head == blueprint.embedding else {head: blueprint.head + ROWS}
     tables = {module: name for module, name in tables.items() if name in adapters}

@@ -126,37 +126,60 @@ class AttentionCosts:
 
 
 class RecurrenceCosts(NamedTuple):
-    """Under `cp`, all-to-alls bring each rank the whole rows of some heads. Sizes are bytes a token, on a `tp` rank."""
+    """On a `tp` rank. Under `cp`, all-to-alls move either the pieces' summaries, or the whole rows of some heads."""
 
     layouts: Layouts
-    inputs: list[Values]
-    output: Values
+    exchanged: list[Values]
+    """For whole rows, the bytes a token of each input and then of the output."""
     residuals: Values
-    """What the step's backward needs, such as the state at each token. Backward recomputes them."""
+    """The bytes a token that the step's backward needs, such as each chunk's state. Backward recomputes them."""
+    summaries: list[tuple[Values, Values]]
+    """Of a piece's summary and then of its state: the heads, and the bytes of each."""
+    fused: tuple[Values, Values]
+    """The bytes a token that a fused kernel moves in forward and in backward."""
 
     @property
     def workspace_bytes(self) -> Values:
-        return self.layouts.tokens * self.residuals
+        return self.layouts.tokens * self.residuals * self._walks
+
+    @property
+    def _walks(self) -> Values:
+        """A summary takes one more walk along the chunks for each state's worth of it."""
+        return 1 + (self.layouts.choices.cp > 1) * (
+            self.summaries[0][1] // self.summaries[1][1] if self.summaries else 0
+        )
+
+    def fused_bytes(self, when: str, recomputed: Values) -> Values:
+        forwards, backwards = self._runs(when, recomputed)
+        return self.layouts.tokens * self._walks * (forwards * self.fused[0] + backwards * self.fused[1])
 
     @property
     def saved_bytes(self) -> Values:
-        """Selective recomputation does not repeat an all-to-all, so under `cp` it saves the step's inputs."""
+        """Only full recomputation repeats an all-to-all. Without any, the step's inputs are saved in any case."""
         layouts = self.layouts
-        is_selective = ~(layouts.recomputes("none") | layouts.recomputes("full"))
-        return (layouts.choices.cp > 1) * is_selective * layouts.tokens * sum(self.inputs)
+        inputs = ~layouts.recomputes("none") * layouts.tokens * sum(self.exchanged[:-1])
+        return (layouts.choices.cp > 1) * ~layouts.recomputes("full") * (inputs + sum(self._summary_bytes))
+
+    @property
+    def _summary_bytes(self) -> list[Values]:
+        """A rank has two pieces of each row, and pads their heads to a multiple of `cp`."""
+        rows, cp = self.layouts.choices.micro_batch, self.layouts.choices.cp
+        return [2 * np.ceil(rows * heads / cp) * cp * size for heads, size in self.summaries]
 
     def memory_traffic(self, when: str, recomputed: Values) -> Values:
         """Reordering what is exchanged, and in backward writing and reading the residuals."""
-        exchanged = self.layouts.tokens * (sum(self.inputs) + self.output) * sum(self._runs(when, recomputed))
-        return 2 * ((self.layouts.choices.cp > 1) * exchanged + (when == "backward") * self.workspace_bytes)
+        exchanged = self.layouts.tokens * sum(self.exchanged) * sum(self._runs(when, recomputed))
+        unfused = (self.fused[0] == 0) * self.workspace_bytes
+        return 2 * ((self.layouts.choices.cp > 1) * exchanged + (when == "backward") * unfused)
 
     def transfers(self, when: str, recomputed: Values) -> Iterator[Transfer]:
         """In one pass of the layer. `recomputed` is the share of the layers that backward runs again."""
         cp, tp, tokens = self.layouts.choices.cp, self.layouts.choices.tp, self.layouts.tokens
         forwards, backwards = self._runs(when, recomputed)
-        yield Transfer("cp", when, "all_gather", tokens * cp, forwards, cp, tp)  # Where documents start.
-        for size in *self.inputs, self.output:
-            yield Transfer("cp", when, "all_to_all", tokens * size, forwards + backwards, cp, tp)
+        if self.exchanged:
+            yield Transfer("cp", when, "all_gather", tokens * cp, forwards, cp, tp)  # Where documents start.
+        for size in *(tokens * it for it in self.exchanged), *self._summary_bytes:
+            yield Transfer("cp", when, "all_to_all", size, forwards + backwards, cp, tp)
 
     @staticmethod
     def _runs(when: str, recomputed: Values) -> tuple[Values, int]:

@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtrain.kernels.recurrence_uses import with_kernel
+from jaxtrain.kernels.stretches import Summarised
 from jaxtrain.model.operations import Step
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.context import by_heads
+from jaxtrain.parallel.context import by_heads, by_summaries
 from jaxtrain.parallel.layout import CP
 from jaxtrain.tracing.saving import keep
 
 
-def recur(step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:
-    """Under `cp`, each rank runs the whole rows of a share of the heads."""
+def recur(step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array], kernel: Any = None) -> Array:
+    """Under `cp`, a step that has no summaries gets the whole rows of a share of the heads."""
+    if isinstance(step, Summarised):
+        return by_summaries.recur(with_kernel(kernel, step, arrays), starts_bs, arrays, weights)
     # Backward runs the step again. Otherwise a layer would save the state of every token, or of every chunk.
     on_whole_rows = jax.checkpoint(lambda *operands: step(None, *operands)[1])
     if collectives.ranks(CP) == 1:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor import cpu_collectives
@@ -81,7 +81,8 @@ class _Relay:
             return self._scan(eqn, operands)
         if eqn.primitive.name == "while":
             return self._while(eqn, operands)
-        (called,) = (value for value in eqn.params.values() if hasattr(value, "consts"))
+        closed = (value for value in eqn.params.values() if hasattr(value, "consts"))
+        called = next(closed, None) or ClosedJaxpr(eqn.params["jaxpr"], ())  # That of `jax.checkpoint` is open.
         return self.run(called, operands)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

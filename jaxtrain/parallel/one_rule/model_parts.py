@@ -99,4 +99,10 @@ def exchanges_in(trace: Any, name: str) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def recurs(part: ModelPart) -> bool:
+    """With a step of its own."""
     return bool(exchanges_in(traced_whole(part), "recur output"))
+
+
+@functools.lru_cache(maxsize=256)
+def recurs_by_summaries(part: ModelPart) -> bool:
+    return bool(exchanges_in(traced_whole(part), "summarised output"))

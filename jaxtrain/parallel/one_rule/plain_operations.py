@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.errors import InputError, suggest
+from jaxtrain.kernels.stretches import Summarised
 from jaxtrain.model.operations import Operations, Parameter, Projections, SplitAxis, Step
 from jaxtrain.parallel.stream import DeviceSizes
 from jaxtrain.settings.model import ModelConfig
@@ -130,10 +131,19 @@ class PlainOperations(Operations):
                 f"{[it.shape for it in values]}. It takes arrays of [rows, tokens, heads, ...], made from "
                 "`project_in`'s results, and weights of [heads, ...]."
             )
+        if isinstance(step, Summarised):
+            return self._summarised(step, arrays, values)
         inputs = [exchange("recur input", it, (*whole, int(it.shape[2] * share), *it.shape[3:])) for it in arrays]
         own = [exchange("recur weight", it, (int(len(it) * share), *it.shape[1:])) for it in values]
         out = self._run_step(step, exchange("recur starts", self.positions == 0, whole), inputs, own)
         return exchange("recur output", out, (rows, length, int(out.shape[2] / share), *out.shape[3:]))
+
+    def _summarised(self, step: Summarised, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:
+        """jaxtrain's own steps keep the rule, as `attend` does, so only their arguments are tried."""
+        jax.eval_shape(step, None, self.positions == 0, *arrays, *weights)
+        *others, last = (it if it.ndim == 4 else it[..., None] for it in arrays)
+        out_bshk = self._along_the_sequence(last, *others, last) + sum(it.mean(-1, keepdims=True) for it in weights)
+        return exchange("summarised output", out_bshk if arrays[-1].ndim == 4 else out_bshk[..., 0])
 
     def run_experts(self, experts: nnx.Module, x_bsd: Array, chosen_bsc: Array, gates_bsc: Array) -> Array:
         path, first = nnx.to_flat_state(nnx.state(experts))[0]

@@ -17,13 +17,14 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxtrain.kernels.attention import NO_WINDOW
+from jaxtrain.kernels.recurrence_uses import LinearUse
 from jaxtrain.model.blueprint import Blueprint, Group
 from jaxtrain.parallel.collectives import KINDS
 from jaxtrain.parallel.context.attention import attend
 from jaxtrain.parallel.executor.passes import Pass, TracedLayer
 from jaxtrain.parallel.layout import defers_gradient, tensor_axis_sizes
 from jaxtrain.parallel.one_rule import mixing
-from jaxtrain.parallel.one_rule.model_parts import ModelPart
+from jaxtrain.parallel.one_rule.model_parts import ModelPart, recurs_by_summaries
 from jaxtrain.parallel.operations import Methods, Tokens, run_layer
 from jaxtrain.parallel.stream import DeviceSizes, stream_shapes
 from jaxtrain.parallel.tensor.fp8_projections import Fp8TensorParallel
@@ -106,6 +107,7 @@ class LayerCosts:
     by_recompute: dict[str, Costs]
     attention: tuple[AttentionCall, ...]
     recurrences: tuple[RecurrenceCall, ...]
+    linear_uses: tuple[LinearUse, ...]
     choices: float
     """The rows that a token sends to experts."""
     products: tuple[Product, ...]
@@ -120,24 +122,33 @@ def trace_costs(
     dtype: Any = jnp.float32,
     in_fp8: bool = False,
     length: int | None = None,
+    fuses_recurrences: bool = False,
 ) -> LayerCosts:
     """`length` is that of the run's rows. It matters only to a layer that recurs, or mixes tokens outside `ops`."""
     part = ModelPart(blueprint, group.name, length or USUAL_LENGTH)
-    if not mixing.works_along_rows(part):
-        return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1, TOKENS * tp)
+    if not (mixing.works_along_rows(part) or recurs_by_summaries(part)):
+        return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1, TOKENS * tp, False)
     # One that mixes rows too only ever runs on one row, so all its sizes may count as growing with the tokens.
-    return _trace_costs(blueprint, group, tp, dtype, in_fp8, 1 if mixing.across_rows(part) else TOKENS, part.length)
+    rows = 1 if mixing.across_rows(part) else TOKENS
+    return _trace_costs(blueprint, group, tp, dtype, in_fp8, rows, part.length, fuses_recurrences)
 
 
 @functools.lru_cache(maxsize=1024)
 def _trace_costs(
-    blueprint: Blueprint, group: Group, tp: int, dtype: Any, in_fp8: bool, rows: int, length: int
+    blueprint: Blueprint,
+    group: Group,
+    tp: int,
+    dtype: Any,
+    in_fp8: bool,
+    rows: int,
+    length: int,
+    fuses_recurrences: bool,
 ) -> LayerCosts:
     sizes = tensor_axis_sizes(tp, blueprint.model.kv_heads)
     declared = {name: blueprint.weights[name] for name in group.layer.names}
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     local = DeviceSizes.under_tp(blueprint, rows, length, tp)
-    stand_ins, traces = StandIns(len(group.layers)), []
+    stand_ins, traces = StandIns(len(group.layers), fuses_recurrences), []
     across_ranks = functools.partial(attend, stand_ins, "ring")
     projections = Fp8TensorParallel() if in_fp8 else TensorParallel()
     methods = Methods(across_ranks, NO_WINDOW, projections, stand_ins.experts, stand_ins.recur)
@@ -167,7 +178,7 @@ def _trace_costs(
     products = (counter.of_matmul(eqn, tuple(tuple(it[eqn] for it in by_pass) for by_pass in runs)) for eqn in matmuls)
     choices = stand_ins.assignments * tp / counter.tokens
     repeated = counter.amount(_checkpointed_flops(backward)).per_token
-    calls = tuple(stand_ins.calls), tuple(stand_ins.recurrences)
+    calls = tuple(stand_ins.calls), tuple(stand_ins.recurrences), tuple(stand_ins.linear_uses)
     return LayerCosts(by_recompute, *calls, choices, tuple(products) or (_NO_MATMUL,), repeated)
 
 

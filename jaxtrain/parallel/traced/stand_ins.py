@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from jaxtrain.kernels.attention import NO_WINDOW, Mask, Options
 from jaxtrain.kernels.blocks import Blocks
 from jaxtrain.kernels.grouped_matmul import BlockLoop
 from jaxtrain.kernels.matmul import Matmul
+from jaxtrain.kernels.recurrence_uses import LinearUse
+from jaxtrain.kernels.stretches import Summarised
 from jaxtrain.model.operations import Step
 from jaxtrain.parallel.context import recurrence
 from jaxtrain.parallel.expert import dispatch
@@ -36,11 +39,15 @@ class AttentionCall:
 
 
 class RecurrenceCall(NamedTuple):
-    """Bytes a token."""
+    """Bytes a token, but for `summaries`."""
 
-    inputs: list[float]
-    output: float
+    exchanged: list[float]
+    """The inputs and then the output, where `cp` trades them for whole rows."""
     residuals: float
+    summaries: list[tuple[int, int]]
+    """Otherwise the heads of a summary and of a state, and the bytes of each."""
+    fused: tuple[float, float] = 0, 0
+    """What a fused kernel moves in forward and in backward."""
 
 
 stand_in = Primitive("stand_in")
@@ -63,9 +70,29 @@ _move.defvjp(
 )
 
 
+@jax.custom_vjp
+def _fused_recurrence(*arrays: Array) -> Array:
+    return _opaque("recurrence", arrays, arrays[-1])[0]
+
+
+_fused_recurrence.defvjp(
+    lambda *arrays: (_fused_recurrence(*arrays), arrays),
+    lambda arrays, d_out: tuple(_opaque("recurrence", [*arrays, d_out], *arrays)),
+)
+
+
 class _WithOneExpert(BlockLoop):
     def __call__(self, matmul: Matmul, x: Array, stacks: list[Array], blocks: Blocks, hidden_axis: int) -> list[Array]:
         return [matmul(x, stack[0]) for stack in stacks]
+
+
+def _summary_sizes(step: Summarised, *operands: Array) -> list[tuple[int, int]]:
+    def summary_and_state(*operands: Array) -> tuple[Array, Array]:
+        tokens = step.stretch(*operands)
+        return tokens.summary(), tokens.blank()
+
+    sent = jax.eval_shape(summary_and_state, *operands)
+    return [(it.shape[1], math.prod(it.shape[2:]) * it.dtype.itemsize) for it in sent]
 
 
 class StandIns:
@@ -73,10 +100,11 @@ class StandIns:
 
     name = "stand-in"
 
-    def __init__(self, layers: int) -> None:
+    def __init__(self, layers: int, fuses_recurrences: bool) -> None:
+        self.linear_uses: list[LinearUse] = []
         self.calls: list[AttentionCall] = []
         self.recurrences: list[RecurrenceCall] = []
-        self.assignments, self._layers = 0, layers
+        self.assignments, self._layers, self._fuses = 0, layers, fuses_recurrences
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask, options: Options) -> tuple[Array, Array]:
         batch, length, heads, _ = q.shape
@@ -100,9 +128,16 @@ class StandIns:
         def residuals(starts: Array, *operands: Array) -> list[Array]:
             return jax.tree.leaves(jax.vjp(lambda *given: step(None, starts, *given)[1], *operands)[1])
 
-        out = recurrence.recur(step, starts_bs, arrays, weights)
-        held = bytes_a_token(jax.eval_shape(residuals, starts_bs, *arrays, *weights))
-        self.recurrences.append(RecurrenceCall(list(map(bytes_a_token, arrays)), bytes_a_token(out), held))
+        operands, use = (starts_bs, *arrays, *weights), LinearUse.of(step, arrays)
+        self.linear_uses += [use] if use else []
+        sizes = _summary_sizes(step, *operands) if isinstance(step, Summarised) else []
+        if use and self._fuses and not use.limit:
+            forward, backward, held = use.fused_bytes()
+            self.recurrences.append(RecurrenceCall([], held, sizes, (forward, backward)))
+            return keep(_fused_recurrence(*keep(arrays, "cheap")), "costly")
+        out, is_cheap = recurrence.recur(step, starts_bs, arrays, weights), getattr(step, "is_element_wise", False)
+        held = 0 if is_cheap else bytes_a_token(jax.eval_shape(residuals, *operands))
+        self.recurrences.append(RecurrenceCall([] if sizes else list(map(bytes_a_token, [*arrays, out])), held, sizes))
         return out
 
     @property

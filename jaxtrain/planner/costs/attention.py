@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrain.config import Config
 from jaxtrain.families.registry import Family, find_family
 from jaxtrain.kernels import cudnn_sizes
-from jaxtrain.methods import attention, rule
+from jaxtrain.methods import attention, recurrences, rule
 from jaxtrain.methods.lineup import Contest
 from jaxtrain.objectives.registry import rows_hold_many_documents
 from jaxtrain.parallel.context.costs import AttentionCosts
@@ -63,9 +63,9 @@ def workspace_bytes(steps: Steps, group: GroupCosts) -> Values:
     return most
 
 
-def portable_notice(config: Config, cluster: Cluster) -> str | None:
-    notices = _contest(config, cluster.capability).notices
-    return f"{notices[0]} These times are for it." if notices else None
+def portable_notices(config: Config, cluster: Cluster) -> list[str]:
+    contests = _contest(config, cluster.capability), *recurrences.contests(config)
+    return [f"{notice} These times are for that." for contest in contests for notice in contest.notices]
 
 
 def _kernel(config: Config, cluster: Cluster) -> str:

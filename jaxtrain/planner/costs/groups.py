@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.methods import recurrences
 from jaxtrain.model.blueprint import Group
 from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.context.costs import AttentionCosts, RecurrenceCosts
@@ -129,7 +130,8 @@ class GroupCosts:
     @functools.cached_property
     def _traces(self) -> Traces:
         dtype, config = jnp.float32 if self.layouts.itemsize == FP32 else jnp.bfloat16, self.layouts.config
-        return Traces(self.layouts.blueprint, self.group, dtype, config.holds_fp8_weights, config.data.seq_len)
+        methods = config.holds_fp8_weights, config.data.seq_len, recurrences.is_fused(config)
+        return Traces(self.layouts.blueprint, self.group, dtype, *methods)
 
     @functools.cached_property
     def _tps(self) -> tuple[list[int], np.ndarray]:

@@ -113,7 +113,9 @@ def _layer_passes(steps: Steps, group: GroupCosts, cluster: Cluster) -> dict[str
         # The host reads a condition in each call of attention on packed rows, and in each dispatch over `ep`.
         syncs = (calls * (1 + 2 * hops) + costs.row_moves * (steps.choices.ep > 1)) * steps.halves
         waits = (launches * kernels.kernel_us + syncs * kernels.host_sync_us) * 1e-6
-        passes[kind] = PassSeconds(dense, grouped, attending[kind], kernels.memory_seconds(traffic[kind]) + waits)
+        fused = sum(call.fused_bytes(kind, group.slots.recomputed) for call in group.recurrences)
+        others = kernels.memory_seconds(traffic[kind] + fused / kernels.recurrence_share) + waits
+        passes[kind] = PassSeconds(dense, grouped, attending[kind], others)
     return passes
 
 

@@ -29,9 +29,10 @@ class Traces(NamedTuple):
     dtype: Any
     in_fp8: bool
     length: int = USUAL_LENGTH
+    fuses_recurrences: bool = False
 
     def at(self, tp: int) -> LayerCosts:
-        return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8, self.length)
+        return trace_costs(self.blueprint, self.group, tp, self.dtype, self.in_fp8, self.length, self.fuses_recurrences)
 
     def can_have(self, tp: int) -> bool:
         """Whether the layer can be traced at this size of `tp`, which no layout of the search need have."""

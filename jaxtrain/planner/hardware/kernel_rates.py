@@ -12,7 +12,7 @@ Fraction = Annotated[NonNegative, Field(le=1)]
 H100_TFLOPS, H100_MEMORY_GBPS, H100_NODE_GBPS = 989, 3350, 352
 # `make estimate-accuracy` fails unless this is what it finds.
 KNOWN_ERROR = (
-    "On 11 steps of MaxText that others timed on H100s, the estimate was from 14% too fast to 17% too slow, "
+    "On 11 steps of MaxText that others timed on H100s, the estimate was from 11% too fast to 10% too slow, "
     "and 2% too fast in the median."
 )
 
@@ -47,6 +47,8 @@ class KernelRates(Section):
     pallas_backward_128_tflops: Positive = 297
     memory_gbps: Positive = 2800
     """The memory bandwidth that all other kernels reach."""
+    recurrence_share: Annotated[Positive, Field(le=1)] = 0.5
+    """The share of that which the fused recurrences reach."""
     kernel_us: NonNegative = 2.5
     """The time to launch a kernel."""
     hidden_copy_share: Fraction = 0.0
