@@ -158,6 +158,7 @@ def _write_job(folder, config, platform):
     shape = 64, config.train.global_batch, config.data.seq_len + 1
     np.save(folder / "tokens.npy", (random.zipf(1.2, shape) % config.model.vocab).astype(np.int32))
     job = {"config": config.model_dump(mode="json"), "platform": platform}
+    job["tensors"] = {}  # The workers that `earlier` takes from old commits read this key.
     (folder / "job.json").write_text(json.dumps(job))
 
 

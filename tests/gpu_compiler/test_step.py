@@ -107,3 +107,10 @@ def test_tokamaxs_kernels_compile_in_a_step(key, kernels, monkeypatch):
     lineup = rule.usual_lineup(rule.contests_of(config, rule.Gpus(9.0)))
     program = compile_unrun(StepProgram(config, devices, lineup), {}).as_text()
     assert program.count('custom_call_target="mosaic_gpu') >= kernels
+
+
+@pytest.mark.parametrize("preset", ["qwen3.5-9b", "nemotron3-nano"])
+def test_the_fused_recurrences_compile_under_cp_and_are_priced(preset):
+    settings = f"model.preset={preset} model.layers=2 model.vocab=256 train.global_batch=2 data.seq_len=1024"
+    parts = compile_for(resolve(load_config(*settings.split(), mesh="cp=2")), "h100").estimate.to_json()["parts"]
+    assert parts["fused recurrences"] > 0

@@ -191,9 +191,11 @@ def step_transfers(layouts: Layouts, held: list[tuple[Shards, Values]]) -> Itera
     """The collectives that run once a step. `held` has all weights, each with the number of layers that hold it."""
     choices, zero = layouts.choices, layouts.choices.zero
     small: Values = 0
+    sharded: Values = 0
     for it, layers in held:
         if not it.large:
             small += FP32 * layers * it.working
+            sharded += FP32 * layers * it.working * (zero_dimension(it.like) is not None)
             continue
         of_stages = it.stages, layouts.gpus / choices.pp
         yield Transfer("pp", "step", "all_gather", it.itemsize * it.stage_shard, 1, *of_stages)
@@ -207,7 +209,7 @@ def step_transfers(layouts: Layouts, held: list[tuple[Shards, Values]]) -> Itera
         yield Transfer("dp", "step", "reduce_scatter", layers * gradients, count, *ranks, early, arrays)
         copies = it.copies, stride * it.zero_ranks
         yield Transfer("dp", "step", "all_reduce", FP32 * layers * it.shard, trains, *copies, early)
-    yield Transfer("dp", "step", "all_gather", small, 1, _zero_ranks(layouts), choices.tp)
+    yield Transfer("dp", "step", "all_gather", sharded, 1, _zero_ranks(layouts), choices.tp)
     yield Transfer("dp", "step", "all_reduce", small, 1, layouts.gpus / choices.pp, 1)
 
 

@@ -1,6 +1,6 @@
 version: 3
 name: h100
-source: NVIDIA's data sheet for the H100 SXM. The kernels' rates were measured on one, and the network's are assumed.
+source: NVIDIA's data sheet for the H100 SXM. Most kernels' rates were measured on one, and the network's are assumed.
 gpus_per_node: 8
 gpu:
   memory_gib: 79.1
