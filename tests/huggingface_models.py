@@ -125,6 +125,25 @@ NEWER |= {
     | {"rope_parameters": YARN | {"original_max_position_embeddings": 4, "factor": 64.0, "llama_4_scaling_beta": 0.4}},
     "minimax_m2": ODD
     | {"head_dim": 12, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 3, "rope_parameters": PLAIN},
+    "llama4_text": ODD
+    | {"head_dim": 10, "no_rope_layers": [1, 0, 1], "moe_layers": [1, 2], "intermediate_size_mlp": 14}
+    | {"num_local_experts": 6, "num_experts_per_tok": 2, "attention_chunk_size": 5, "floor_scale": 4, "attn_scale": 0.4}
+    | {"rope_parameters": FAMILIES["llama"]["rope_parameters"]},
+    "gemma4_text": ODD
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", "sliding_attention", FULL, "sliding_attention", FULL],
+    }
+    | {"sliding_window": 7, "head_dim": 10, "global_head_dim": 16, "num_global_key_value_heads": 6}
+    | {"attention_k_eq_v": True, "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 2.5}
+    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 257, "tie_word_embeddings": False}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 10}
+    | {
+        "rope_parameters": {
+            FULL: {"rope_type": "proportional", "rope_theta": 90.0, "partial_rotary_factor": 0.4, "factor": 2.0},
+            "sliding_attention": PLAIN,
+        }
+    },
     "glm4_moe_lite": NEWER["deepseek_v3"] | {"mlp_layer_types": ["dense", "dense", "sparse"], "rope_interleave": False},
 }
 
@@ -138,11 +157,13 @@ def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, max_shard
     with torch.no_grad():
         # Scales of one and biases of zero would hide a weight that is dropped or misplaced.
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+            weight.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.15, generator=generator)
             weight.copy_(weight.to(dtype))
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.normal_(0.0, 0.1, generator=generator)
+            if name.endswith("layer_scalar"):
+                bias.normal_(1.0, 0.1, generator=generator)
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return model.eval() if dtype == torch.float32 else load_model(folder)

@@ -2,7 +2,7 @@
 
 from jaxtrain.families.registry import Family, preset, register
 from jaxtrain.huggingface.configs.model_types import ModelType
-from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped
+from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, SideBySide
 from jaxtrain.settings.model import ModelConfig
 
-__all__ = ["Family", "InputFirst", "ModelConfig", "ModelType", "Reshaped", "preset", "register"]
+__all__ = ["Family", "InputFirst", "ModelConfig", "ModelType", "Reshaped", "SideBySide", "preset", "register"]

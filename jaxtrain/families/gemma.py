@@ -70,7 +70,7 @@ PRESETS = {
     ),
 }
 
-_TENSORS = llama.TENSORS | {
+TENSORS = llama.TENSORS | {
     "attention_out_norm": "post_attention_layernorm.weight",
     "mlp_norm": "pre_feedforward_layernorm.weight",
     "mlp_out_norm": "post_feedforward_layernorm.weight",
@@ -93,7 +93,7 @@ def _read_pattern(found: Settings) -> Settings:
 GEMMA2 = ModelType(
     "gemma2",
     "Gemma2ForCausalLM",
-    spellings=(_TENSORS,),
+    spellings=(TENSORS,),
     keys=_KEYS | {"attention_cap": "attn_logit_softcapping"},
     defaults=_DEFAULTS | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
     only={"hidden_activation": (_GELU,), "hidden_act": (_GELU, "gelu"), "use_bidirectional_attention": (False,)},

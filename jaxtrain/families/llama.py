@@ -137,14 +137,20 @@ def _qwen2_as_another_type(found: Settings) -> tuple[Settings, dict[str, int]]:
     return found | dense | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}, {}
 
 
-def _read_smollm3(found: Settings) -> Settings:
-    """Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE. Only the others may have a window."""
+def layers_without_rope(found: Settings) -> tuple[int, ...]:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE."""
     layers, rotates = layer_numbers(found), integers(found, "no_rope_layers")
     rotates = rotates or [(layer + 1) % positive(found, "no_rope_layer_interval") for layer in layers]
     if len(rotates) < len(layers):
         raise InputError(f"no_rope_layers has {len(rotates)} entries, for num_hidden_layers={len(layers)}.")
-    windows = read_layer_types(found, is_global=lambda n: bool(rotates[n]) or not found.get("use_sliding_window"))
-    return windows | {"no_rope_layers": tuple(layer for layer in layers if not rotates[layer])}
+    return tuple(layer for layer in layers if not rotates[layer])
+
+
+def _read_smollm3(found: Settings) -> Settings:
+    """Only the layers without RoPE may have a window."""
+    unturned = layers_without_rope(found)
+    windows = read_layer_types(found, is_global=lambda n: n not in unturned or not found.get("use_sliding_window"))
+    return windows | {"no_rope_layers": unturned}
 
 
 def _write_smollm3(model: ModelConfig) -> Settings:

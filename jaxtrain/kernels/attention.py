@@ -48,6 +48,8 @@ class Mask(NamedTuple):
 class Options(NamedTuple):
     scale: float | None = None
     soft_cap: float | None = None
+    chunk: int | None = None
+    """Kernels need not read it, since the documents' ids then tell the chunks apart."""
     """Scores become `soft_cap · tanh(score / soft_cap)`."""
 
     def scale_for(self, q: Array) -> float:

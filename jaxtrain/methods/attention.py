@@ -10,6 +10,7 @@ from jaxtrain.kernels import cudnn_sizes
 from jaxtrain.kernels.attention import AttentionKernel, Use
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.cudnn_sizes import HOPPER
+from jaxtrain.kernels.wide_heads import WIDEST_FUSED, is_too_wide
 from jaxtrain.methods import attention_check, libraries
 from jaxtrain.methods.lineup import Contest, Lineup, Method
 from jaxtrain.objectives.registry import rows_hold_many_documents
@@ -28,7 +29,14 @@ def uses_of(config: Config) -> list[Use]:
 
 
 def contest(uses: Sequence[Use], capability: float, deterministic: bool) -> Contest:
-    """`capability` is the GPU's compute capability. One kernel must serve all of `uses`."""
+    """`capability` is the GPU's compute capability. One kernel must serve all of `uses` but the too wide."""
+    notices, narrow = [], [use for use in uses if not is_too_wide(use.head_dim, use.value_dim)]
+    if 0 < len(narrow) < len(uses):
+        widest, uses = max(max(use.head_dim, use.value_dim) for use in uses), narrow
+        notices.append(
+            f"No fused kernel takes attention's heads of {widest}. Only those layers run {PORTABLE.name}, which is "
+            "several times slower."
+        )
 
     def method(name: str, only_if_faster: bool = False) -> Method:
         limits = (_LIMITS[name](use, capability) for use in uses)
@@ -39,7 +47,6 @@ def contest(uses: Sequence[Use], capability: float, deterministic: bool) -> Cont
     fused = [method("cudnn"), method("pallas")]
     if cudnn_sizes.stores_scores(deterministic, capability):
         fused.reverse()
-    notices = []
     if all(each.limit for each in fused):
         causes = "; ".join(f"{each.name} {each.limit}" for each in fused)
         notices.append(f"No fused attention kernel applies: {causes}. {PORTABLE.name} is several times slower.")
@@ -84,11 +91,11 @@ def _cudnn_limit(use: Use, capability: float) -> str | None:
 
 
 def _pallas_limit(use: Use, capability: float) -> str | None:
-    return libraries.lacks_triton() or _width_limit(use, 256)
+    return libraries.lacks_triton() or _width_limit(use, WIDEST_FUSED)
 
 
 def _tokamax_limit(use: Use, capability: float) -> str | None:
-    return libraries.lacks_tokamax() or _width_limit(use, 256) or _precision_limit(use)
+    return libraries.lacks_tokamax() or _width_limit(use, WIDEST_FUSED) or _precision_limit(use)
 
 
 _LIMITS = {"cudnn": _cudnn_limit, "pallas": _pallas_limit, "tokamax": _tokamax_limit}

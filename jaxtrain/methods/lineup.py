@@ -17,6 +17,7 @@ from jaxtrain.kernels.flop_labels import LabelledAttention
 from jaxtrain.kernels.fp8 import choose_matmul
 from jaxtrain.kernels.grouped_matmul import BlockLoop, GroupedMatmul
 from jaxtrain.kernels.linear_recurrences import LinearRecurrence
+from jaxtrain.kernels.wide_heads import UnlessTooWide
 from jaxtrain.parallel.context.attention import attend
 from jaxtrain.parallel.context.recurrence import recur
 from jaxtrain.parallel.expert.exchange import Exchange
@@ -51,7 +52,9 @@ class Lineup:
 
     def for_layers(self, config: Config, fp8_ranges: Array | None = None) -> Methods:
         """Without `fp8_ranges`, as when nothing trains, delayed scales give way to those of the values at hand."""
-        across_ranks = functools.partial(attend, LabelledAttention(self.attention), config.parallel.context)
+        across_ranks = functools.partial(
+            attend, LabelledAttention(UnlessTooWide(self.attention)), config.parallel.context
+        )
         matmul = choose_matmul(config.train.precision, config.train.fp8_scaling)
         if config.train.fp8_scaling == "mx":
             matmul = functools.partial(mxfp8.matmul, self.scaled_matmul)

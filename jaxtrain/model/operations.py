@@ -126,12 +126,14 @@ class Operations(Projections):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Parameter | None = None,
+        chunk: int | None = None,
     ) -> Array:
         """Causal attention within each document. Keys and values may have fewer heads, and values another width.
 
         `window` is how many of the latest keys a query sees, its own included: one number, or one for each layer of
         the model. `scale` multiplies the scores (by default k^-½), and `soft_cap` bounds them with a tanh. `sinks` is
-        one more score for each head, which takes a share of the softmax but has no value.
+        one more score for each head, which takes a share of the softmax but has no value. `chunk` cuts each document
+        into stretches of that many tokens, and a query sees only its own.
         """
 
     @abc.abstractmethod

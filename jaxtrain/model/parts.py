@@ -28,6 +28,12 @@ class RMSNorm(nnx.Module):
         return normed.astype(x.dtype).reshape(x.shape)
 
 
+def unit_rms(x: Array, eps: float) -> Array:
+    """RMSNorm with no weight."""
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)).astype(x.dtype)
+
+
 def _unturned(x_bshk: Array, ops: Operations) -> Array:
     return x_bshk
 

@@ -18,11 +18,16 @@ from jaxtrain.model.operations import Operations, Parameter, SplitAxis, Step
 from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.context import recurrence
+from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.expert.operations import ExpertMethods
-from jaxtrain.parallel.layout import RULES, TENSOR
+from jaxtrain.parallel.layout import CP, RULES, TENSOR
 from jaxtrain.parallel.tensor import sequence
 from jaxtrain.parallel.tensor.projections import TensorParallel
+from jaxtrain.tracing.loops import at
 from jaxtrain.tracing.saving import keep, within
+
+# Padding comes last, so the largest id keeps the ids in order, which lets kernels skip blocks.
+PADDING_ID = 2**30
 
 
 class Tokens(NamedTuple):
@@ -38,8 +43,7 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, positions: Array, segments: Array, many_documents: bool, loss_per_token: Array) -> "Tokens":
-        # Padding comes last, so the largest id keeps the ids in order, which lets kernels skip blocks.
-        ids = jnp.where(segments > 0, segments, 2**30) if many_documents else None
+        ids = jnp.where(segments > 0, segments, PADDING_ID) if many_documents else None
         return cls(positions, ids, segments > 0, loss_per_token)
 
 
@@ -137,15 +141,28 @@ class DeviceOperations(Operations):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Parameter | None = None,
+        chunk: int | None = None,
     ) -> Array:
-        options, sinks = Options(scale, soft_cap), None if sinks is None else _value(sinks)
+        ids, sinks = self._tokens.document_ids, None if sinks is None else _value(sinks)
+        chunk = chunk if chunk and chunk < self._methods.longest_row else None
+        if chunk:
+            # As a window too, it spares `cp` the keys that no query of a piece can see.
+            ids, window = self._chunk_ids(chunk), [min(size or chunk, chunk) for size in self._by_layer(window)]
         return self._methods.attend(
-            q_bshk, k_bshk, v_bshk, self._tokens.document_ids, self._window(window), options, sinks
+            q_bshk, k_bshk, v_bshk, ids, self._window(window), Options(scale, soft_cap, chunk), sinks
         )
 
+    def _chunk_ids(self, chunk: int) -> Array:
+        """Each chunk is a document, whose id is where it starts in the row."""
+        cp, length = collectives.ranks(CP), self.positions.shape[1]
+        places = at(jnp.asarray(zigzag_order(cp * length, cp).reshape(cp, -1), jnp.int32), collectives.rank(CP))
+        return jnp.where(self._tokens.is_token, places - self.positions % chunk, PADDING_ID)
+
+    def _by_layer(self, window: int | Sequence[int | None] | None) -> Sequence[int | None]:
+        return window if isinstance(window, Sequence) else [window] * (self._layers[-1] + 1)
+
     def _window(self, window: int | Sequence[int | None] | None) -> Window | None:
-        by_layer = window if isinstance(window, Sequence) else [window] * (self._layers[-1] + 1)
-        sizes = [size if size and size < self._methods.longest_row else NO_WINDOW for size in by_layer]
+        sizes = [size if size and size < self._methods.longest_row else NO_WINDOW for size in self._by_layer(window)]
         own = tuple(sizes[layer] for layer in self._layers)
         return None if set(own) == {NO_WINDOW} else Window(own, self.of_this_layer(sizes))
 

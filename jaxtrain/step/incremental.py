@@ -145,6 +145,8 @@ class _CachedLayer:
         self._calls += 1
         distance_st = self.start + jnp.arange(q.shape[1])[:, None] - jnp.arange(keys.shape[2])
         visible_st = (distance_st >= 0) & (distance_st < window.size) if window else distance_st >= 0
+        if options.chunk:
+            visible_st &= distance_st <= (self.start + jnp.arange(q.shape[1])[:, None]) % options.chunk
         return _attention(q, at(keys, self.index), at(values, self.index), visible_st, options, sinks)
 
     def _recur(self, step: Step, starts_bs: Array, arrays: Sequence[Array], weights: Sequence[Array]) -> Array:

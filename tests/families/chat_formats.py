@@ -71,4 +71,9 @@ FORMATS = {
 }
 FORMATS |= dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "lfm2", "kimi_linear"], QWEN)
 FORMATS |= dict.fromkeys(["granite", "granitemoehybrid", "minimax_m2"], OLMO)
-FORMATS |= {"ministral3": MISTRAL, "glm4_moe_lite": FORMATS["glm4_moe"]}
+FORMATS |= {
+    "llama4_text": FORMATS["llama"],
+    "gemma4_text": FORMATS["gemma3_text"],
+    "ministral3": MISTRAL,
+    "glm4_moe_lite": FORMATS["glm4_moe"],
+}

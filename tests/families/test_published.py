@@ -42,6 +42,8 @@ USUAL = {
     "kimi_linear": "tp, ring",
     "nemotron_h": "pipeline",
     "granitemoehybrid": "tp, ring",
+    "llama4_text": "tp, ring",
+    "gemma4_text": "pipeline",
 }
 
 

@@ -1,4 +1,4 @@
-"""What is particular to the built-in hybrids: `cp` by summaries, the fused kernel, and multimodal folders."""
+"""What is particular to the built-in hybrids: `cp` by summaries, kernels by layer, and multimodal folders."""
 
 import dataclasses
 
@@ -15,6 +15,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.weights.adapters import read_adapters
 from jaxtrain.huggingface.weights.stored_model import StoredModel
+from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.pallas_recurrence import PallasRecurrence
 from jaxtrain.methods import rule
 from jaxtrain.methods.lineup import Lineup
@@ -44,10 +45,16 @@ def imported(folder, mesh, settings=""):
             "cp=4,tp=2",
             {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True},
         ),
+        ("llama4_text", "cp=4", {"attention_chunk_size": 11, "num_experts_per_tok": 1, "use_qk_norm": False}),
+        (
+            "gemma4_text",
+            "tp=2",
+            {"enable_moe_block": False, "attention_k_eq_v": False, "hidden_size_per_layer_input": 0},
+        ),
         ("nemotron_h", "cp=2", {"hybrid_override_pattern": "M*M", "num_hidden_layers": 3, "use_conv_bias": True}),
     ],
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 def test_other_shapes_match_transformers(tmp_path, kind, mesh, changes):
     reference = save_model(tmp_path, kind, **changes)
     assert_gradients_match(imported(tmp_path, mesh, "train.micro_batch=1"), reference)
@@ -114,6 +121,20 @@ def test_the_plan_says_which_layers_have_no_fused_kernel_and_naming_it_is_refuse
         contest_of("model.preset=tiny-kimi-linear train.recurrence=pallas")
 
 
+def test_only_the_layers_whose_heads_are_too_wide_lose_their_attention_kernel():
+    class Counting(BlockwiseAttention):
+        def forward(self, q, *others):
+            widths.add(q.shape[3])
+            return super().forward(q, *others)
+
+    widths, settings = set(), ["model.preset=tiny-gemma4", "model.global_head_dim=512", "train.precision=bf16"]
+    config = resolve(load_config(*settings, mesh="dp=1"))
+    contest = rule.contests_of(config, rule.Gpus(9.0))[0]
+    assert contest.usual[0].name == "cudnn" and "heads of 512. Only those layers" in str(planner.plan(config, 1, top=1))
+    StepProgram(config, lineup=Lineup(Counting())).trace_step()
+    assert widths == {16}
+
+
 @pytest.mark.slow
 def test_the_check_passes_the_kernel_and_finds_one_that_ignores_documents():
     contest, kernel = contest_of(RECURRENT_ONLY), PallasRecurrence(interpret=True)
@@ -133,6 +154,8 @@ def test_lora_leaves_mamba_2s_last_matrix_alone_unless_it_is_named():
 
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 36}
+GEMMA_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+LLAMA_VISION = GEMMA_VISION | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 PIXTRAL |= {"num_attention_heads": 2, "head_dim": 4, "image_size": 8, "patch_size": 4}
 
@@ -144,10 +167,12 @@ PIXTRAL |= {"num_attention_heads": 2, "head_dim": 4, "image_size": 8, "patch_siz
         ("qwen3_5", "qwen3_5_text", QWEN_VISION),
         ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION),
         ("mistral3", "ministral3", PIXTRAL),
+        ("llama4", "llama4_text", LLAMA_VISION),
+        ("gemma4", "gemma4_text", GEMMA_VISION),
     ],
 )
 def test_the_text_model_and_its_adapters_come_out_of_a_multimodal_folder(tmp_path, outer, kind, vision):
-    text = SHAPE | NEWER[kind] | {"model_type": kind, "tie_word_embeddings": False}
+    text = SHAPE | NEWER[kind] | {"model_type": kind, "pad_token_id": 0, "tie_word_embeddings": False}
     settings = transformers.AutoConfig.for_model(
         outer, text_config=text, vision_config=vision, tie_word_embeddings=False
     )
@@ -157,7 +182,7 @@ def test_the_text_model_and_its_adapters_come_out_of_a_multimodal_folder(tmp_pat
     assert "the vision tower" in " ".join(StoredModel(model).notices)
     assert_logits_match(base, model, stored_weights(model))
 
-    theirs = saved_by_peft(base, tmp_path / "adapter", target_modules=["v_proj", "in_proj_qkv"])
+    theirs = saved_by_peft(base, tmp_path / "adapter", target_modules=r".*language_model.*\.(q_proj|in_proj_qkv)")
     config = tuning(tmp_path / "base", f"lora.init_from={tmp_path}/adapter")
     assert_same_logits(theirs, config, adapters := read_adapters(config))
     fresh = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base", **EAGER)

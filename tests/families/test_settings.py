@@ -24,6 +24,7 @@ EXPERTS = {
     "gpt_oss": {"num_local_experts": 8},
     "qwen2_moe": {"num_experts": 8, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     **{it: {"num_experts": 32, "moe_intermediate_size": 8} for it in ("qwen3_5_moe_text", "qwen3_next", "kimi_linear")},
+    "gemma4_text": {"hidden_size_per_layer_input": 0},
     "minimax_m2": {"num_local_experts": 8},
     "glm4_moe_lite": {"n_routed_experts": 32, "moe_intermediate_size": 8},
 }
@@ -105,6 +106,11 @@ def test_gemma_3_is_read_from_the_keys_of_transformers_4(tmp_path):
         ("lfm2", {"block_ffn_dim_multiplier": "2"}, 'block_ffn_dim_multiplier is "2"'),
         ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, "the dense ones first"),
         ("mistral3", {"text_config": {"model_type": "pixtral"}}, 'model_type="pixtral"'),
+        ("llama4_text", {"layer_types": ["full_attention"] * 12}, "Only the layers with RoPE"),
+        ("gemma4_text", {"per_layer_config": {"3": {"head_dim": 8}}}, "per_layer_config="),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention="all"'),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "vocab_size_per_layer_input=262144"),
+        ("gemma4_text", {"num_kv_shared_layers": 12}, "no earlier one"),
         ("qwen2_moe", {"mlp_only_layers": "all"}, 'mlp_only_layers is "all"'),
     ],
 )

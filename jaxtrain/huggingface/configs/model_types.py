@@ -99,6 +99,8 @@ class ModelType:
     None stands for the other layers."""
     respell: Callable[[Settings], Settings] = lambda found: {}
     """From the file to the keys that it states in another way, such as under an older name. All else reads those."""
+    in_multimodal: Callable[[str], str] = lambda name: name.replace("model.", "model.language_model.", 1)
+    """From a module's name to that in the multimodal model, as transformers holds it in memory."""
 
     def __post_init__(self) -> None:
         if isinstance(self.spellings, Mapping):

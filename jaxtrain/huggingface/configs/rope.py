@@ -23,12 +23,12 @@ def read_rope(found: Settings, keys: Mapping[str, str], default: Settings | None
     if "local_rope_base" in keys and isinstance(rope, dict):
         if not isinstance(by_type, dict) or (by_type and not by_type.keys() & set(LAYER_TYPES)):
             raise InputError(f"rope_parameters={shown(by_type)} is not implemented. Give one for each layer type.")
-        whole, local = (_flat(by_type.get(kind) or {}, f"rope_parameters.{kind}") for kind in LAYER_TYPES)
+        whole, local = (flat(by_type.get(kind) or {}, f"rope_parameters.{kind}") for kind in LAYER_TYPES)
         refuse_unimplemented(local, {"rope_type": ("default",), "type": ("default",), FRACTION: (1,)})
         # transformers looks for `truncate` only outside the layer types.
         rope = whole | (rope if key == "rope_scaling" else {}) | {"truncate": True}
         model["local_rope_base"] = local.get("rope_theta", found[keys["local_rope_base"]])
-    rope = _flat(rope, key)
+    rope = flat(rope, key)
     if "rope_fraction" in keys:
         model["rope_fraction"] = rope.get(FRACTION) or found.get(FRACTION) or 1.0
     else:
@@ -38,7 +38,7 @@ def read_rope(found: Settings, keys: Mapping[str, str], default: Settings | None
     return model | {"rope_base": base, "rope_scaling": _read_scaling(found, rope, key)}
 
 
-def _flat(rope: Any, key: str) -> Settings:
+def flat(rope: Any, key: str) -> Settings:
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise InputError(f"{key}={shown(rope)} is not implemented. Only one RoPE setting for these layers is.")
     return rope

@@ -11,6 +11,10 @@ class InputFirst(str):
     """The name of a tensor that holds its matrices as [input, output], unlike most in transformers."""
 
 
+class SideBySide(InputFirst):
+    """The same for a tensor that several weights share, with their outputs one after the other."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Reshaped:
     """One or more tensors that are made from one or more weights of a layer, by NumPy functions."""

@@ -23,7 +23,7 @@ from jaxtrain.settings.number_ranges import Ranges, joined, ranges_of
 
 PREFIX = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(.+?\.\d+\..+)\.lora_[AB]\.weight")
-_OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector|visual)\.")
+_OF_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector|visual|vision_model|audio_tower)\.")
 # PEFT names the experts' adapters after their module. With two, the first is wrapped by the second.
 _GATED, _UNGATED, _OUTER = ".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj"
 _WRAPPED = ".experts.base_layer"

@@ -29,8 +29,6 @@ from jaxtrain.model.adapted import A, B
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.settings.number_ranges import joined, ranges_of, spelled
 
-# Where transformers keeps the layers of a multimodal model.
-_MULTIMODAL_PREFIX = "model.language_model."
 _ROWS_AT_ONCE = 4096
 # PEFT saves a resized table in the type that the model was loaded in.
 _BF16_ROUNDING = 2**-8
@@ -54,7 +52,7 @@ def _modules(config: Config, model_type: ModelType, spelling: Spelling, without:
     for tensor, pieces in names.by_tensor.items():
         if adapted := [piece for piece in pieces if piece.weight + A in weights]:
             last = pieces[-1]
-            if not last.transposed and (last.expert is None or last.first_row):
+            if not last.transposed and (last.expert is None or (last.first_row and not last.axis)):
                 raise _no_such_adapter(last.weight, "inputs first")
             modules[tensor.removesuffix(".weight")] = _Module(names.matrices_shape(last), adapted, last.expert is None)
     return modules
@@ -144,7 +142,7 @@ def write_adapters(
     model_type = model_type_of(config.model, origin.get("config"))
 
     def in_memory(name: str) -> str:
-        return name.replace(PREFIX, _MULTIMODAL_PREFIX, 1) if origin.get("multimodal") else name
+        return model_type.in_multimodal(name) if origin.get("multimodal") else name
 
     modules = {in_memory(name): it for name, it in _modules(config, model_type, model_type.spellings[-1]).items()}
     blueprint = blueprint_of(config.model, config.tuning)
@@ -161,7 +159,7 @@ def write_adapters(
     names = TensorNames(blueprint_of(config.model), model_type, model_type.spellings[-1])
     embed, head = (it.removesuffix(".weight") for it in names.tables)
     tables = {in_memory(embed): blueprint.embedding + ROWS}
-    tables |= {} if blueprint.head == blueprint.embedding else {head: blueprint.head + ROWS}
+    tables |= {} if blueprint.head == blueprint.embedding else {in_memory(head): blueprint.head + ROWS}
     tables = {module: name for module, name in tables.items() if name in adapters}
     tensors |= {f"{saved_lora.PREFIX}{it}.{ROWS_TENSOR}": adapters[name] for it, name in tables.items()}
     base = origin.get("base", config.model.init_from) if is_on_origin(config, origin) else None

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.configs.model_types import ModelType
-from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, Spelling, find_entry, tensors_of
+from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, SideBySide, Spelling, find_entry, tensors_of
 from jaxtrain.huggingface.weights.rearranging import Rearrangement, Shape
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.weights import Weight
@@ -40,12 +40,23 @@ class Piece:
     """Its place in a tensor that holds all experts."""
     first_row: int
     """Its place in a tensor that holds several weights."""
+    axis: int
+    """Of `shape`, along which such weights follow each other."""
+
+    @property
+    def end(self) -> int:
+        return self.first_row + self.shape[self.axis]
+
+    def with_length(self, length: int) -> Shape:
+        """Its shape, with that length along `axis`."""
+        return *self.shape[: self.axis], length, *self.shape[self.axis + 1 :]
 
     def place(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
         """Where a region of the piece, given in our orientation, lies in the tensor."""
-        rows, *columns = region[::-1] if self.transposed else region
+        parts = list(region[::-1] if self.transposed else region)
+        parts[self.axis] = slice(parts[self.axis].start + self.first_row, parts[self.axis].stop + self.first_row)
         expert = () if self.expert is None else (slice(self.expert, self.expert + 1),)
-        return *expert, slice(rows.start + self.first_row, rows.stop + self.first_row), *columns
+        return *expert, *parts
 
     def read(self, tensor: Any, region: tuple[slice, ...]) -> np.ndarray:
         """`tensor` is anything that can be sliced."""
@@ -133,7 +144,7 @@ class TensorNames:
         found = {}
         for tensor, (*_, last) in self.by_tensor.items():
             experts = () if last.expert is None else (last.expert + 1,)
-            found[tensor] = *experts, last.first_row + last.shape[0], *last.shape[1:]
+            found[tensor] = *experts, *last.with_length(last.end)
         for bundle in self._each_bundle():
             if twice := found.keys() & bundle.tensors:
                 raise self._fault(f"makes {min(twice)} twice. Give one Reshaped a tuple of all its weights")
@@ -195,12 +206,14 @@ class TensorNames:
         for index in np.ndindex(weight.shape[:stacked]):
             tensor = self._whole_name(spelled, weight, index)
             expert = index[-1] if "expert" in weight.axes and "{expert}" not in spelled else None
-            if before := last.get((tensor, expert)):
+            before, axis = last.get((tensor, expert)), (len(shape) - 1) * isinstance(spelled, SideBySide)
+            if before:
                 group = self.blueprint.weights[before.weight].group
-                if (group, before.index, before.shape[1:]) != (weight.group, index, shape[1:]):
+                if (group, before.index, before.with_length(shape[axis])) != (weight.group, index, shape):
                     raise self._fault(f"puts {before.weight} and {name} in {tensor}, but they differ in layer or width")
-            first_row = before.first_row + before.shape[0] if before else 0
-            last[tensor, expert] = Piece(name, index, tensor, shape, transposed, expert, first_row)
+            last[tensor, expert] = Piece(
+                name, index, tensor, shape, transposed, expert, before.end if before else 0, axis
+            )
             yield last[tensor, expert]
 
     def _whole_name(self, tensor: str, weight: Weight, index: tuple[int, ...]) -> str:

@@ -102,6 +102,7 @@ class PlainOperations(Operations):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Parameter | None = None,
+        chunk: int | None = None,
     ) -> Array:
         if isinstance(window, Sequence):
             self._check_one_for_each_layer("window", window)

@@ -22,7 +22,8 @@ def attention_uses(
     for group in blueprint.groups:
         for call in trace_costs(blueprint, group, tp, length=length).attention:
             windows = tuple(size if size < length else NO_WINDOW for size in call.windows)
-            asked = dtype, call.head_dim, call.value_dim, many_documents, windows, call.options
+            is_packed = many_documents or (call.options.chunk or length) < length
+            asked = dtype, call.head_dim, call.value_dim, is_packed, windows, call.options
             yield Use(*asked, rows=rows, length=length, heads=call.heads, kv_heads=call.kv_heads)
 
 

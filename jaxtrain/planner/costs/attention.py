@@ -8,6 +8,7 @@ import numpy as np
 from jaxtrain.config import Config
 from jaxtrain.families.registry import Family, find_family
 from jaxtrain.kernels import cudnn_sizes
+from jaxtrain.kernels.wide_heads import is_too_wide
 from jaxtrain.methods import attention, recurrences, rule
 from jaxtrain.methods.lineup import Contest
 from jaxtrain.objectives.registry import rows_hold_many_documents
@@ -32,7 +33,7 @@ def attention_seconds(steps: Steps, group: GroupCosts, cluster: Cluster) -> dict
 
 
 def _seconds(steps: Steps, call: AttentionCosts, cluster: Cluster, forward: bool) -> Values:
-    kernel, kernels, row = _kernel(steps.config, cluster), cluster.kernel_rates, steps.config.data.seq_len
+    kernel, kernels, row = _kernel(steps.config, cluster, call), cluster.kernel_rates, steps.config.data.seq_len
     rows_and_heads = steps.choices.micro_batch * call.heads
     if kernel == attention.PORTABLE.name:
         return kernels.memory_seconds(rows_and_heads * call.blockwise_pairs * PORTABLE_BYTES_A_PAIR[forward])
@@ -50,8 +51,9 @@ def _seconds(steps: Steps, call: AttentionCosts, cluster: Cluster, forward: bool
 def workspace_bytes(steps: Steps, group: GroupCosts) -> Values:
     """What attention's backward holds beside its operands and results."""
     config, choices, most = steps.config, steps.choices, np.zeros(1)
-    kernel, spread = _kernel(config, steps.cluster), np.where(steps.uses("ulysses"), choices.cp, 1)
+    spread = np.where(steps.uses("ulysses"), choices.cp, 1)
     for it in group.attention:
+        kernel = _kernel(config, steps.cluster, it)
         heads, widths = (it.heads / spread, it.kv_heads / spread), _padded_widths(steps, kernel, it)
         call = cudnn_sizes.Call(choices.micro_batch, steps.length * spread, *heads, *widths)
         if kernel == "cudnn":
@@ -68,8 +70,10 @@ def portable_notices(config: Config, cluster: Cluster) -> list[str]:
     return [f"{notice} These times are for that." for contest in contests for notice in contest.notices]
 
 
-def _kernel(config: Config, cluster: Cluster) -> str:
+def _kernel(config: Config, cluster: Cluster, call: AttentionCosts) -> str:
     """tokamax's kernel is priced at the Pallas kernel's rates, which are the slower in tokamax's own timings."""
+    if is_too_wide(call.head_dim, call.value_dim):
+        return attention.PORTABLE.name
     name = _contest(config, cluster.capability).usual[0].name
     return "pallas" if name == "tokamax" else name
 
