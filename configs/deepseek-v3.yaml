@@ -14,3 +14,4 @@ parallel:
   zero: 3
   zero_group: 16
   context: ulysses
+  tp_overlap: true

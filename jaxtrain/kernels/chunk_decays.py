@@ -33,7 +33,7 @@ class Decayed(NamedTuple):
     """What is left of the incoming state then."""
 
 
-def halvings(size: int) -> Iterator[tuple[int, np.ndarray]]:
+def _halvings(size: int) -> Iterator[tuple[int, np.ndarray]]:
     """For blocks of 2, 4, ... tokens: half their size, and the pairs with i in a late half and j in its early one.
 
     Each pair with j < i is in exactly one of them.
@@ -57,7 +57,7 @@ def by_channel(readers_ck: Sequence[Array], keys_ck: Array, log_decay_ck: Array)
     """A pair's decay must be split between its two sides, so it is split at a token that lies between them."""
     sums, size = RunningSums.of(log_decay_ck, -2), keys_ck.shape[-2]
     scores = [(it * keys_ck).sum(-1, keepdims=True) * np.eye(size, dtype=bool) for it in readers_ck]
-    for half, pairs in halvings(size):
+    for half, pairs in _halvings(size):
         # Backward would otherwise hold each halving's copy of the keys.
         across = jax.checkpoint(_across_middles, static_argnums=0)(half, sums, readers_ck, keys_ck)
         scores = [jnp.where(pairs, new, old) for new, old in zip(across, scores, strict=True)]

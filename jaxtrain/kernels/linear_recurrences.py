@@ -9,6 +9,7 @@ key head's value heads share each matmul with the state.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -150,12 +151,19 @@ def _write(state_rvk: Array, chunk: _Chunk, written_rvc: Array) -> tuple[Array, 
 
 @jax.custom_vjp
 def _inverse_of_one_plus(a_ij: Array) -> Array:
-    """Of the part below the diagonal. Blocks of doubling size are inverted: a sum of powers would overflow."""
-    inverse = jnp.broadcast_to(jnp.eye(a_ij.shape[-1], dtype=a_ij.dtype), a_ij.shape)
-    for half, pairs in chunk_decays.halvings(a_ij.shape[-1]):
-        corner = jnp.where(pairs, a_ij, 0)
-        inverse -= corner if half == 1 else inverse @ corner @ inverse
-    return inverse
+    """Of the part below the diagonal. It is found by halves, since a sum of powers would overflow."""
+    if not (half := a_ij.shape[-1] // 2):
+        return jnp.ones_like(a_ij)
+    early, late = jnp.unstack(_inverse_of_one_plus(jnp.stack([a_ij[..., :half, :half], a_ij[..., half:, half:]])))
+    corner = _product(_product(late, a_ij[..., half:, :half]), early)
+    return jnp.block([[early, jnp.zeros_like(early)], [-corner, late]])
+
+
+def _product(left: Array, right: Array) -> Array:
+    """Matrices of up to 4 × 4 are multiplied faster entry by entry than by a library."""
+    if (size := left.shape[-1]) > 4:
+        return left @ right
+    return functools.reduce(jnp.add, (left[..., :, n, None] * right[..., None, n, :] for n in range(size)))
 
 
 _inverse_of_one_plus.defvjp(

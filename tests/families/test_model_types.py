@@ -208,7 +208,7 @@ def test_the_docs_example_computes_what_transformers_does_and_exports_it(tmp_pat
     page = (EXAMPLES.parent / "docs/model-types.md").read_text()
     (program := tmp_path / "lfm2.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
     runpy.run_path(str(program))
-    kinds = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "pad_token_id": None}
+    kinds = {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": False, "tie_word_embeddings": True}
     reference = save_model(tmp_path / "source", "lfm2", **kinds, conv_L_cache=4, block_auto_adjust_ff_dim=False)
     source, ids = f"model.init_from={tmp_path / 'source'}", np.arange(3, 12, dtype=np.int32)[None]
     model = load_config(source).model
