@@ -11,7 +11,7 @@ from jax import Array
 from pydantic import model_validator
 
 from jaxtrain.errors import InputError
-from jaxtrain.families import Family, InputFirst, ModelConfig, ModelType, SideBySide, llama, preset, register
+from jaxtrain.families import Family, ModelConfig, ModelType, SideBySide, llama, preset, register
 from jaxtrain.huggingface.configs.model_types import layer_numbers
 from jaxtrain.huggingface.configs.values import integers, positive, shown
 from jaxtrain.model import (
@@ -116,7 +116,7 @@ _TENSORS: dict[str, Any] = llama.TENSORS | {
     **{f"mlp.{it}": f"feed_forward.{it}_proj.weight" for it in ("gate", "up", "down")},
     **{f"mlp.shared.{it}": f"feed_forward.shared_expert.{it}_proj.weight" for it in ("gate", "up", "down")},
     **{f"mlp.experts.{it}": SideBySide("feed_forward.experts.gate_up_proj") for it in ("gate", "up")},
-    "mlp.experts.down": InputFirst("feed_forward.experts.down_proj"),
+    "mlp.experts.down": SideBySide("feed_forward.experts.down_proj"),
     "mlp.router": "feed_forward.router.weight",
 }
 

@@ -25,8 +25,8 @@ from tests.parallel.test_any_layout import draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unsupported layer type")
 EVERY_MATRIX = "lora.rank=3 lora.alpha=5 lora.targets=*"
-# PEFT refuses to adapt the last matrix of its Mamba-2.
-MOST_MATRICES = {"nemotron_h": "in_proj,attention,up,down"}
+# PEFT refuses to adapt the last matrix of its Mamba-2, and takes the inputs of Llama 4's experts for their outputs.
+MOST_MATRICES = {"nemotron_h": "in_proj,attention,up,down", "llama4_text": "attention,shared,mlp.gate,mlp.up,mlp.down"}
 EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 
 
@@ -190,6 +190,14 @@ def test_adapters_come_from_and_go_to_the_text_model_of_a_multimodal_one(tmp_pat
     assert "2 tensors that adapt the parts for images" in images and "lora_dropout=0.1" in dropout
     again = peft.PeftModel.from_pretrained(load_model(tmp_path / "base"), export(config, adapters, tmp_path / "again"))
     assert_same_logits(again, config, adapters)
+
+
+@pytest.mark.parametrize("target", ["experts.up", "experts.down"])
+def test_adapters_that_peft_would_read_transposed_are_not_exported(tmp_path, target):
+    save_model(tmp_path / "base", "llama4_text")
+    config = tuning(tmp_path / "base", "lora.rank=2", f"lora.targets={target}")
+    with pytest.raises(InputError, match="without --adapter merges it"):
+        export(config, random_adapters(config), tmp_path / "adapter")
 
 
 @pytest.fixture(scope="module")

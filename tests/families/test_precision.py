@@ -11,6 +11,7 @@ from tests.families.test_published import EVERYTHING
 from tests.layouts import answer_of, awkward_batch, random_weights
 
 FAMILIES = ("deepseek", "glm", "gemma", "gpt-oss", "olmo", "qwen2-moe")
+FAMILIES += ("qwen3.5", "kimi-linear", "granite-hybrid", "lfm2", "llama4")
 ADAPTERS = "lora.rank=2 lora.targets=*"
 # Of all gradients together, over their norm. bf16 keeps 8 bits of a value and FP8 3 or 4; a lost scale gives 1 or more.
 MOST_ERROR = {"bf16": 0.1, "fp8": 0.4}

@@ -61,7 +61,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(("kind", "layout"), [(k, n) for k in NEWER for n in LAYOUTS] if EVERYTHING else USUAL.items())
 def test_loss_and_gradients_match(saved, kind, layout):
     wider = {"intermediate_size": 30} if layout == "shared keys, zero" else {}  # For tp=6.
-    wider |= {key: 18 for key in NEWER[kind] if wider and key.endswith("_intermediate_size")}
+    wider |= {key: 18 for key in NEWER[kind] if wider and key.endswith(("_intermediate_size", "_size_mlp"))}
+    wider |= {key: 2 for key in NEWER[kind] if wider and key == "num_global_key_value_heads"}
     (folder, reference), (mesh, settings) = saved(kind, **wider), LAYOUTS[layout]
     if not any(".experts." in name for name in reference.state_dict()):
         mesh = mesh.replace(",ep=2", "").replace("ep=2", "dp=2")

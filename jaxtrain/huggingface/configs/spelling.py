@@ -12,7 +12,7 @@ class InputFirst(str):
 
 
 class SideBySide(InputFirst):
-    """The same for a tensor that several weights share, with their outputs one after the other."""
+    """The same for a tensor that weights may share, with their outputs one after the other. PEFT cannot adapt it."""
 
 
 @dataclasses.dataclass(frozen=True)

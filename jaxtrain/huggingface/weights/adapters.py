@@ -52,7 +52,7 @@ def _modules(config: Config, model_type: ModelType, spelling: Spelling, without:
     for tensor, pieces in names.by_tensor.items():
         if adapted := [piece for piece in pieces if piece.weight + A in weights]:
             last = pieces[-1]
-            if not last.transposed and (last.expert is None or (last.first_row and not last.axis)):
+            if not last.transposed and (last.expert is None or last.first_row or last.axis):
                 raise _no_such_adapter(last.weight, "inputs first")
             modules[tensor.removesuffix(".weight")] = _Module(names.matrices_shape(last), adapted, last.expert is None)
     return modules
