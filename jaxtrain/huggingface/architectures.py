@@ -35,7 +35,7 @@ def read_config(source: str) -> Settings:
     outer = {key: found[key] for key in _OUTER_KEYS if found.get(key) is not None}
     # Some folders can hold several types of text model.
     is_named = text.get("model_type") not in (None, found["model_type"])
-    return text | outer | {"model_type": text["model_type"] if is_named else inner[0]}
+    return text | outer | {"model_type": text["model_type"] if is_named else inner[-1]}
 
 
 def _model_types() -> dict[str, tuple[Family, ModelType]]:
