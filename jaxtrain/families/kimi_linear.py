@@ -31,7 +31,7 @@ from jaxtrain.model import (
     weight,
 )
 from jaxtrain.model.parts import sigmoid
-from jaxtrain.model.recurrent import Forgetting, unit_length
+from jaxtrain.model.recurrent import Forgetting, delta_heads
 from jaxtrain.settings.model import Heads, Taps
 from jaxtrain.settings.section import Count, Length, Settings
 
@@ -67,9 +67,8 @@ class DeltaAttention(nnx.Module):
         q, k, v, strength = ops.project_in(x_bsd, self.q, self.k, self.v, self.strength)
         (step,) = ops.project_in(ops.project(x_bsd, self.step_down), self.step_up)
         (gate,) = ops.project_in(ops.project(x_bsd, self.gate_down), self.gate_up)
-        q = unit_length(self.q_conv.activated_heads(q, self.width, ops)) * self.width**-0.5
-        k = unit_length(self.k_conv.activated_heads(k, self.width, ops))
-        q, k, v = (it.astype(x_bsd.dtype) for it in (q, k, self.v_conv.activated_heads(v, self.width, ops)))
+        convolutions = self.q_conv, self.k_conv, self.v_conv
+        q, k, v = (it.astype(x_bsd.dtype) for it in delta_heads((q, k, v), convolutions, (self.width, self.width), ops))
         log_decay_bshk, strength_bsh = self.forgetting(step)[1], sigmoid(strength.astype(jnp.float32))
         out_bshk = self.norm(ops.recur(delta_rule, [q, k, log_decay_bshk, strength_bsh, v]))
         gated = (out_bshk.reshape(gate.shape) * sigmoid(gate.astype(jnp.float32))).astype(x_bsd.dtype)

@@ -31,6 +31,7 @@ from jaxtrain.model import (
 )
 from jaxtrain.model.parts import unit_rms
 from jaxtrain.model.rotary import rotate
+from jaxtrain.settings.model import check_leaves_experts
 from jaxtrain.settings.section import Count, Length, NonNegative, Settings, Size
 
 
@@ -53,8 +54,7 @@ class Llama4(ModelConfig):
 
     @model_validator(mode="after")
     def _check_has_experts(self) -> Self:
-        if self.experts and set(range(self.layers)) <= set(self.mlp_only_layers):
-            raise InputError("model.mlp_only_layers leaves no layer with experts. model.mlp_only_layers=[] would work.")
+        check_leaves_experts(self, self.mlp_only_layers)
         return self
 
 

@@ -13,7 +13,6 @@ from flax import nnx
 from jax import Array, lax
 from pydantic import model_validator
 
-from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, qwen2_moe, register
 from jaxtrain.huggingface.configs.model_types import layer_numbers
 from jaxtrain.huggingface.configs.values import positive
@@ -33,8 +32,8 @@ from jaxtrain.model import (
     weight,
 )
 from jaxtrain.model.parts import sigmoid, silu
-from jaxtrain.model.recurrent import Forgetting, unit_length
-from jaxtrain.settings.model import Heads, Taps, check_divides
+from jaxtrain.model.recurrent import Forgetting, delta_heads
+from jaxtrain.settings.model import Heads, Taps, check_divides, check_leaves_experts
 from jaxtrain.settings.section import Count, Length, Settings
 
 # These models store how far a norm's scale is from 1, but for the norm after the delta rule.
@@ -68,8 +67,7 @@ class Qwen35(ModelConfig):
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         check_divides(self, "linear_key_heads", "linear_heads")
-        if self.experts and set(range(self.layers)) <= set(self.mlp_only_layers):
-            raise InputError("model.mlp_only_layers leaves no layer with experts. model.mlp_only_layers=[] would work.")
+        check_leaves_experts(self, self.mlp_only_layers)
         return self
 
 
@@ -115,9 +113,10 @@ class GatedDeltaNet(nnx.Module):
 
     def __call__(self, x_bsd: Array, ops: Operations) -> Array:
         q, k, v, gate, strength, step = self.inputs(x_bsd, ops)
-        q = unit_length(self.q_conv.activated_heads(q, self.key_dim, ops)) * self.key_dim**-0.5
-        k = unit_length(self.k_conv.activated_heads(k, self.key_dim, ops))
-        q, k, v = (it.astype(x_bsd.dtype) for it in (q, k, self.v_conv.activated_heads(v, self.value_dim, ops)))
+        convolutions = self.q_conv, self.k_conv, self.v_conv
+        q, k, v = (
+            it.astype(x_bsd.dtype) for it in delta_heads((q, k, v), convolutions, (self.key_dim, self.value_dim), ops)
+        )
         log_decay_bsh, strength_bsh = self.forgetting(step)[1][..., 0], sigmoid(strength.astype(jnp.float32))
         out_bshv = self.norm(ops.recur(delta_rule, [q, k, log_decay_bsh, strength_bsh, v]))
         gated = (out_bshv.reshape(gate.shape) * silu(gate.astype(jnp.float32))).astype(x_bsd.dtype)

@@ -3,6 +3,8 @@
 In the names, b is batch, s sequence, d hidden, c channels, h heads, g groups of heads and k the width of either.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -50,8 +52,20 @@ class Forgetting(nnx.Module):
         return step, -rate_h[:, None] * step
 
 
-def unit_length(x_bshk: Array) -> Array:
-    """The delta rule's queries and keys, with the published models' epsilon."""
+def delta_heads(
+    qkv: Sequence[Array], convolutions: Sequence[ShortConvolution], widths: tuple[int, int], ops: Operations
+) -> tuple[Array, Array, Array]:
+    """The delta rule's queries, keys and values, in fp32. `widths` are a key's and a value's."""
+    (q, k, v), (q_conv, k_conv, v_conv), (key_dim, value_dim) = qkv, convolutions, widths
+    return (
+        _unit_length(q_conv.activated_heads(q, key_dim, ops)) * key_dim**-0.5,
+        _unit_length(k_conv.activated_heads(k, key_dim, ops)),
+        v_conv.activated_heads(v, value_dim, ops),
+    )
+
+
+def _unit_length(x_bshk: Array) -> Array:
+    """With the published models' epsilon."""
     return x_bshk * lax.rsqrt((x_bshk * x_bshk).sum(-1, keepdims=True) + 1e-6)
 
 

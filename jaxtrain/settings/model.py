@@ -156,6 +156,11 @@ def check_divides(model: ModelConfig, few: str, many: str) -> None:
         raise InputError(f"model.{few}={given} does not divide model.{many}={count}. model.{few}={works} would work.")
 
 
+def check_leaves_experts(model: ModelConfig, mlp_only_layers: tuple[int, ...]) -> None:
+    if model.experts and set(range(model.layers)) <= set(mlp_only_layers):
+        raise InputError("model.mlp_only_layers leaves no layer with experts. model.mlp_only_layers=[] would work.")
+
+
 # Keys that mean nothing in a dense model.
 EXPERT_KEYS = frozenset(
     {"top_k", "shared_experts", "router", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}

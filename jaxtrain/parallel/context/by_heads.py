@@ -23,20 +23,20 @@ def gather_rows(x_bs: Array) -> Array:
 
 def to_pieces(x_bsh: Array) -> Array:
     """The inverse of `to_whole_rows`."""
-    return keep(collectives.all_to_all(_reordered(x_bsh, zigzag_order()), CP, split=SEQUENCE, join=HEADS), "costly")
+    return keep(collectives.all_to_all(_reordered(x_bsh, piece_order()), CP, split=SEQUENCE, join=HEADS), "costly")
 
 
 def own_heads(weight_h: Array) -> Array:
     return at(weight_h.reshape(collectives.ranks(CP), -1, *weight_h.shape[1:]), collectives.rank(CP))
 
 
-def zigzag_order() -> np.ndarray:
+def piece_order() -> np.ndarray:
     """The numbers of a row's pieces, rank by rank."""
     return np.ravel(zigzag_pieces(collectives.ranks(CP)))
 
 
 def _in_order(x: Array) -> Array:
-    return keep(_reordered(x, np.argsort(zigzag_order())), "costly")
+    return keep(_reordered(x, np.argsort(piece_order())), "costly")
 
 
 def _reordered(x: Array, order: np.ndarray) -> Array:

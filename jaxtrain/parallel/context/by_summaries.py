@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxtrain.kernels.stretches import Stretch, Summarised
 from jaxtrain.parallel import collectives
-from jaxtrain.parallel.context.by_heads import zigzag_order
+from jaxtrain.parallel.context.by_heads import piece_order
 from jaxtrain.parallel.layout import CP
 from jaxtrain.tracing.saving import keep
 
@@ -38,7 +38,7 @@ def _run(step: Summarised, by_token: Sequence[Array], weights: Sequence[Array]) 
 
 
 def _incoming_states(pieces: Stretch) -> Array:
-    blank, summary, order = pieces.blank(), pieces.summary(), zigzag_order()
+    blank, summary, order = pieces.blank(), pieces.summary(), piece_order()
     rows, heads = len(blank) // 2, blank.shape[1]
     own = summary.reshape(rows, 2, heads, -1).swapaxes(0, 1).reshape(2, rows * heads, -1)
     own = jnp.pad(own, ((0, 0), (0, -rows * heads % collectives.ranks(CP)), (0, 0)))
