@@ -42,7 +42,7 @@ def export(
     model = _at_every_length(checkpoint.config.model)
     config = architectures.config_json(model, checkpoint.config.data.seq_len, origin.get("config"))
     model_type = architectures.model_type_of(checkpoint.config.model, origin.get("config"))
-    names = TensorNames.published(checkpoint.config.model, model_type)
+    names = TensorNames.published(architectures.as_exported(checkpoint.config.model, model_type), model_type)
     config["dtype"] = config["torch_dtype"] = np.dtype(DTYPES[dtype]).name
     generation, tokenizer = origin.get("generation_config"), as_trained(checkpoint, tokenizer)
     if not origin:
@@ -53,6 +53,9 @@ def export(
     if changed := _with_new_stops(checkpoint, tokenizer, origin or {"config": config}):
         generation, config["eos_token_id"] = changed, changed["eos_token_id"]
     tensors = _tensors(checkpoint, names, dtype)
+    if origin.get("has_copies", True):
+        copies = ((name, open_weight(checkpoint, it)(()).astype(DTYPES[dtype])) for name, it in names.copies.items())
+        tensors = itertools.chain(tensors, copies)
     if model_type.imposed_tokenizer and not _is_placeholder(checkpoint, tokenizer):
         imposed, as_another_type = model_type.imposed_tokenizer
         if not tokenizer.suits_class(imposed):
@@ -62,7 +65,7 @@ def export(
                 f"transformers gives every {model_type.name} model the class {imposed}, which would change this "
                 f"tokenizer's ids. So the export is of the type {config['model_type']}, with the same logits."
             )
-    if note := architectures.note_on_type(model, model_type):
+    for note in architectures.notes_on_export(model, model_type):
         notify(note)
     with filling(out, "config.json") as staging, np.errstate(over="ignore"):
         _write_weights(tensors, staging, shard_bytes)
@@ -86,6 +89,10 @@ def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dty
         tokenizer.export(staging)
         if generation:
             _write_json(staging / GENERATION_FILE, generation)
+    if config.model.predictors:
+        notify(
+            "PEFT has no multi-token prediction, so its adapters are left out. Without --adapter, they are merged in."
+        )
     if not is_on_origin(config, origin):
         notify("The adapters belong on the weights that this run started from, so they name no published model.")
     if _at_every_length(config.model) != config.model:

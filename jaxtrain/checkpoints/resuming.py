@@ -24,7 +24,7 @@ _MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "ba
 # under way keeps the value that it has.
 KEPT_KEYS = (
     *("data.seq_len", "train.precision", "lora.tokens", "model.separate_runs"),
-    *("model.balance_loss", "model.router_z_loss", "model.balance_bias_rate"),
+    *("model.balance_loss", "model.router_z_loss", "model.balance_bias_rate", "model.mtp_layers", "model.mtp_weight"),
 )
 
 Changes = dict[str, tuple[Any, Any]]

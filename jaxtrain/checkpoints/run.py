@@ -23,7 +23,7 @@ from jaxtrain.files.paths import local_folder
 from jaxtrain.files.place import Holder
 from jaxtrain.files.storage import place_of
 from jaxtrain.files.writing.run_files import CONFIG, METRICS, RECORD
-from jaxtrain.huggingface.architectures import model_type_of, note_on_type
+from jaxtrain.huggingface.architectures import as_exported, model_type_of, notes_on_export
 from jaxtrain.huggingface.weights.origin import describe_origin, is_on_origin
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.huggingface.weights.tensor_names import TensorNames
@@ -218,8 +218,9 @@ class RunCheckpoints:
     def _say_if_not_exportable(self) -> None:
         try:
             model_type = model_type_of(model := self._config.model, (self._origin or {}).get("config"))
-            TensorNames.published(model, model_type).shapes  # noqa: B018 (It raises if a weight has no tensor.)
-            if note := note_on_type(model, model_type):
+            names = TensorNames.published(as_exported(model, model_type), model_type)
+            names.shapes  # noqa: B018 (It raises if a weight has no tensor.)
+            for note in notes_on_export(model, model_type):
                 self._notify(note)
         except InputError as error:
             self._notify(f"`jaxtrain convert` will not be able to export this model to Hugging Face. {error}")

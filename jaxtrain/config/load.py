@@ -18,7 +18,7 @@ from jaxtrain.families.registry import DEFAULT_PRESET, IMPORT_ADVICE, all_preset
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.huggingface import architectures
-from jaxtrain.objectives.objective import USUAL, RowKind
+from jaxtrain.objectives.objective import USUAL, Objective, RowKind
 from jaxtrain.objectives.registry import all_objectives, find_objective, is_taken, objective_of
 from jaxtrain.settings import separate_runs
 from jaxtrain.settings.mesh import MeshShape
@@ -44,8 +44,21 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
     config = with_token_defaults(config, settings)
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
     check_nothing_is_ignored(config.model, given, config.data.seq_len)
-    objective_of(config)
+    config = _with_predictors_for(objective_of(config), given)
     return config.with_unset(_keys_of(type(config)) - set(_dotted_keys(settings)))
+
+
+def _with_predictors_for(objective: Objective, given: Settings) -> Config:
+    """They imitate every labelled token, which would work against an objective that does not."""
+    config = objective.config
+    if objective.imitates or not config.model.predictors:
+        return config
+    if "mtp_weight" in given:
+        raise InputError(
+            f"multi-token prediction does not train under train.objective={objective.name}. "
+            "model.mtp_weight=0 would work, and an export then still has its layers."
+        )
+    return config.with_value("model.mtp_weight", 0.0)
 
 
 @functools.cache
@@ -177,7 +190,7 @@ def _with_published_defaults(settings: Settings, key: str) -> Settings:
     given, source = settings["model"], str(settings["model"][key])
     if exists(source) and (folder := expand_home(source)).is_dir():
         source = str(folder.absolute())
-    published = like.defaults_like(source, given) if key == "like" else architectures.architecture_of(source)
+    published = like.defaults_like(source, given) if key == "like" else architectures.as_stored(source)
     if given.get("family", published["family"]) != published["family"]:
         raise InputError(
             f"{source} is of model.family={published['family']}, not {given['family']}. Leave that key out."
@@ -221,8 +234,13 @@ def _check_same_architecture(imported: ModelConfig, wanted: ModelConfig) -> None
             f"model.vocab={wanted.vocab} differs from {imported.vocab} in {wanted.init_from}, whose vocabulary can "
             f"only grow. model.vocab={imported.vocab} or more would work."
         )
+    if wanted.mtp_layers > imported.mtp_layers:
+        raise InputError(
+            f"model.mtp_layers={wanted.mtp_layers} is more than the {imported.mtp_layers} that {wanted.init_from} has. "
+            "Leave it out."
+        )
     for key, value in imported:
-        if key not in (*ADJUSTABLE_KEYS, "vocab", separate_runs.KEY) and getattr(wanted, key) != value:
+        if key not in (*ADJUSTABLE_KEYS, "vocab", "mtp_layers", separate_runs.KEY) and getattr(wanted, key) != value:
             raise InputError(
                 f"model.{key}={getattr(wanted, key)} differs from {value} in {wanted.init_from}, and "
                 f"model.init_from sets the whole architecture. Leave model.{key} out."

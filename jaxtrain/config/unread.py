@@ -9,6 +9,8 @@ from jaxtrain.errors import InputError
 from jaxtrain.families.registry import Family, find_family
 from jaxtrain.settings.model import EXPERT_KEYS, NAMING_KEYS, ModelConfig
 
+_USUAL_MTP_WEIGHT = ModelConfig.model_fields["mtp_weight"].default
+
 
 class _Watched:
     """Stands in for the settings, and notes which are read."""
@@ -30,6 +32,8 @@ def check_nothing_is_ignored(model: ModelConfig, given: Collection[str], length:
     for key in sorted(EXPERT_KEYS.intersection(given) if not model.experts else ()):
         if getattr(model, key) not in (type(model).model_fields[key].default, 0):
             raise InputError(f"model.{key} has no effect in a dense model. Set model.experts too, such as 8.")
+    if "mtp_weight" in given and not model.mtp_layers and model.mtp_weight not in (0, _USUAL_MTP_WEIGHT):
+        raise InputError("model.mtp_weight has no effect without layers of multi-token prediction. Leave it out.")
     for key in _unread(find_family(model.family), model, length):
         default = type(model).model_fields[key].default
         works = "null" if default is None else str(list(default) if isinstance(default, tuple) else default).lower()
@@ -41,7 +45,7 @@ def _unread(family: Family, model: ModelConfig, length: int) -> list[str]:
     from jaxtrain.model.blueprint import draw_up
     from jaxtrain.parallel.one_rule import model_parts
 
-    exempt = {"family", *NAMING_KEYS, *(() if model.experts else EXPERT_KEYS)}
+    exempt = {"family", "mtp_weight", *NAMING_KEYS, *(() if model.experts else EXPERT_KEYS)}
     fields = type(model).model_fields.items()
     changed = {
         key for key, field in fields if not field.is_required() and getattr(model, key) != field.default

@@ -35,7 +35,8 @@ class TextModel(NamedTuple):
 
 
 def open_model(run: str | Path, step: int | None, tokenizer: str | None, notify: Notify) -> TextModel:
-    return (_published if is_published(run) else _trained)(run, step, tokenizer, notify)
+    model = (_published if is_published(run) else _trained)(run, step, tokenizer, notify)
+    return model._replace(config=model.config.without_predictors)
 
 
 def decoding_of(model: TextModel, prompt_tokens: int, given: Settings) -> Decoding:

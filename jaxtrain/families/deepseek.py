@@ -17,6 +17,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, register
 from jaxtrain.huggingface.configs.balancing import OF_DEEPSEEK
 from jaxtrain.huggingface.configs.model_types import layer_numbers
+from jaxtrain.huggingface.configs.predictors import PredictorNames
 from jaxtrain.huggingface.configs.values import at_least, positive, shown
 from jaxtrain.model import (
     MLP,
@@ -219,13 +220,13 @@ _KEYS = {
     "router_scale": "routed_scaling_factor",
 }
 _DEFAULTS = {"n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
-_NO_EXTRA_LAYERS = {"num_nextn_predict_layers": 0}
-
-
-def _prediction_layers(found: Settings) -> dict[str, str]:
-    """They follow the last layer, and serve only a second training objective and speculative decoding."""
-    first, count = positive(found, "num_hidden_layers"), at_least(0, found, "num_nextn_predict_layers")
-    return {f"model.layers.{first + n}.": "multi-token prediction" for n in range(min(count, first))}
+_PREDICTORS = PredictorNames(
+    "num_nextn_predict_layers",
+    "model.layers.{layer}.",
+    {"token_norm": "enorm.weight", "state_norm": "hnorm.weight", "join": "eh_proj.weight"}
+    | {"out_norm": "shared_head.norm.weight"},
+    copies={"embed_tokens.weight": "embed", "shared_head.head.weight": "head"},
+)
 
 
 def groups_too_small(model: Any) -> list[str]:
@@ -260,7 +261,7 @@ def read_latent_attention(found: Settings) -> Settings:
 
 def write_head_widths(model: LatentSizes) -> Settings:
     widths = {"qk_nope_head_dim": model.head_dim - model.rope_dim, "qk_head_dim": model.head_dim}
-    return widths | {"head_dim": model.rope_dim} | _NO_EXTRA_LAYERS
+    return widths | {"head_dim": model.rope_dim}
 
 
 GLM4_MOE = ModelType(
@@ -276,9 +277,8 @@ GLM4_MOE = ModelType(
     only={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)},
     dropped=("auto_map", "num_mtp_layers"),
     read=_read_dense_layers,
-    write=lambda model: _NO_EXTRA_LAYERS,
     rejects=groups_too_small,
-    leaves_out=_prediction_layers,
+    predictors=_PREDICTORS,
     balancing=OF_DEEPSEEK,
 )
 DEEPSEEK_V3 = dataclasses.replace(

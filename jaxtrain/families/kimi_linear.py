@@ -20,7 +20,6 @@ from jaxtrain.model import (
     Decoder,
     Embedding,
     Head,
-    Layers,
     MixtureOfExperts,
     Operations,
     RMSNorm,
@@ -79,14 +78,11 @@ def build(sizes: Sizes) -> Decoder:
     model, dense = sizes.model, MLP(sizes.where(mlp=sizes.model.dense_mlp))
     mixers = {"layers": deepseek.LatentAttention(sizes, rotates=False), "linear": DeltaAttention(sizes)}
 
-    def kind_of(layer: int) -> str:
-        return ("layers" if layer in model.attention_layers else "linear") + "_dense" * (layer < model.dense_layers)
+    def block(kind: str, is_dense: bool) -> nnx.Module:
+        return llama.Block(sizes, mixers[kind], dense if is_dense else MixtureOfExperts(sizes, rated_by=2))
 
-    def block(kind: str) -> nnx.Module:
-        mlp = dense if kind.endswith("_dense") else MixtureOfExperts(sizes, rated_by=2)
-        return llama.Block(sizes, mixers[kind.removesuffix("_dense")], mlp)
-
-    groups = Layers.by_kind(list(map(kind_of, range(model.layers))), block)
+    kinds = ["layers" if layer in model.attention_layers else "linear" for layer in range(model.layers)]
+    groups = llama.groups_of(kinds, range(model.dense_layers), block)
     return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), **groups)
 
 

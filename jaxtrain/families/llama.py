@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from flax import nnx
 from jax import Array
@@ -40,6 +41,12 @@ class Block(nnx.Module):
     def __call__(self, x_bsd: Array, ops: Operations) -> Array:
         x_bsd = keep(x_bsd + self.attention(self.attention_norm(x_bsd), ops), "costly")
         return x_bsd + self.mlp(self.mlp_norm(x_bsd), ops)
+
+
+def groups_of(kinds: Sequence[str], dense: Collection[int], make: Callable[[str, bool], nnx.Module]) -> dict[str, Any]:
+    """The layers of each kind that are `dense` among others with experts form a group `KIND_dense`."""
+    names = [kind + "_dense" * (layer in dense) for layer, kind in enumerate(kinds)]
+    return Layers.by_kind(names, lambda name: make(name.removesuffix("_dense"), name.endswith("_dense")))
 
 
 def build(sizes: Sizes) -> Decoder:

@@ -20,7 +20,6 @@ from jaxtrain.model import (
     Decoder,
     Embedding,
     Head,
-    Layers,
     MixtureOfExperts,
     Operations,
     RMSNorm,
@@ -96,15 +95,12 @@ def build(sizes: Sizes) -> Decoder:
     model = sizes.model
     dense = MLP(sizes.where(mlp=model.dense_mlp) if model.experts else sizes)
 
-    def kind_of(layer: int) -> str:
-        is_exception = model.experts and layer in model.mlp_only_layers
-        return ("layers" if layer in model.no_rope_layers else "local") + "_dense" * bool(is_exception)
+    def block(kind: str, is_dense: bool) -> nnx.Module:
+        mlp = GatedInputs(sizes) if model.experts and not is_dense else dense
+        return llama.Block(sizes, Llama4Attention(sizes, kind == "local"), mlp)
 
-    def block(kind: str) -> nnx.Module:
-        mlp = GatedInputs(sizes) if model.experts and not kind.endswith("_dense") else dense
-        return llama.Block(sizes, Llama4Attention(sizes, kind.startswith("local")), mlp)
-
-    groups = Layers.by_kind(list(map(kind_of, range(model.layers))), block)
+    kinds = ["layers" if layer in model.no_rope_layers else "local" for layer in range(model.layers)]
+    groups = llama.groups_of(kinds, model.mlp_only_layers if model.experts else (), block)
     return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), **groups)
 
 

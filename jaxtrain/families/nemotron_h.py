@@ -10,6 +10,7 @@ from pydantic import model_validator
 from jaxtrain.errors import InputError
 from jaxtrain.families import Family, ModelConfig, ModelType, deepseek, preset, register
 from jaxtrain.huggingface.configs.balancing import OF_DEEPSEEK
+from jaxtrain.huggingface.configs.predictors import PredictorNames
 from jaxtrain.huggingface.configs.rope import NO_ROPE
 from jaxtrain.huggingface.configs.values import shown
 from jaxtrain.model import (
@@ -112,6 +113,14 @@ class Block(nnx.Module):
         return x_bsd + self.mixer(self.norm(x_bsd), ops)
 
 
+class TwoBlocks(nnx.Module):
+    def __init__(self, first: Block, second: Block) -> None:
+        self.first, self.second = first, second
+
+    def __call__(self, x_bsd: Array, ops: Operations) -> Array:
+        return self.second(keep(self.first(x_bsd, ops), "costly"), ops)
+
+
 def build(sizes: Sizes) -> Decoder:
     model = sizes.model
     mixers: dict[str, nnx.Module] = {"mamba": mamba_of(sizes), "attention": Attention(sizes, rotates=False)}
@@ -119,7 +128,8 @@ def build(sizes: Sizes) -> Decoder:
     if model.experts:
         mixers["experts"] = MixtureOfExperts(sizes, SquaredReLU(sizes, model.mlp, "expert"), rated_by=2, shared=shared)
     groups = Layers.by_kind(model.kinds, lambda kind: Block(sizes, mixers[kind]))
-    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), **groups)
+    both = TwoBlocks(Block(sizes, mixers["attention"]), Block(sizes, mixers["experts" if model.experts else "dense"]))
+    return Decoder(embed=Embedding(sizes), final_norm=RMSNorm(sizes), head=Head(sizes), mtp_block=both, **groups)
 
 
 # The publisher writes a layer's kind as one letter, and transformers as a word.
@@ -179,6 +189,15 @@ def _tensors(body: str, expert: str) -> dict[str, str]:
     return outer | {name: f"{body}.layers.{{layer}}.{tensor}" for name, tensor in layer.items()}
 
 
+def _predictor_tensors() -> dict[str, str]:
+    names = {"token_norm": "0.enorm.weight", "state_norm": "0.hnorm.weight", "join": "0.eh_proj.weight"}
+    for name, tensor in _tensors("", "{expert}.*_proj.weight").items():
+        if tensor.startswith(layer := ".layers.{layer}."):
+            names[f"first.{name.removeprefix('attention.')}"] = tensor.replace(layer, "0.")
+            names[f"second.{name}"] = tensor.replace(layer, "1.")
+    return {name: f"layers.{it}" for name, it in (names | {"out_norm": "1.final_layernorm.weight"}).items()}
+
+
 # transformers 5 saves an infinity as an object.
 NO_STEP_LIMIT = [0, float("inf")], [0, {"__float__": "Infinity"}]
 _OLDER = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias"}
@@ -197,7 +216,8 @@ def _respell(found: Settings) -> Settings:
 
 def _write(model: NemotronH) -> Settings:
     letters = dict(zip(("mamba", "attention", "dense", "experts"), _LETTERS, strict=True))
-    return {"hybrid_override_pattern": "".join(map(letters.__getitem__, model.kinds)), "num_nextn_predict_layers": 0}
+    pattern = {"hybrid_override_pattern": "".join(map(letters.__getitem__, model.kinds))}
+    return pattern | ({"mtp_hybrid_override_pattern": "*E" if model.experts else "*-"} if model.mtp_layers else {})
 
 
 def _read(found: Settings) -> Settings:
@@ -219,7 +239,7 @@ NEMOTRON_H = ModelType(
     | {"mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
     | {"use_conv_bias": True, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     | {"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688, "norm_topk_prob": True}
-    | {"routed_scaling_factor": 1.0},
+    | {"routed_scaling_factor": 1.0, "num_nextn_predict_layers": 1},
     only={"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu",), "use_bias": (False,), "moe_latent_size": ()}
     | {"time_step_limit": NO_STEP_LIMIT, "hidden_dropout": (0,)},
     dropped=("auto_map", "layers_block_type", *_OLDER),
@@ -228,7 +248,7 @@ NEMOTRON_H = ModelType(
     read=_read,
     write=_write,
     rejects=deepseek.groups_too_small,
-    leaves_out=lambda found: {"mtp.": "multi-token prediction"},
+    predictors=PredictorNames("num_nextn_predict_layers", "mtp.", _predictor_tensors(), weight=0.3),
     balancing=OF_DEEPSEEK,
 )
 

@@ -15,6 +15,7 @@ from pydantic import model_validator
 
 from jaxtrain.families import Family, ModelConfig, ModelType, llama, preset, qwen2_moe, register
 from jaxtrain.huggingface.configs.model_types import layer_numbers
+from jaxtrain.huggingface.configs.predictors import PredictorNames
 from jaxtrain.huggingface.configs.values import positive
 from jaxtrain.model import (
     MLP,
@@ -22,7 +23,6 @@ from jaxtrain.model import (
     Decoder,
     Embedding,
     Head,
-    Layers,
     Operations,
     RMSNorm,
     ShortConvolution,
@@ -146,17 +146,15 @@ def build(sizes: Sizes) -> Decoder:
     model = sizes.model
     dense = MLP(sizes.where(mlp=model.dense_mlp) if model.experts else sizes)
 
-    def kind_of(layer: int) -> str:
-        is_exception = model.experts and layer in model.mlp_only_layers
-        return ("layers" if layer in model.attention_layers else "linear") + "_dense" * bool(is_exception)
-
-    def block(kind: str) -> nnx.Module:
-        mlp = qwen2_moe.WithGatedExpert(sizes) if model.experts and not kind.endswith("_dense") else dense
-        return llama.Block(sizes, mixers[kind.removesuffix("_dense")], mlp, norm)
+    def block(kind: str, is_dense: bool = False) -> nnx.Module:
+        mlp = qwen2_moe.WithGatedExpert(sizes) if model.experts and not is_dense else dense
+        return llama.Block(sizes, mixers[kind], mlp, norm)
 
     mixers = {"layers": GatedAttention(sizes), "linear": GatedDeltaNet(sizes)}
-    groups = Layers.by_kind(list(map(kind_of, range(model.layers))), block)
-    return Decoder(embed=Embedding(sizes), final_norm=norm(sizes), head=Head(sizes), **groups)
+    kinds = ["layers" if layer in model.attention_layers else "linear" for layer in range(model.layers)]
+    groups = llama.groups_of(kinds, model.mlp_only_layers if model.experts else (), block)
+    ends: Settings = {"embed": Embedding(sizes), "final_norm": norm(sizes), "head": Head(sizes)}
+    return Decoder(**ends, **groups, mtp_block=block("layers"))
 
 
 def _published(shape: tuple[int, ...], lr: float, **more: Any) -> dict[str, Any]:
@@ -219,7 +217,7 @@ _DEFAULTS: Settings = (
     {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "attention_bias": False}
     | {"linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "max_position_embeddings": 32768}
-    | {"full_attention_interval": 4}
+    | {"full_attention_interval": 4, "mtp_num_hidden_layers": 1}
 )
 _EXPERT_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 2, "shared_expert_intermediate_size": 512}
 
@@ -241,9 +239,15 @@ QWEN3_5 = ModelType(
     only={"attn_output_gate": (True,)},
     layer_types={"full_attention": "attention_layers", "linear_attention": None},
     respell=_layer_types,
-    write=lambda model: {"mtp_num_hidden_layers": 0},
     rejects=lambda model: ["experts"] * bool(model.experts),
-    leaves_out=lambda found: {"mtp.": "multi-token prediction", "model.visual.": "the vision tower"},
+    leaves_out=lambda found: {"model.visual.": "the vision tower"},
+    predictors=PredictorNames(
+        "mtp_num_hidden_layers",
+        "mtp.",
+        {"token_norm": "pre_fc_norm_embedding.weight", "state_norm": "pre_fc_norm_hidden.weight"}
+        | {"join": "fc.weight", "out_norm": "norm.weight"},
+        block="layers.0.",
+    ),
     multimodal="qwen3_5",
 )
 QWEN3_5_MOE = dataclasses.replace(

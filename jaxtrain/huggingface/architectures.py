@@ -1,5 +1,6 @@
 """Which family builds a Hugging Face model, and which of transformers' model types holds one of ours."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jaxtrain.errors import InputError, naming
@@ -7,13 +8,13 @@ from jaxtrain.families.registry import IMPORT_ADVICE, Family, all_families, find
 from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.huggingface.configs.model_types import ModelType, context_length, read_model, write_model
 from jaxtrain.huggingface.configs.values import shown
-from jaxtrain.huggingface.hub import model_files
+from jaxtrain.huggingface.hub import model_files, weight_files
 from jaxtrain.huggingface.peft.adapter_config import base_of
 from jaxtrain.settings.model import EXPERT_KEYS, NAMING_KEYS, ModelConfig
 from jaxtrain.settings.section import Settings
 
 # These steer training, and leave no trace in what the trained model computes.
-_TRAINING_KEYS = {*NAMING_KEYS, "family", "init_std", "balance_loss", "router_z_loss", "separate_runs"}
+_TRAINING_KEYS = {*NAMING_KEYS, "family", "init_std", "balance_loss", "router_z_loss", "separate_runs", "mtp_weight"}
 # A multimodal model states these for its text model.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -27,15 +28,16 @@ def read_config(source: str) -> Settings:
             "wrote; to start from a jaxtrain run, use checkpoint.load instead."
         )
     found = read_json(path)
-    kinds = (kind for _, kind in _model_types().values() if kind.multimodal)
-    if not (inner := [kind.name for kind in kinds if kind.multimodal == found.get("model_type")]):
+    inner = [it for it in _model_types().values() if it[1].multimodal and it[1].multimodal == found.get("model_type")]
+    if not inner:
         return found
+    family, kind = max(reversed(inner), key=lambda it: not it[0].is_built_in)
     if not isinstance(text := found.get("text_config") or {}, dict):
         raise InputError(f"{path}: text_config is {shown(text)}. It must be a JSON object.")
     outer = {key: found[key] for key in _OUTER_KEYS if found.get(key) is not None}
-    # Some folders can hold several types of text model.
-    is_named = text.get("model_type") not in (None, found["model_type"])
-    return text | outer | {"model_type": text["model_type"] if is_named else inner[-1]}
+    # Some folders can hold several types of text model. A user's type takes them all.
+    is_named = family.is_built_in and text.get("model_type") not in (None, found["model_type"])
+    return text | outer | {"model_type": text["model_type"] if is_named else kind.name}
 
 
 def _model_types() -> dict[str, tuple[Family, ModelType]]:
@@ -59,6 +61,19 @@ def architecture_of(source: str, found: Settings | None = None) -> Settings:
         family, model_type = find_model_type(found)
         model_type.leaves_out(model_type.filled(found))  # So that its keys are checked with the others.
         return read_model(found, model_type, family.settings) | {"family": family.name}
+
+
+def as_stored(source: str) -> Settings:
+    """The same, with the layers of multi-token prediction that it has tensors for."""
+    model, found = architecture_of(source), read_config(source)
+    model_type = find_model_type(found)[1]
+    if not (predictors := model_type.predictors):
+        return model
+    with naming(f"{source}/config.json"):
+        is_stated = predictors.starts(found := model_type.filled(found))
+    tensors = weight_files.tensor_names(base_of(source), found.get("transformers_weights")) if is_stated else ()
+    count = predictors.count_in(found, tensors)
+    return model | ({"mtp_layers": count, "mtp_weight": predictors.weight} if count else {})
 
 
 def context_of(source: str) -> int:
@@ -86,8 +101,21 @@ def model_type_of(model: ModelConfig, origin: Settings | None = None) -> ModelTy
     )
 
 
-def note_on_type(model: ModelConfig, model_type: ModelType) -> str | None:
-    """For an export as this type, if that is not the one asked for."""
+def as_exported(model: ModelConfig, model_type: ModelType) -> ModelConfig:
+    """With only the predictors that the type can hold. They have no part in the logits."""
+    most = model_type.predictors.most if model_type.predictors else 0
+    return model.model_copy(update={"mtp_layers": most}) if model.mtp_layers > most else model
+
+
+def notes_on_export(model: ModelConfig, model_type: ModelType) -> Iterator[str]:
+    if note := _note_on_type(model, model_type):
+        yield note
+    if (kept := as_exported(model, model_type).mtp_layers) < model.mtp_layers:
+        yield f"The type {model_type.name} holds {kept} of model.mtp_layers={model.mtp_layers}, as will an export."
+
+
+def _note_on_type(model: ModelConfig, model_type: ModelType) -> str | None:
+    """If it is not the one asked for."""
     asked = next((kind for kind in find_family(model.family).model_types if kind.name == model.export_as), model_type)
     if asked.name == model_type.name or not (lost := _lost_in(asked, model, None)):
         return None
@@ -96,7 +124,8 @@ def note_on_type(model: ModelConfig, model_type: ModelType) -> str | None:
 
 
 def config_json(model: ModelConfig, seq_len: int, origin: Settings | None = None) -> Settings:
-    return write_model(model, model_type_of(model, origin), seq_len, origin)
+    model_type = model_type_of(model, origin)
+    return write_model(as_exported(model, model_type), model_type, seq_len, origin)
 
 
 def _lost_in(kind: ModelType, model: ModelConfig, origin: Settings | None) -> list[str]:
@@ -112,7 +141,7 @@ def _lost_in(kind: ModelType, model: ModelConfig, origin: Settings | None) -> li
 
 def _essentials(model: ModelConfig) -> dict[str, Any]:
     """What decides the logits, with one spelling for settings that mean the same."""
-    keys = model.model_dump(exclude=_TRAINING_KEYS | {"expert_groups"})
+    keys = model.model_dump(exclude=_TRAINING_KEYS | {"expert_groups", "mtp_layers"})
     stretch, windowed = model.rope_scaling, any(model.windows)
     keys["rope_scaling"] = stretch and stretch.in_use() | {"long": None}  # transformers chooses by each input's length.
     has_own_rope = windowed and (stretch or model.local_rope_base != model.rope_base)

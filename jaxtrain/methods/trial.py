@@ -50,7 +50,7 @@ class _FewLayers(Layout):
             slots = np.tile(np.array(layers, np.int32), (self.config.mesh.pp, 1, 1))
             return LayerSlots(slots, range(1), np.full((len(slots), 1, 1), len(layers)))
 
-        return {group.name: on_every_stage(self._sample(group)) for group in self.blueprint.groups}
+        return {it.name: on_every_stage(self._sample(it)) for it in self.blueprint.groups} | self._carried_slots()
 
     def _sample(self, group: Group) -> tuple[int, ...]:
         """One for each size of window; and at least two, so that they form a loop as in the step."""

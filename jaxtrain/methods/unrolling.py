@@ -22,7 +22,7 @@ def contests(config: Config, tokens: int) -> list[Contest]:
 
 def _repays_compiling(config: Config, tokens: int) -> bool:
     model, length, gpus = config.model, config.data.seq_len, config.mesh.devices
-    compiling = model.layers * SECONDS_A_LAYER * WITH_EXPERTS ** bool(model.experts) * ON_SEVERAL_GPUS ** (gpus > 1)
+    compiling = model.depth * SECONDS_A_LAYER * WITH_EXPERTS ** bool(model.experts) * ON_SEVERAL_GPUS ** (gpus > 1)
     if not tokens or compiling > MOST_SECONDS:
         return False
     running = tokens * model_flops_per_token(model, length / 2, config.tuning, length) / gpus / FLOPS_PER_S

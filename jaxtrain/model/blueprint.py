@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.errors import InputError
+from jaxtrain.model import predictors
 from jaxtrain.model.adapted import A, Adapted, B
 from jaxtrain.model.decoder import Decoder, Stream, Zeros
 from jaxtrain.model.token_rows import ROWS
@@ -37,10 +38,13 @@ class Template:
     adapted: tuple[str, ...] = ()
     """Those of its weights that have an adapter."""
     adapter_scale: float = 1.0
+    final_norm: "Template | None" = None
+    """Only the predictors' has it, and so also those weights from outside the layers."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.own_names + tuple(name + side for name in self.adapted for side in (A, B))
+        adapters = tuple(name + side for name in self.adapted for side in (A, B))
+        return self.own_names + adapters + (self.final_norm.names if self.final_norm else ())
 
     def bind(self, weights: Mapping[str, Array]) -> Any:
         """The module around these values, which may be one device's shards."""
@@ -81,6 +85,14 @@ class Group:
     """Their numbers in the model, in order."""
     layer: Template
 
+    def run(self, weights: Mapping[str, Any], stream: Stream, ops: Any) -> Stream:
+        if self.layer.final_norm:
+            predictor = functools.partial(self.layer.run, weights)
+            return predictors.predict(predictor, functools.partial(self.layer.final_norm.run, weights), stream, ops)
+        if isinstance(stream, predictors.Queued):
+            return stream._replace(x=self.layer.run(weights, stream.x, ops))
+        return self.layer.run(weights, stream, ops)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blueprint:
@@ -88,7 +100,7 @@ class Blueprint:
     weights: dict[str, Weight]
     """In the order in which the family declares them."""
     groups: tuple[Group, ...]
-    """In the order of their first layers."""
+    """Those that run, in the order of their first layers."""
     outer: dict[str, Template]
     """The modules outside the layers: `embed`, `final_norm` and `head`."""
     enter: Callable[[Stream, Zeros], Stream] | None
@@ -102,6 +114,24 @@ class Blueprint:
     @property
     def layers_by_group(self) -> dict[str, tuple[int, ...]]:
         return {group.name: group.layers for group in self.groups}
+
+    @property
+    def carried(self) -> list[str]:
+        """The weights of predictors that do not run."""
+        return [name for name, it in self.weights.items() if it.group and it.group not in self.layers_by_group]
+
+    def layers_of(self, group: str) -> Sequence[int]:
+        """Their numbers in the model, whether they run or not."""
+        return self.layers_by_group.get(group) or range(self.model.layers, self.model.layers + self.model.mtp_layers)
+
+    def is_of_predictors(self, name: str) -> bool:
+        return bool(self.model.mtp_layers) and self.weights[name].group == predictors.GROUP
+
+    @property
+    def look_ups(self) -> dict[str, tuple[str, int]]:
+        """By the name of its rows, each table with each distance ahead at which it looks tokens up."""
+        depths = range(1 + self.model.predictors)
+        return {predictors.ahead(table, depth): (table, depth) for depth in depths for table in self.tables}
 
     @property
     def is_tied(self) -> bool:
@@ -144,9 +174,11 @@ def _describe(build: Build, model: ModelConfig, decoder: Decoder) -> Blueprint:
     if not isinstance(decoder, Decoder):
         raise InputError(f"model.family={model.family}: its build function must return a Decoder.")
     numbers = decoder.layers_by_group(model.layers)
+    counts = {name: len(layers) for name, layers in numbers.items()}
+    counts |= {predictors.GROUP: model.mtp_layers} if model.mtp_layers else {}
     weights: dict[str, Weight] = {}
     templates = {}
-    for part, module in decoder.modules.items():
+    for part, module in _modules(Sizes(model, nnx.Rngs(0)), decoder).items():
         graph, state = nnx.split(module)
         variables = nnx.to_flat_state(state)
         names = tuple(_name(part, path) for path, _ in variables)
@@ -154,18 +186,39 @@ def _describe(build: Build, model: ModelConfig, decoder: Decoder) -> Blueprint:
         for path, variable in sorted(variables, key=lambda entry: list(_places(module, entry[0]))):
             draw = functools.partial(_own_initial_value, build, model, part, path)
             weight = getattr(variable, "declared", None) or _undeclared(_name(part, path), variable, draw)
-            if layers := decoder.groups.get(part):
-                shape, axes = (layers.count, *weight.shape), ("layer", *weight.axes)
+            if part in counts:
+                shape, axes = (counts[part], *weight.shape), ("layer", *weight.axes)
                 weight = dataclasses.replace(weight, shape=shape, axes=axes, group=part)
+                if part not in numbers and not model.mtp_weight:
+                    weight = dataclasses.replace(weight, trains=False, steer=None)
             weights[_name(part, path)] = weight
     groups = tuple(Group(name, layers, templates.pop(name)) for name, layers in numbers.items())
+    if model.mtp_layers:
+        if large := [name for name in templates["final_norm"].names if weights[name].low_precision]:
+            raise InputError(
+                f"multi-token prediction cannot share the matrix {large[0]}. model.mtp_layers=0 would work."
+            )
+        layer = dataclasses.replace(templates.pop(predictors.GROUP), final_norm=templates["final_norm"])
+        groups += (Group(predictors.GROUP, tuple(range(model.layers, model.depth)), layer),) * bool(model.predictors)
     head = "head" if "head" in weights else "embed"
     return Blueprint(model, weights, groups, templates, decoder.enter, "embed", head, decoder.head.soft_cap)
 
 
+def _modules(sizes: Sizes, decoder: Decoder) -> dict[str, nnx.Module]:
+    modules, model = decoder.modules, sizes.model
+    if not model.mtp_layers:
+        return modules
+    if predictors.GROUP in modules:
+        raise InputError(f"the group `{predictors.GROUP}` is that of model.mtp_layers. Give yours another name.")
+    last = next(name for name, its in decoder.layers_by_group(model.layers).items() if model.layers - 1 in its)
+    block = decoder.mtp_block or modules[last]
+    return modules | {predictors.GROUP: predictors.Predictor(sizes, block, decoder.final_norm)}
+
+
 def _name(part: str, path: Sequence[Any]) -> str:
     """The attributes that lead to a weight. One that is called `weight` takes the name of its module."""
-    return ".".join(map(str, (part, *path))).removesuffix(".weight")
+    name = ".".join(map(str, (part, *path))).removesuffix(".weight")
+    return name.replace(".block.", ".", 1) if name.startswith(f"{predictors.GROUP}.block.") else name
 
 
 def _places(module: Any, path: Sequence[Any]) -> Iterator[int]:
@@ -189,5 +242,6 @@ def _undeclared(name: str, variable: nnx.Variable, draw: Callable[[Array], Array
 
 
 def _own_initial_value(build: Build, model: ModelConfig, part: str, path: Sequence[Any], key: Array) -> Array:
-    module = build(Sizes(model, nnx.Rngs(key))).modules[part]
+    sizes = Sizes(model, nnx.Rngs(key))
+    module = _modules(sizes, build(sizes))[part]
     return dict(nnx.to_flat_state(nnx.state(module)))[tuple(path)][...].astype(jnp.float32)

@@ -15,7 +15,7 @@ from jaxtrain.model.weights import Sizes, weight
 Stream = Any
 """What a layer takes and returns: an array, or any pytree of arrays, each of them [rows, tokens, ...]."""
 Zeros = Callable[[str, int], Array]
-_PARTS = "embed", "enter", "groups", "final_norm", "head"
+_PARTS = "embed", "enter", "mtp_block", "groups", "final_norm", "head"
 
 
 class Embedding(nnx.Module):
@@ -62,7 +62,8 @@ class Decoder:
     """Each further argument is a group of layers, and its name starts the names of their weights.
 
     `enter(embedded, zeros)` makes the first layer's stream, and `final_norm` folds the last one's into one array.
-    `zeros(axis, size)` is a further value of that width, split as that axis is.
+    `zeros(axis, size)` is a further value of that width, split as that axis is. `mtp_block` is the block of
+    multi-token prediction; by default, one like the last layer.
     """
 
     def __init__(
@@ -72,9 +73,11 @@ class Decoder:
         final_norm: nnx.Module,
         head: Head,
         enter: Callable[[Stream, Zeros], Stream] | None = None,
+        mtp_block: nnx.Module | None = None,
         **groups: Layers,
     ) -> None:
         self.embed, self.final_norm, self.head, self.enter = embed, final_norm, head, enter
+        self.mtp_block = mtp_block
         for name, layers in groups.items():
             remedy = f"Besides embed, enter, final_norm and head, a Decoder takes only groups: {name}=Layers(layer, 1)."
             ignored.check_adds_nothing(name, layers, Layers, ("layer", "count", "at"), remedy)

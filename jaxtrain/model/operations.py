@@ -85,8 +85,17 @@ class Operations(Projections):
 
         A group's layers are one loop, so the result is a traced array, unless they all have the same entry.
         """
-        first, *others = (values[layer] for layer in self._layers)
+        first, *others = self._of_the_group(values)
         return first if all(other == first for other in others) else at(jnp.asarray(values), self._layer)
+
+    def _of_the_group(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The layers of multi-token prediction take the last layer's entry."""
+        return tuple(values[min(layer, len(values) - 1)] for layer in self._layers)
+
+    @property
+    def place_in_group(self) -> Array:
+        """How many layers on from its group's first this one is."""
+        return self._layer - self._layers[0]
 
     def report(self, name: str, total: Array, loss_weight: float = 0.0) -> None:
         """Logs a sum over the tokens of the layer's input: a scalar as its mean per token, summed over layers.

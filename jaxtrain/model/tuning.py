@@ -19,11 +19,12 @@ def tuned(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str]])
     """`tensors` are the weights' names in `transformers`."""
     frozen = _matching("train.freeze", tuning.freeze, base.weights, tensors)
     targets = _targets(base, tuning, tensors) if tuning.rank else set()
+    carried = set(base.carried)
     tokens, weights = _token_ids(base, tuning, frozen), {}
     for name, weight in base.weights.items():
         stays = tuning.rank or name in frozen
         weights[name] = dataclasses.replace(weight, trains=False, steer=None) if stays else weight
-        if name in targets - frozen:
+        if name in targets - frozen - carried:
             weights[name + A], weights[name + B] = _adapter(weight, tuning.rank)
         if tokens and name in {base.embedding, base.head} - frozen:
             weights[name + ROWS] = rows_weight(weight, len(tokens))

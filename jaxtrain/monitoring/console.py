@@ -106,7 +106,7 @@ def layout_entries(
     shards = Layout(config).splits.values()
     held = sum(math.prod(split.shard_shape) for split in shards)
     trained = sum(math.prod(split.shard_shape) for split in shards if split.weight.trains)
-    is_partly_frozen = config.lora.rank or train.freeze
+    is_partly_frozen = config.lora.rank or train.freeze or model.mtp_layers > model.predictors
     keeps = (
         f"keeps {amount(held)} and updates {amount(trained)}"
         if is_partly_frozen
@@ -120,6 +120,7 @@ def layout_entries(
     return [
         ("Model", f"{model.source_name}: {amount(parameters)} parameters; {shape}"),
         *([("Balancing", _balancing(config))] if model.experts else []),
+        *([("Predictors", _predictors(config))] if model.mtp_layers else []),
         ("Mesh", f"{mesh} on {where}"),
         *(("", split) for split in splits),
         ("Weights", f"ZeRO-{parallel.zero}{group}; each device {keeps} parameters"),
@@ -148,6 +149,11 @@ def token_entries(config: Config, tokenizer: Tokenizer) -> list[tuple[str, str]]
 def _balancing(config: Config) -> str:
     keys = {key: getattr(config.model, key) for key in ("balance_loss", "router_z_loss", "balance_bias_rate")}
     return " ".join(f"model.{key}={value:g}" for key, value in keys.items() if value or key == "balance_loss")
+
+
+def _predictors(config: Config) -> str:
+    count, weight = counted(config.model.mtp_layers, "layer"), config.model.mtp_weight
+    return f"{count} of multi-token prediction at model.mtp_weight={weight:g}" + ", so only stored" * (not weight)
 
 
 def summary_entries(summary: Summary) -> list[tuple[str, str]]:

@@ -72,7 +72,7 @@ def _hardware_flops_per_token(config: Config, keys: float) -> float:
 
     usual = under("none" if train.recompute_layers and train.recompute == "full" else train.recompute)
     if train.recompute_layers:
-        usual += min(1, train.recompute_layers * config.mesh.pp / config.model.layers) * (under("full") - usual)
+        usual += min(1, train.recompute_layers * config.mesh.pp / config.model.depth) * (under("full") - usual)
     scorings = objective_of(config).forwards - 1
     return usual + (scorings and scorings * flops.model_flops_per_token(config.model, keys, length=length) / 3)
 

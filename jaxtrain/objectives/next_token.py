@@ -6,3 +6,4 @@ from jaxtrain.objectives import Objective, register
 @register
 class NextToken(Objective):
     name = "next_token"
+    imitates = True

@@ -71,6 +71,8 @@ class Objective:
     """Forward passes over a step's rows, counting the one that trains."""
     forwards_before: int = 0
     """Forward passes over all the data in `begin`, before step 1."""
+    imitates: bool = False
+    """Whether every labelled token is one to learn. Only then does multi-token prediction train beside it."""
     on_policy: bool = False
     """Whether `prepare` uses the live weights. Then no batch is prefetched."""
 

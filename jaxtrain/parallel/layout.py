@@ -5,8 +5,11 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.model.predictors import GROUP
 from jaxtrain.model.weights import Weight
 from jaxtrain.parallel.costing.head import layers_like_the_head
 from jaxtrain.parallel.pipeline.stages import Chunk, LayerSlots, deal_layers, slots_of
@@ -112,7 +115,7 @@ class Layout:
     def layers_by_chunk(self) -> dict[Chunk, range]:
         config = self.config
         return deal_layers(
-            config.model.layers, config.parallel.schedule, config.mesh.pp, config.chunks, self.head_layers
+            config.model.depth, config.parallel.schedule, config.mesh.pp, config.chunks, self.head_layers
         )
 
     @property
@@ -127,7 +130,16 @@ class Layout:
 
     @functools.cached_property
     def layer_slots(self) -> dict[str, LayerSlots]:
-        return slots_of(self.blueprint.layers_by_group, self.layers_by_chunk)
+        return slots_of(self.blueprint.layers_by_group, self.layers_by_chunk) | self._carried_slots()
+
+    def _carried_slots(self) -> dict[str, LayerSlots]:
+        """Predictors that do not run are only stored, spread over the stages."""
+        model = self.config.model
+        if model.mtp_layers == model.predictors:
+            return {}
+        layers = np.array_split(np.arange(model.layers, model.layers + model.mtp_layers), self.config.mesh.pp)
+        dealt = {(stage, 0): its.tolist() for stage, its in enumerate(layers)}
+        return slots_of({GROUP: self.blueprint.layers_of(GROUP)}, dealt)
 
     @functools.cached_property
     def splits(self) -> dict[str, Split]:
@@ -145,7 +157,8 @@ class Layout:
             # With `pp` innermost, gathering over it gives a `tp` rank consecutive ids.
             stage_axes, spec[0], working[0] = ("pp",), self.live((*TENSOR, "pp")), working[0] * self.axis_sizes["pp"]
         zero_axes: Axes = ()
-        if self.config.parallel.zero and (dimension := zero_dimension(weight)) is not None:
+        is_sharded = self.config.parallel.zero or (weight.group and weight.group not in self.blueprint.layers_by_group)
+        if is_sharded and (dimension := zero_dimension(weight)) is not None:
             spec[dimension] = zero_axes = tuple(axis for axis in self.live(ZERO) if axis not in used)
             shard[dimension] = math.ceil(shard[dimension] / self.ranks(zero_axes))
         padded = tuple(size * self.ranks(axes) for size, axes in zip(shard, spec, strict=True))

@@ -40,6 +40,8 @@ class Tokens(NamedTuple):
     """False on padding."""
     loss_per_token: Array
     """The weight of one token in the step's loss."""
+    has_ahead: Array | None = None
+    """For the predictors: [b, s, predictor], whether a document goes on for as far as each looks."""
 
     @classmethod
     def of(cls, positions: Array, segments: Array, many_documents: bool, loss_per_token: Array) -> "Tokens":
@@ -69,8 +71,10 @@ def run_layer(
     """One layer of a group, as `passes` takes it."""
     weights = dict(weights)
     projections = methods.projections.of_layer(number, weights.pop(PROBE, None), tokens.loss_per_token)
+    if tokens.has_ahead is not None:
+        tokens = tokens._replace(is_token=tokens.is_token & at(tokens.has_ahead, number - group.layers[0], axis=2))
     operations = DeviceOperations(dataclasses.replace(methods, projections=projections), tokens, number, group.layers)
-    y = like_its_input(group.name, group.layer.run(weights, x, operations), x)
+    y = like_its_input(group.name, group.run(weights, x, operations), x)
     return (y, operations.extra_loss * tokens.loss_per_token), operations.reports
 
 
@@ -163,7 +167,7 @@ class DeviceOperations(Operations):
 
     def _window(self, window: int | Sequence[int | None] | None) -> Window | None:
         sizes = [size if size and size < self._methods.longest_row else NO_WINDOW for size in self._by_layer(window)]
-        own = tuple(sizes[layer] for layer in self._layers)
+        own = self._of_the_group(sizes)
         return None if set(own) == {NO_WINDOW} else Window(own, self.of_this_layer(sizes))
 
     def recur(self, step: Step, arrays: Sequence[Array], weights: Sequence[Parameter] = ()) -> Array:

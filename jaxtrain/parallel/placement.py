@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain.model.predictors import ahead
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.objectives.objective import BATCH_KEYS, Column, ReadRows
 from jaxtrain.objectives.registry import objective_of
@@ -19,8 +20,9 @@ from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.layout import BATCH, Axes, Layout
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}
+_NO_TOKEN = -100
 # What a row of padding holds, where that is not 0.
-_PADDING = {"targets": -100}
+_PADDING = {"targets": _NO_TOKEN}
 
 
 def full_precision(precision: str) -> contextlib.AbstractContextManager[None]:
@@ -39,6 +41,12 @@ def _mesh(devices: Any, sizes: dict[str, int]) -> Mesh:
 def _prime_factors(number: int) -> list[int]:
     smallest = next((prime for prime in range(2, number + 1) if number % prime == 0), None)
     return [smallest, *_prime_factors(number // smallest)] if smallest else []
+
+
+def _within_documents(arrays: Mapping[str, np.ndarray], key: str, depth: int) -> np.ndarray:
+    """A column's value that many tokens later, where the document has them."""
+    values, segments = (np.pad(arrays[name], [(0, 0), (0, depth)])[:, depth:] for name in (key, "segments"))
+    return np.where((segments == arrays["segments"]) & (segments > 0), values, _NO_TOKEN)
 
 
 class Placement:
@@ -177,7 +185,7 @@ class Placement:
 
     def _slot_rows(self, group: str) -> list[int | None]:
         """For each slot, its layer's row in the group's one-device form."""
-        rows = {layer: row for row, layer in enumerate(self.layout.blueprint.layers_by_group[group])}
+        rows = {layer: row for row, layer in enumerate(self.layout.blueprint.layers_of(group))}
         return [rows.get(layer) for layer in self.layout.layer_slots[group].layers.flat]
 
     def _slots_are_layers(self, group: str) -> bool:
@@ -202,7 +210,14 @@ class Placement:
 
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:
-        return dict.fromkeys(BATCH_KEYS, Column(np.int32)) | dict(objective_of(self.layout.config).columns)
+        columns = dict.fromkeys(BATCH_KEYS, Column(np.int32)) | dict(objective_of(self.layout.config).columns)
+        return columns | {name: columns[key] for name, (key, _) in self._shifted.items()}
+
+    @functools.cached_property
+    def _shifted(self) -> dict[str, tuple[str, int]]:
+        """The predictors' columns, each with the one that it is made from and how far it looks ahead."""
+        depths = range(1, 1 + self.layout.config.model.predictors)
+        return {ahead(key, depth): (key, depth) for key in ("inputs", "targets") for depth in depths}
 
     def batch_struct(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (self.layout.config.padded_rows(rows), self.layout.config.data.seq_len)
@@ -220,11 +235,17 @@ class Placement:
         def shard(key: str, index: Any) -> np.ndarray:
             shape, dtype = structs[key].shape, structs[key].dtype
             (start, stop, _), tokens = index[0].indices(shape[0]), order[index[1]]
-            values = np.full((stop - start, len(tokens), *shape[2:]), _PADDING.get(key, 0), dtype)
+            values = np.full(
+                (stop - start, len(tokens), *shape[2:]),
+                _NO_TOKEN if key in self._shifted else _PADDING.get(key, 0),
+                dtype,
+            )
             if start < rows:
                 arrays = read_once(start, min(stop, rows))
+                if key in self._shifted:
+                    values[: rows - start] = _within_documents(arrays, *self._shifted[key])[:, tokens]
                 # Rows that are only scored or evaluated lack the objective's columns.
-                if key in BATCH_KEYS or key in arrays:
+                elif key in BATCH_KEYS or key in arrays:
                     values[: rows - start] = np.asarray(arrays[key])[:, tokens]
             return values
 

@@ -14,6 +14,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.model.blueprint import Blueprint
 from jaxtrain.model.decoder import Stream
 from jaxtrain.model.operations import Lookup, SplitTable
+from jaxtrain.model.predictors import Queued, ahead
 from jaxtrain.model.weights import Weight, Weights
 from jaxtrain.parallel.layout import RULES, TENSOR, tensor_axis_sizes
 from jaxtrain.tracing.editions import running_own_code
@@ -52,7 +53,22 @@ class DeviceSizes(NamedTuple):
 
 
 def enter(blueprint: Blueprint, sizes: DeviceSizes, weights: Weights, looked_up: Weights, positions: Array) -> Stream:
-    """The first layer's input. `looked_up` has the tokens' rows of each table, for this rank's piece."""
+    """The first layer's input. `looked_up` has the rows of the blueprint's `look_ups`, for this rank's piece."""
+    stream, *queue = (
+        _entered(blueprint, sizes, weights, {it: looked_up[ahead(it, n)] for it in blueprint.tables}, positions)
+        for n in range(1 + blueprint.model.predictors)
+    )
+    if queue and not isinstance(stream, Array):
+        raise InputError(
+            f"multi-token prediction needs layers that pass on one array, and those of model.family="
+            f"{blueprint.model.family} pass on several. model.mtp_layers=0 would work."
+        )
+    return Queued(stream, tuple(queue)) if queue else stream
+
+
+def _entered(
+    blueprint: Blueprint, sizes: DeviceSizes, weights: Weights, looked_up: Weights, positions: Array
+) -> Stream:
     dtype = looked_up[blueprint.embedding].dtype
 
     def zeros(axis: str, size: int) -> Array:
@@ -97,20 +113,27 @@ def pull_back_entry(
     return gradients(look_up() if needs_rows else jax.tree.map(jnp.zeros_like, shapes))
 
 
-def leave(blueprint: Blueprint, weights: Weights, stream: Stream) -> Array:
-    """From the last layer's output to what the head's table multiplies."""
+def leave(blueprint: Blueprint, weights: Weights, stream: Stream) -> list[Array]:
+    """From the last layer's output to what the head's table multiplies: for the next token, and each one further."""
+    dtype = jax.tree.leaves(stream)[0].dtype
+    if isinstance(stream, Queued):
+        return [_through_head(blueprint, weights, x).astype(dtype) for x in (*stream.queue, stream.x)]
+    return [_through_head(blueprint, weights, blueprint.outer["final_norm"].run(weights, stream)).astype(dtype)]
+
+
+def _through_head(blueprint: Blueprint, weights: Weights, normed: Any) -> Array:
     tables: Any = {blueprint.head: SplitTable(blueprint.head)}
-    x = blueprint.outer["head"].run(weights | tables, blueprint.outer["final_norm"].run(weights, stream))
+    x = blueprint.outer["head"].run(weights | tables, normed)
     if not isinstance(x, Array) or x.shape[2:] != (blueprint.model.hidden,):
         raise InputError(
             f"`final_norm` and the head make {jax.tree.map(jnp.shape, x)} of the stream, and must make one array of "
             f"[rows, tokens, {blueprint.model.hidden}]. jaxtrain multiplies that by the head's table."
         )
-    return x.astype(jax.tree.leaves(stream)[0].dtype)
+    return x
 
 
 def looked_up_shapes(blueprint: Blueprint, sizes: DeviceSizes, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
-    widths = {name: blueprint.weights[name].shape[1] for name in blueprint.tables}
+    widths = {name: blueprint.weights[table].shape[1] for name, (table, _) in blueprint.look_ups.items()}
     return {name: jax.ShapeDtypeStruct((sizes.rows, sizes.piece, width), dtype) for name, width in widths.items()}
 
 

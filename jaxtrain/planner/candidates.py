@@ -139,7 +139,7 @@ class Space:
         if self.fixed.keys() & {"train.recompute", "train.recompute_layers"}:
             return choices
         full = choices.take(choices.recompute == RECOMPUTE.index("full"))
-        depth = np.ceil(self.config.model.layers / (full.pp * full.chunks))
+        depth = np.ceil(self.config.model.depth / (full.pp * full.chunks))
         lighter = [name for name in RECOMPUTE[:-1] if name != "experts" or self.config.model.experts]
         by_parts = (RECOMPUTE.index(name) for name in lighter if name not in FIRST_RECOMPUTES)
         variants = [choices, *(full._replace(recompute=np.full_like(depth, index)) for index in by_parts)]

@@ -9,6 +9,7 @@ from jaxtrain.settings.rope import RopeScaling
 from jaxtrain.settings.section import Count, Length, NonNegative, Positive, Section, Size
 
 MOST_LAYERS = 10_000
+MOST_PREDICTORS = 8
 # Of heads or experts in a layer.
 MOST_PARTS = 1 << 16
 # The 257 ids of `bytes`, with room for padding.
@@ -94,6 +95,10 @@ class ModelConfig(Section):
     """Weight of the router's z-loss, summed over layers."""
     balance_bias_rate: NonNegative = 0.0
     """DeepSeek-V3's balancing: how far each expert's routing bias moves per step."""
+    mtp_layers: Annotated[Count, Field(le=MOST_PREDICTORS)] = 0
+    """Layers of [multi-token prediction](models.md#multi-token-prediction). An import takes its folder's."""
+    mtp_weight: NonNegative = 0.1
+    """Weight of their mean loss. An import has its publisher's. At 0 they do not run, and an export still has them."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -122,6 +127,20 @@ class ModelConfig(Section):
     def defaults_to_bytes(self) -> bool:
         """Whether it is a new model for trying things out, which needs neither data nor a tokenizer named."""
         return not self.init_from and (self.vocab <= LARGEST_BYTE_VOCAB or self.preset == "small")
+
+    @property
+    def predictors(self) -> int:
+        """The layers of multi-token prediction that run."""
+        return self.mtp_layers if self.mtp_weight else 0
+
+    @property
+    def without_predictors(self) -> Self:
+        return self.model_copy(update={"mtp_layers": 0}) if self.mtp_layers else self
+
+    @property
+    def depth(self) -> int:
+        """All layers that run."""
+        return self.layers + self.predictors
 
     @property
     def rope_width(self) -> int:
@@ -173,5 +192,5 @@ NAMING_KEYS = (*SOURCE_KEYS, "export_as")
 # Keys that may differ from those of the model that the weights came from.
 ADJUSTABLE_KEYS = frozenset(
     {*NAMING_KEYS, "init_std", "rope_base", "rope_scaling", "balance_loss", "router_z_loss"}
-    | {"balance_bias_rate", "sliding_window", "global_layers", "local_rope_base"}
+    | {"balance_bias_rate", "sliding_window", "global_layers", "local_rope_base", "mtp_weight"}
 )

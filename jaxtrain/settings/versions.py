@@ -36,6 +36,8 @@ _RELEASED_FOR_IMPORTS = {
     "model.balance_loss": 0.01,
     "model.router_z_loss": 0.0,
     "model.balance_bias_rate": 0.0,
+    "model.mtp_layers": 0,
+    "model.mtp_weight": 0.1,
     "lora.tokens": None,
 }
 

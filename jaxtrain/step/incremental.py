@@ -96,7 +96,7 @@ def extend(
 
     for band in bands_of(blueprint.layers_by_group):
         carry = lax.fori_loop(0, slots[band[0]].rounds, functools.partial(one_round, band), carry)
-    x_bsd = stream.leave(blueprint, weights, carry[0])
+    x_bsd = stream.leave(blueprint, weights, carry[0])[0]
     logits = jnp.einsum("bsd,vd->bsv", x_bsd, weights[blueprint.head], preferred_element_type=jnp.float32)
     return _capped(logits, blueprint.logit_cap), carry[1]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.model.decoder import Stream
+from jaxtrain.model.predictors import ahead
 from jaxtrain.model.token_rows import ROWS
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.objectives.registry import rows_hold_many_documents
@@ -35,7 +36,7 @@ class StageState(NamedTuple):
     outer_sums: Weights
     """The gradients so far of the weights outside the layers."""
     losses: Array
-    """The cross-entropy and the objective so far; when scoring, each token's log-probability."""
+    """The cross-entropy, the objective and the predictors' loss so far; when scoring, each token's log-probability."""
 
 
 class ModelStage(abc.ABC):
@@ -60,10 +61,12 @@ class ModelStage(abc.ABC):
         count, rows, length = micro_batches["inputs"].shape
         self._sizes = stream.DeviceSizes.under_tp(self.blueprint, rows, length, config.mesh.tp)
         self.activations = stream.stream_shapes(self.blueprint, self._sizes, jnp.dtype(self.zero.dtype))
-        common = self.zero, self.weights, methods, self._tokens, self.activations
-        self._loops = {
-            it.name: loop_of(it, *common, defer=defer, single_pass=count == 1) for it in self.blueprint.groups
-        }
+        self._loops = {}
+        for group in self.blueprint.groups:
+            tokens = self._tokens_of_predictors if group.layer.final_norm else self._tokens
+            self._loops[group.name] = loop_of(
+                group, self.zero, self.weights, methods, tokens, self.activations, defer=defer, single_pass=count == 1
+            )
         self._bands = [{name: self._loops[name] for name in band} for band in bands_of(self.blueprint.layers_by_group)]
 
     def start(self, sums: Weights, losses: Array, saved_slots: int = 0, deferred_slots: int = 0) -> StageState:
@@ -76,7 +79,8 @@ class ModelStage(abc.ABC):
 
     def gradients(self, done: StageState) -> Weights:
         """This device's shards of the step's gradients."""
-        summed = {name: total for loop in done.loops.values() for name, total in loop.sums.items()} | done.outer_sums
+        of_loops = (loop.sums_of(done.loops[group]) for group, loop in self._loops.items())
+        summed = {name: total for sums in of_loops for name, total in sums.items()} | done.outer_sums
         reduced = {name: shard for loop in done.loops.values() for name, shard in loop.reduced.items()}
         return self.zero.reduce_all(stacked(summed)) | stacked(reduced)
 
@@ -95,6 +99,10 @@ class ModelStage(abc.ABC):
         tokens = Tokens.of(*columns, rows_hold_many_documents(self.config), self.per_token)
         return tokens if active is None else tokens._replace(is_token=tokens.is_token & active)
 
+    def _tokens_of_predictors(self, micro_batch: Index, active: Array | None) -> Tokens:
+        ids = [self.column(ahead("inputs", 1 + n), micro_batch) for n in range(self.config.model.predictors)]
+        return self._tokens(micro_batch, active)._replace(has_ahead=jnp.stack(ids, 2) >= 0)
+
     def _use(self, name: str) -> Array:
         return self.zero.for_use(name, self.weights[name])
 
@@ -106,8 +114,11 @@ class ModelStage(abc.ABC):
         return {name: self._use(name) for name in self.blueprint.dense_names(*modules)}
 
     def _look_up(self, micro_batch: Index) -> Weights:
-        ids = self.column("inputs", micro_batch)
-        shares = {name: vocabulary.embed(self._table(name), ids) for name in self.blueprint.tables}
+        tables = {name: self._table(name) for name in self.blueprint.tables}
+        shares = {
+            name: vocabulary.embed(tables[table], self.column(ahead("inputs", depth), micro_batch))
+            for name, (table, depth) in self.blueprint.look_ups.items()
+        }
         return collectives.all_reduce(shares, self._embedding_stages)
 
     def _positions(self, micro_batch: Index) -> Array:
@@ -126,9 +137,12 @@ class ModelStage(abc.ABC):
 
     @abc.abstractmethod
     def add_losses(
-        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
-    ) -> tuple[Array, Array | None, Array | None]:
-        """`losses` with this micro-batch's; and if it trains, its share of x's gradient, and `d_table` with its own."""
+        self, losses: Array, head: vocabulary.SplitHead, xs: list[Array], micro_batch: Index, d_table: Array | None
+    ) -> tuple[Array, list[Array] | None, Array | None]:
+        """`losses` with this micro-batch's; and if it trains, its share of the gradients of `xs` and of the table.
+
+        `xs` are the head's inputs: that for the next token, and one for each predictor.
+        """
 
     def head(self, state: StageState, micro_batch: Index, x: Stream) -> tuple[StageState, Stream | None]:
         blueprint = self.blueprint
@@ -151,15 +165,18 @@ class ModelStage(abc.ABC):
         return self._run("weight", state, turn, None)[0]
 
     def embed_gradient(self, state: StageState, micro_batch: Index, share: Stream) -> StageState:
-        blueprint, ids = self.blueprint, self.column("inputs", micro_batch)
+        blueprint = self.blueprint
         if not blueprint.embedding_trains:
             return state
         tokens = functools.partial(self._look_up, micro_batch), self._positions(micro_batch)
         d_dense, d_rows = stream.pull_back_entry(blueprint, self._sizes, self._dense("embed"), *tokens, share)
         for table in blueprint.tables:
             if name := blueprint.trained_part(table):
-                d_x = collectives.all_reduce(d_rows[table], self._embedding_stages)
-                total = vocabulary.add_embed_gradient(self._table_sum(state, name), self._table(table), ids, d_x)
+                total = self._table_sum(state, name)
+                for depth in range(1 + self.config.model.predictors):
+                    ids = self.column(ahead("inputs", depth), micro_batch)
+                    d_x = collectives.all_reduce(d_rows[ahead(table, depth)], self._embedding_stages)
+                    total = vocabulary.add_embed_gradient(total, self._table(table), ids, d_x)
                 state = self._with_table_sum(state, name, total)
         return self._with_dense_sums(state, d_dense)
 

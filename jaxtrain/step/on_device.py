@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxtrain.kernels.cross_entropy import Criterion
+from jaxtrain.model.predictors import ahead
 from jaxtrain.model.weights import Reports, Weights
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor import ticks
@@ -33,7 +35,7 @@ class Totals(NamedTuple):
     objective: Array
     """The per-token loss that the gradient is of."""
     figures: Mapping[str, Array]
-    """What the objective's `weigh` logs."""
+    """What the objective's `weigh` logs, and the predictors' mean loss."""
 
 
 def run_step(
@@ -58,24 +60,28 @@ def run_step(
         batch, figures = batch | {WEIGHT: weighed[0]}, weighed[1]
     table = config.table_for(len(batch["inputs"]) * config.mesh.batch_ranks)
     slots = assign_slots(table)
-    counts = jnp.stack([(batch["targets"] >= 0).sum(), (batch["segments"] > 0).sum()])
-    labels, tokens = collectives.all_reduce(counts, TOKENS)
+    predictors = config.model.predictors * backward
+    labelled = [(batch[ahead("targets", depth)] >= 0).sum() for depth in range(1 + predictors)]
+    tokens, labels, *further = collectives.all_reduce(jnp.stack([(batch["segments"] > 0).sum(), *labelled]), TOKENS)
     micro_batches = _split(batch, table.micro_batches)
     # Every micro-batch is divided by the whole step's counts, so how the tokens are split up cannot matter.
     per_label, per_token = (loss_scale / jnp.maximum(count, 1) for count in (labels, tokens))
     stage = _Stage(layout, methods, master, micro_batches, per_token, defer=table.splits_backward)
-    stage.losses, stage.per_label = losses, per_label
+    stage.losses, stage.per_label, stage.loss_scale = losses, per_label, loss_scale
+    stage.per_label_ahead = [1 / (predictors * jnp.maximum(count, 1)) for count in further]
 
     sums = stage.zero.zero_sums() if backward else {}
     reduces = any(stage.zero.reduces_at_end(name) for name in sums if stage.zero.is_large_and_stacked(name))
     saved, deferred = (each.depth + table.aligned if backward else 0 for each in (slots.activations, slots.deferred))
     last_apart = backward and table.stages == 1 and (reduces or table.micro_batches == 1)
-    start = stage.start(sums, jnp.zeros(2), saved, deferred)
+    start = stage.start(sums, jnp.zeros(2 + bool(predictors)), saved, deferred)
     done = ticks.run(config, table, slots, stage, start, stage.activations, backward=backward, last_apart=last_apart)
 
     gradients = stage.gradients(done)
-    own_losses = stage.losses_of(done)[: 2 if losses and losses.logs_objective else 1]
+    own_losses = stage.losses_of(done)[: 3 if predictors else 2 if losses and losses.logs_objective else 1]
     *summed, keys = collectives.all_reduce(jnp.append(own_losses, _attended_keys(flops_by_window, batch)), TOKENS)
+    if predictors:
+        figures = {**figures, "mtp_loss": summed.pop()}
     return (
         gradients,
         Totals(summed[0], labels, tokens, keys, summed[-1], figures),
@@ -110,21 +116,34 @@ class _Stage(ModelStage):
     losses: Losses | None
     """With none, it evaluates."""
     per_label: Array
+    per_label_ahead: list[Array]
+    """For each predictor, one label's share of their mean loss."""
+    loss_scale: Array
 
     def add_losses(
-        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
-    ) -> tuple[Array, Array | None, Array | None]:
+        self, losses: Array, head: vocabulary.SplitHead, xs: list[Array], micro_batch: Index, d_table: Array | None
+    ) -> tuple[Array, list[Array] | None, Array | None]:
         targets = self.column("targets", micro_batch)
         if self.losses is None:
-            return losses + head.loss(x_bsd, targets), None, None
+            return losses + head.loss(xs[0], targets), None, None
         criterion = self.losses.criterion(self.per_label, lambda name: self.column(name, micro_batch))
-        own, d_x, d_table = head.loss_and_gradients(x_bsd, targets, criterion, d_table)
-        return losses + own, d_x, d_table
+        own, d_x, d_table = head.loss_and_gradients(xs[0], targets, criterion, d_table)
+        d_xs, further = [d_x], list[Array]()
+        for depth, share in enumerate(self.per_label_ahead, 1):
+            targets = self.column(ahead("targets", depth), micro_batch)
+            criterion = Criterion(_cross_entropy, self.config.model.mtp_weight * self.loss_scale * share)
+            (summed, _), d_x, d_table = head.loss_and_gradients(xs[depth], targets, criterion, d_table)
+            d_xs, further = [*d_xs, d_x], [*further, summed * share]
+        return losses + (jnp.append(own, sum(further)) if further else own), d_xs, d_table
+
+
+def _cross_entropy(log_prob: Array, log_z: Array, columns: Mapping[str, Array]) -> Array:
+    return -log_prob
 
 
 class _ScoringStage(ModelStage):
     def add_losses(
-        self, losses: Array, head: vocabulary.SplitHead, x_bsd: Array, micro_batch: Index, d_table: Array | None
+        self, losses: Array, head: vocabulary.SplitHead, xs: list[Array], micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, None, None]:
-        scores = head.log_probabilities(x_bsd, self.column("targets", micro_batch))
+        scores = head.log_probabilities(xs[0], self.column("targets", micro_batch))
         return add_at(losses, micro_batch, scores), None, None

@@ -180,7 +180,7 @@ class StepProgram:
 
     def _safeguards(self) -> tuple[LossScale, SpikeGuard | None, Array | None]:
         train = self.config.train
-        ranges = delayed_fp8.first_ranges(self.config.model.layers) if train.fp8_scaling == "delayed" else None
+        ranges = delayed_fp8.first_ranges(self.config.model.depth) if train.fp8_scaling == "delayed" else None
         return LossScale.initial(), SpikeGuard.initial() if train.spike_guard else None, ranges
 
     def _seeded_state(self, seed: Array) -> TrainState:

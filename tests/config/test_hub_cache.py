@@ -13,7 +13,7 @@ from jaxtrain.data import load_tokenizer
 from jaxtrain.errors import InputError
 from jaxtrain.huggingface.hub import model_files
 from jaxtrain.huggingface.hub.model_files import INDEX_FILE
-from jaxtrain.huggingface.weights.stored_model import _weight_files
+from jaxtrain.huggingface.hub.weight_files import weight_files
 from tests.data.helpers import write_tokenizer
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
@@ -44,12 +44,12 @@ def record_listing(snapshot, *more):
 
 
 def test_a_sharded_model_and_its_tokenizer_work_offline(snapshot):
-    assert _weight_files(NAME) == [snapshot / name for name in SHARDS]
+    assert weight_files(NAME) == [snapshot / name for name in SHARDS]
     assert model_files.find_file(NAME, "generation_config.json", optional=True) is None
     assert load_tokenizer(NAME).fingerprint == load_tokenizer(snapshot).fingerprint
     (snapshot / SHARDS[1]).unlink()
     with pytest.raises(InputError, match=rf"(?s){SHARDS[1]} could not be fetched.*hf download {NAME}"):
-        _weight_files(NAME)
+        weight_files(NAME)
 
 
 @needs_listings
@@ -96,7 +96,7 @@ def online(snapshot, monkeypatch):
 
 def test_every_file_comes_from_the_commit_of_the_first(snapshot, online):
     (snapshot / SHARDS[1]).unlink()
-    assert _weight_files(NAME)[1].read_text() == OLD
+    assert weight_files(NAME)[1].read_text() == OLD
     (snapshot.parents[1] / "refs/main").write_text(NEW)
     assert model_files.find_file(NAME, "generation_config.json").read_text() == OLD
     assert model_files.find_file("someone/other", "config.json").read_text() == NEW

@@ -15,7 +15,7 @@ from jaxtrain.engine.loop import train
 from jaxtrain.engine.verification import verify
 from jaxtrain.errors import InputError
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.architectures import config_json, model_type_of, note_on_type
+from jaxtrain.huggingface.architectures import config_json, model_type_of, notes_on_export
 from tests.huggingface_models import FAMILIES, NEWER, SHAPE
 from tests.training import column
 
@@ -43,7 +43,9 @@ def test_it_is_the_imported_architecture_and_is_exported_as_its_type(tmp_path, k
 def test_a_type_is_kept_where_a_plainer_one_would_do_and_left_where_it_must(tmp_path):
     assert model_type_of(load_config(like(tmp_path, "mistral", sliding_window=None)).model).name == "mistral"
     model = load_config(like(tmp_path, "llama"), "model.sliding_window=8").model
-    assert note_on_type(model, model_type_of(model)).startswith("The type llama cannot hold model.sliding_window=8")
+    assert next(notes_on_export(model, model_type_of(model))).startswith(
+        "The type llama cannot hold model.sliding_window=8"
+    )
     assert model_type_of(model).name == "mistral"
 
 

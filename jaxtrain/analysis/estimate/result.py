@@ -114,7 +114,7 @@ class Estimate:
 def estimate_step(schedule: GpuProgram, config: Config, cluster: Cluster) -> Estimate:
     """`schedule` is `config`'s step. Raises `CannotPrice` if it holds an operation whose cost is not known."""
     model, mesh, length, stages = config.model, config.mesh, config.data.seq_len, None
-    routing = Routing.skewed(model.experts, mesh.ep, model.layers)
+    routing = Routing.skewed(model.experts, mesh.ep, model.depth)
     if mesh.pp > 1:
         layout = Layout(config)
         loads = chunk_loads(layer_loads(model, config.tuning, length), layout.layers_by_chunk)

@@ -90,8 +90,8 @@ def settle(
 def settle_new_run(config: Config, sources: Sources, notify: Notify) -> Config:
     """With the defaults that follow from the data. Raises if the data is not what a run should train on."""
     _check_is_named(config)
-    if "model.separate_runs" in config.unset and (parent := _parent_of(config)):
-        config = resuming.with_kept_values(config, parent, ["model.separate_runs"])
+    if parent := _parent_of(config):  # These decide which weights there are.
+        config = resuming.with_kept_values(config, parent, ["model.separate_runs", "model.mtp_layers"])
     opened = sources.train + sources.eval
     admission.check_sources(config, sources, opened)
     admission.check_nothing_held_out_trains(config, sources)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from jaxtrain.errors import InputError
 from jaxtrain.huggingface.configs.balancing import OF_TRANSFORMERS, Balancing
+from jaxtrain.huggingface.configs.predictors import PredictorNames
 from jaxtrain.huggingface.configs.quantization import QUANTIZATION, read_quantization
 from jaxtrain.huggingface.configs.rope import FULL, LAYER_TYPES, ORIGINAL, SLIDING, read_rope, write_rope
 from jaxtrain.huggingface.configs.spelling import Reshaped, Spelling
@@ -101,6 +102,8 @@ class ModelType:
     """From the file to the keys that it states in another way, such as under an older name. All else reads those."""
     in_multimodal: Callable[[str], str] = lambda name: name.replace("model.", "model.language_model.", 1)
     """From a module's name to that in the multimodal model, as transformers holds it in memory."""
+    predictors: PredictorNames | None = None
+    """If it can hold layers of multi-token prediction."""
 
     def __post_init__(self) -> None:
         if isinstance(self.spellings, Mapping):
@@ -176,6 +179,8 @@ def write_model(model: ModelConfig, model_type: ModelType, seq_len: int, origin:
     found |= {theirs: getattr(model, ours) for ours, theirs in keys.items()}
     length = max(seq_len, context_length(model_type, origin) if origin else 0)
     found |= write_rope(model, model_type.keys, model_type.defaults.get("rope_parameters"), length)
+    if model_type.predictors:
+        found[model_type.predictors.key] = model.mtp_layers
     own = model_type.write(model)
     return found | own | _write_layer_lists(model, model_type, own) | {"max_position_embeddings": length}
 

@@ -45,7 +45,7 @@ class _Module(NamedTuple):
 
 def _modules(config: Config, model_type: ModelType, spelling: Spelling, without: str = "") -> dict[str, _Module]:
     """Those that hold an adapted weight."""
-    names, modules = TensorNames(blueprint_of(config.model), model_type, spelling, without), {}
+    names, modules = TensorNames(blueprint_of(config.model.without_predictors), model_type, spelling, without), {}
     weights = blueprint_of(config.model, config.tuning).weights
     if reshaped := [name for name in names.bundles if name + A in weights]:
         raise _no_such_adapter(reshaped[0], "in another shape")
@@ -71,7 +71,7 @@ def read_adapters(config: Config, stored: StoredModel | None = None) -> dict[str
     rank, alpha = saved.settings["rank"], saved.settings["alpha"]
     if rank != lora.rank or not math.isclose(alpha / rank, lora.scale):
         raise InputError(f"lora.init_from={saved.path} has lora.rank={rank} and lora.alpha={alpha:g}. Leave both out.")
-    trained = blueprint_of(config.model, config.tuning).trained
+    trained = blueprint_of(config.model.without_predictors, config.tuning).trained
     adapters = {name: np.zeros(weight.shape, np.float32) for name, weight in trained.items()}
     adapters |= _saved_rows(config, saved, stored or StoredModel(config.model, lora.init_from))
     for name, module in _saved_modules(config, saved).items():
@@ -145,7 +145,7 @@ def write_adapters(
         return model_type.in_multimodal(name) if origin.get("multimodal") else name
 
     modules = {in_memory(name): it for name, it in _modules(config, model_type, model_type.spellings[-1]).items()}
-    blueprint = blueprint_of(config.model, config.tuning)
+    blueprint = blueprint_of(config.model.without_predictors, config.tuning)
     adapters = {name: read(name) for name in blueprint.trained}
     rank, alpha = config.lora.rank, config.lora.alpha or config.lora.rank
     tensors, fused = {}, {}

@@ -65,7 +65,7 @@ class MergedAdapter:
         """`values` is that region of the weight `name`."""
         if len(spans) == 2:
             self._tables.put_into(name, values, spans[0], slice(spans[1].start, spans[1].stop))
-        for piece, place, region in parts_in(self._names.pieces[name], spans):
+        for piece, place, region in parts_in(self._names.pieces.get(name, ()), spans):
             if (module := piece.tensor.removesuffix(".weight")) in self._saved.adapters:
                 (a, b), (inputs, outputs), expert = self._read(module), region, piece.expert or 0
                 change = a[expert, inputs] @ b[expert, :, piece.first_row :][:, outputs]

@@ -35,6 +35,7 @@ def describe_origin(
         "generation_config": read_json(generation) if generation else {},
         "fingerprint": stored.fingerprint(),
         "multimodal": stored.is_multimodal,
+        "has_copies": stored.has_copies,
     }
     if stored.adapter:
         return origin | {"is_base": False}

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,11 @@ from jaxtrain.config import ModelConfig
 from jaxtrain.errors import InputError, naming
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.paths import real_path
-from jaxtrain.files.reading.json_file import read_json
 from jaxtrain.huggingface.architectures import architecture_of, find_model_type, read_config
+from jaxtrain.huggingface.configs.predictors import LEFT_OUT
 from jaxtrain.huggingface.configs.quantization import read_quantization
-from jaxtrain.huggingface.configs.values import shown
 from jaxtrain.huggingface.hub import model_files
-from jaxtrain.huggingface.hub.model_files import INDEX_FILE, SINGLE_FILE
+from jaxtrain.huggingface.hub.weight_files import weight_files
 from jaxtrain.huggingface.peft.adapter_config import adapter_in, base_of
 from jaxtrain.huggingface.peft.saved_lora import SavedLora
 from jaxtrain.huggingface.weights.added_tokens import GrownTable
@@ -47,7 +45,12 @@ class StoredModel:
         """What the import does other than copy."""
         self.tensors: dict[str, Any] = {}
         files = self._open(found.get("transformers_weights"))
-        self._leave_out(model_type.leaves_out(model_type.filled(found)))
+        filled, predictors = model_type.filled(found), model_type.predictors
+        starts = predictors.starts(filled) if predictors else []
+        self._leave_out({**model_type.leaves_out(filled), **dict.fromkeys(starts[model.mtp_layers :], LEFT_OUT)})
+        copies = [start + name for start in starts for name in predictors.copies] if predictors else []
+        self.has_copies = bool([self.tensors.pop(name) for name in copies if name in self.tensors])
+        """Whether its predictors repeat the embedding and the head. Those tensors are never read."""
         with naming(self.source):
             forms = widen(self.tensors, files, read_quantization(found))
         self.notices += [
@@ -62,7 +65,7 @@ class StoredModel:
         self._grown: dict[str, GrownTable] = {}
         self.adapter: MergedAdapter | None = None
         if (folder := adapter_in(model.init_from)) and not (apart and real_path(apart) == real_path(folder)):
-            self.adapter = MergedAdapter(SavedLora(str(folder)), blueprint_of(model), model_type)
+            self.adapter = MergedAdapter(SavedLora(str(folder)), blueprint_of(model.without_predictors), model_type)
             self.notices.append(f"The adapter of {model.init_from} is merged into the weights of {self.source}.")
         if added := model.vocab - self._vocab:
             self.notices.append(
@@ -72,7 +75,7 @@ class StoredModel:
 
     def _open(self, named: Any) -> dict[str, Fp8File]:
         files: dict[str, Fp8File] = {}
-        for path in _weight_files(self.source, named):
+        for path in weight_files(self.source, named):
             file = model_files.open_tensors(path)
             self.tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             files |= dict.fromkeys(file.keys(), Fp8File(path))
@@ -158,7 +161,7 @@ def _corners(blueprint: Blueprint) -> list[tuple[str, tuple[slice, ...]]]:
         corner = tuple(slice(-1, None) if axis == "expert" else slice(16) for axis in weight.axes)
         if not weight.group:
             found.append((-1 if name in blueprint.outer["embed"].names else math.inf, name, corner))
-        layers = blueprint.layers_by_group.get(weight.group or "", ())
+        layers = () if blueprint.is_of_predictors(name) else blueprint.layers_by_group.get(weight.group or "", ())
         found += [(n, name, (slice(row, row + 1), *corner[1:])) for row, n in enumerate(layers) if n + 1 not in layers]
     return [(name, corner) for _, name, corner in sorted(found, key=lambda entry: entry[0])]
 
@@ -166,32 +169,3 @@ def _corners(blueprint: Blueprint) -> list[tuple[str, tuple[slice, ...]]]:
 def _in_text_model(name: str) -> str:
     start = next(filter(name.startswith, _TEXT_MODEL), None)
     return name.replace(start, _TEXT_MODEL[start], 1) if start else name
-
-
-def _weight_files(source: str, named: Any = None) -> list[Path]:
-    """`named` is the file that `config.json` asks for, if any."""
-    if named and not str(named).endswith((".safetensors", ".safetensors.index.json")):
-        raise InputError(f"{source}/config.json: transformers_weights={shown(named)} is no safetensors file.")
-    if named:
-        index: Path | None = _file_named(source, str(named), f"{source}/config.json")
-    else:
-        index = model_files.find_either(source, SINGLE_FILE, INDEX_FILE)
-    if index and index.suffix == ".safetensors":
-        return [index]
-    if index is None:
-        raise InputError(
-            f"model.init_from={source} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickled weights (.bin, .pth) are "
-            "never read: load them in transformers and call save_pretrained, which writes safetensors."
-        )
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-        raise InputError(f"{index}: weight_map must give the name of a file for each tensor.")
-    return [_file_named(source, name, str(index)) for name in sorted(set(places.values()))]
-
-
-def _file_named(source: str, name: str, by: str) -> Path:
-    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-        raise InputError(f"{by} names {name}, which is outside the model's folder.")
-    if (path := model_files.find_file(source, name)) is None:
-        raise InputError(f"{by} names {name}, which is missing. Copy or download the model again.")
-    return path

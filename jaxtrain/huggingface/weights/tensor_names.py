@@ -19,6 +19,7 @@ from jaxtrain.huggingface.configs.model_types import ModelType
 from jaxtrain.huggingface.configs.spelling import InputFirst, Reshaped, SideBySide, Spelling, find_entry, tensors_of
 from jaxtrain.huggingface.weights.rearranging import Rearrangement, Shape
 from jaxtrain.model.blueprint import Blueprint
+from jaxtrain.model.predictors import GROUP
 from jaxtrain.model.weights import Weight
 from jaxtrain.settings.model import ModelConfig
 
@@ -90,6 +91,8 @@ class TensorNames:
     spelling: Spelling
     without: str = ""
     """A start that the names have lost, as `model.` in a model that was saved without its head."""
+    predictors_spelling: Spelling | None = None
+    """Where their blocks are not spelled as the other layers are, as in Qwen3.5's experts."""
 
     @classmethod
     def published(cls, model: ModelConfig, model_type: ModelType) -> Self:
@@ -102,7 +105,8 @@ class TensorNames:
         prefix = model_type.prefix if isinstance(model_type.prefix, str) else next(iter(model_type.prefix.values()))
         body = prefix.partition(".")[0] + "."
         without = "" if any(name.startswith(body) for name in tensors) else body
-        candidates = (cls(blueprint_of(model), model_type, spelling, without) for spelling in model_type.spellings)
+        pairs = itertools.product(model_type.spellings, model_type.spellings if model.mtp_layers else [None])
+        candidates = (cls(blueprint_of(model), model_type, usual, without, theirs) for usual, theirs in pairs)
         return min(candidates, key=lambda names: len(names.shapes.keys() ^ set(tensors)))
 
     @functools.cached_property
@@ -157,6 +161,18 @@ class TensorNames:
         embed, head = (tensors_of(self.spelling.get(name, HEAD))[0] for name in ("embed", "head"))
         return embed.removeprefix(self.without), head
 
+    @property
+    def copies(self) -> dict[str, str]:
+        """The predictors' tensors that repeat one of the tables, each with that table's weight."""
+        predictors, tables = (
+            self.model_type.predictors,
+            {"embed": self.blueprint.embedding, "head": self.blueprint.head},
+        )
+        if not predictors or not self.blueprint.model.mtp_layers:
+            return {}
+        starts = [predictors.start.format(layer=layer) for layer in self.blueprint.layers_of(GROUP)]
+        return {start + name: tables[table] for start in starts for name, table in predictors.copies.items()}
+
     def read(self, name: str, tensors: Mapping[str, Any], region: tuple[slice, ...] | None = None) -> np.ndarray:
         """A region of one of our weights (by default all of it) in fp32. Only a `Reshaped` reads whole tensors."""
         spans = spans_of(self.blueprint.weights[name].shape, region)
@@ -189,9 +205,19 @@ class TensorNames:
     def _each_bundle(self) -> Iterable[Bundle]:
         return dict.fromkeys(itertools.chain(*self.bundles.values()))
 
+    @functools.cached_property
+    def _of_predictors(self) -> Spelling:
+        """Their tensors' names after `start`."""
+        if not (predictors := self.model_type.predictors):
+            raise self._fault("holds no layers of multi-token prediction")
+        usual = (self.predictors_spelling or self.spelling).items()
+        blocks = {key: type(it)(predictors.block + it) if isinstance(it, str) else it for key, it in usual}
+        return blocks | dict(predictors.tensors)
+
     def _entry(self, name: str) -> tuple[tuple[str, ...], str | Reshaped] | None:
         weight = self.blueprint.weights[name]
-        if not (entry := find_entry(self.spelling, name, weight.group)) and weight.role != "balance_bias":
+        spelling = self._of_predictors if self.blueprint.is_of_predictors(name) else self.spelling
+        if not (entry := find_entry(spelling, name, weight.group)) and weight.role != "balance_bias":
             raise self._fault(f'names no tensor for the weight {name}. Add "{name}" to its spelling')
         return entry
 
@@ -217,13 +243,16 @@ class TensorNames:
             yield last[tensor, expert]
 
     def _whole_name(self, tensor: str, weight: Weight, index: tuple[int, ...]) -> str:
-        if weight.group:
+        if weight.group == GROUP and self.model_type.predictors:
+            layer = self.blueprint.layers_of(GROUP)[index[0]]
+            tensor = self.model_type.predictors.start.format(layer=layer) + tensor
+        elif weight.group:
             if "{layer}" not in tensor and "{index}" not in tensor:
                 prefix = self.model_type.prefix
                 if not isinstance(prefix, str) and weight.group not in prefix:
                     raise self._fault(f"has no prefix for the group {weight.group}")
                 tensor = (prefix if isinstance(prefix, str) else prefix[weight.group]) + tensor
-            layer = next(group.layers for group in self.blueprint.groups if group.name == weight.group)[index[0]]
+            layer = self.blueprint.layers_of(weight.group)[index[0]]
             tensor = tensor.replace("{layer}", str(layer)).replace("{index}", str(index[0]))
         return (tensor.replace("{expert}", str(index[-1])) if index else tensor).removeprefix(self.without)
 

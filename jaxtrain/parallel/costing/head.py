@@ -11,6 +11,8 @@ FP8_SPEED_UP = 1.3
 @functools.lru_cache(maxsize=64)
 def layers_like_the_head(blueprint: Blueprint, precision: str) -> int:
     """How many layers take about as long, by the weights that a token is multiplied by."""
-    model, stacked = blueprint.model, (it for it in blueprint.weights.values() if it.stacked and it.low_precision)
+    model, groups = blueprint.model, blueprint.layers_by_group
+    stacked = (it for it in blueprint.weights.values() if it.group in groups and it.low_precision)
     used = sum(it.size * (model.top_k / model.experts if it.role == "expert" else 1) for it in stacked)
-    return round(model.vocab * model.hidden * model.layers / max(used, 1) * (FP8_SPEED_UP if precision == "fp8" else 1))
+    head = (1 + model.predictors) * model.vocab * model.hidden
+    return round(head * model.depth / max(used, 1) * (FP8_SPEED_UP if precision == "fp8" else 1))

@@ -71,7 +71,10 @@ class Zero:
     def for_step(self, master: Weights) -> Weights:
         """The weights as they are held through a step. Casting first halves what is gathered."""
         held: dict[str, Any] = {}
+        carried = self.layout.blueprint.carried
         for name, shard in master.items():
+            if name in carried:
+                continue
             if self.layout.config.holds_fp8_weights and is_held_in_fp8(self.layout.splits[name].weight):
                 shard, held[name + SCALE] = self._in_fp8(name, shard)
             elif not self.is_small(name):

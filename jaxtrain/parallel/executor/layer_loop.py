@@ -109,6 +109,8 @@ class LayerLoop:
     """Whether the step has one micro-batch, so that its gradients need no adding up."""
     arrange: Callable[[Any], Any]
     """Orders the collectives and the matmuls of one trip of the loop."""
+    borrowed: Sequence[str] = ()
+    """Small weights from outside the layers. Each slot has a copy, and a gradient of its own."""
 
     @property
     def unrolled(self) -> bool:
@@ -117,7 +119,7 @@ class LayerLoop:
     def start(self, sums: Weights, saved_slots: int, deferred_slots: int) -> LoopState:
         rows, reports = self.slots.slots_per_stage, self.spans[0].passes.reports
         return LoopState(
-            sums=sums,
+            sums=sums | {name: jnp.zeros(self.weights[name].shape) for name in self.borrowed if name in sums},
             reduced={},
             saved={span.key: span.saved.buffers(saved_slots * len(span.slots)) for span in self.spans},
             deferred={span.key: span.deferred.buffers(deferred_slots * len(span.slots)) for span in self.spans},
@@ -125,6 +127,9 @@ class LayerLoop:
             brought={},
             reports=jax.tree.map(lambda value: jnp.zeros((rows, *value.shape), value.dtype), reports),
         )
+
+    def sums_of(self, done: LoopState) -> Weights:
+        return {name: total.sum(0) if name in self.borrowed else total for name, total in done.sums.items()}
 
     @beside_the_layer
     def fetch(self, row: Index, weights: Weights) -> Weights:
@@ -356,7 +361,12 @@ def loop_of(
     """Traces the group's layer for a stream of those shapes. With `defer`, backward leaves a weight pass to do."""
     layout, config, trained = zero.layout, zero.layout.config, zero.layout.blueprint.trained
     stacked = {name: it for name, it in held.items() if name.removesuffix(SCALE) in group.layer.names}
-    shapes = {name: layout.splits[name].working_shape[1:] for name in group.layer.names}
+    slots, borrowed = (
+        layout.layer_slots[group.name],
+        [it for it in group.layer.names if not layout.splits[it].weight.stacked],
+    )
+    stacked |= {name: jnp.broadcast_to(held[name], (slots.slots_per_stage, *held[name].shape)) for name in borrowed}
+    shapes = {name: layout.splits[name].working_shape[name not in borrowed :] for name in group.layer.names}
     one_layer = {name: jax.ShapeDtypeStruct(shapes.get(name, ()), it.dtype) for name, it in stacked.items()}
     layer, names = functools.partial(run_layer, group, methods), [name for name in stacked if name in trained]
     by_row = jax.eval_shape(lambda: tokens(0, None)), stream
@@ -364,12 +374,12 @@ def loop_of(
     batch, x = half_shapes(by_row) if halved else by_row
     traced = TracedLayer(layer, one_layer, names, batch, x, widen, methods.projections.probe)
     deferred = [name for name in names if defer and defers_gradient(trained[name])]
-    slots, offloads, spans = layout.layer_slots[group.name], config.train.offloads("activations"), []
+    offloads, spans = config.train.offloads("activations"), []
     for mode, span in slots.recomputation(config):
         passes = traced.passes(mode, deferred)
         spans.append(RecomputeSpan(span, in_halves(passes) if halved else passes, offloads, config.unrolls))
     arrange = functools.partial(overlapped, config.train.precision) if config.overlaps else interleaved
-    return LayerLoop(zero, slots, stacked, spans, tokens, single_pass, arrange)
+    return LayerLoop(zero, slots, stacked, spans, tokens, single_pass, arrange, borrowed)
 
 
 def _clip(index: Index, least: int, most: int) -> Index:

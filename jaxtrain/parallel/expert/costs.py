@@ -90,7 +90,7 @@ def _sides(matrix: Weight) -> Iterator[tuple[str, int]]:
 
 def busiest_share(layouts: Layouts) -> Values:
     """The rows of the rank that gets the most, over the even share."""
-    return looked_up(functools.partial(_busiest, layouts.model.experts, layouts.model.layers), layouts.choices.ep)[0]
+    return looked_up(functools.partial(_busiest, layouts.model.experts, layouts.model.depth), layouts.choices.ep)[0]
 
 
 @functools.lru_cache(maxsize=256)

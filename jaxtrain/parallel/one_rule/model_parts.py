@@ -63,12 +63,12 @@ class ModelPart(NamedTuple):
         """What it passes on, and its reports."""
         blueprint, reports = self.blueprint, []
         if self.name == "final_norm":
-            return exchange("output", stream.leave(blueprint, weights, given)), []
+            return [exchange("output", x) for x in stream.leave(blueprint, weights, given)], []
         if group := self.group:
             ops = PlainOperations(
                 blueprint.model, number, group.layers, positions, is_token, sizes, self.length, run_step
             )
-            result = like_its_input(self.name, group.layer.run(weights, given, ops), given)
+            result = like_its_input(self.name, group.run(weights, given, ops), given)
             reports = [*ops.totals, exchange("report", ops.extra_loss)]
         else:
             result = stream.enter(blueprint, sizes, weights, given, positions)

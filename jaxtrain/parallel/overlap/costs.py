@@ -27,7 +27,7 @@ def usual_overlap(layouts: Layouts) -> Values:
     """As an index into `OVERLAP`."""
     choices, zero_seconds, matmul_seconds = layouts.choices, 0.0, 0.0
     for group in layouts.blueprint.groups:
-        shards, share = zero.shards_of(layouts, group.layer.names), len(group.layers) / layouts.model.layers
+        shards, share = zero.shards_of(layouts, group.layer.names), len(group.layers) / layouts.model.depth
         zero_seconds += share * sum(map(_transfer_seconds, zero.layer_transfers(layouts, shards, 0)))
         matmul_seconds += share * sum(_matmul_seconds(layouts, it) for it in shards)
     halves_pay = (_exchange_seconds(layouts) >= LEAST_TO_HIDE * matmul_seconds) & (zero_seconds <= matmul_seconds)

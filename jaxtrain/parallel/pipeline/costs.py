@@ -61,7 +61,7 @@ def group_slots(layouts: Layouts, group: Group) -> GroupSlots:
         cold_turns = (not slots.in_every_chunk) * entered.sum()
         return slots.depth, slots.slots_per_stage, slots.per_round.max((0, 1)).sum(), cold_turns, slots.share_of_band
 
-    choices, layers = layouts.choices, layouts.model.layers
+    choices, layers = layouts.choices, layouts.model.depth
     band = next(names for names in bands_of(layouts.blueprint.layers_by_group) if group.name in names)
     plainly_dealt = np.all(choices.pp * choices.chunks <= layers) and not np.any(layouts.head_layers)
     if len(layouts.blueprint.groups) == 1 and plainly_dealt:  # This keeps a search fast.
@@ -82,7 +82,7 @@ def _dealing(layouts: Layouts) -> tuple[Values, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _layer_slots(blueprint: Blueprint, schedule: int, *sizes: int) -> dict[str, LayerSlots]:
-    return slots_of(blueprint.layers_by_group, deal_layers(blueprint.model.layers, schedules.NAMES[schedule], *sizes))
+    return slots_of(blueprint.layers_by_group, deal_layers(blueprint.model.depth, schedules.NAMES[schedule], *sizes))
 
 
 def chunk_loads(layer_loads: np.ndarray, dealt: Mapping[Chunk, range]) -> np.ndarray:

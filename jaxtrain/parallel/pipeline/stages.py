@@ -94,7 +94,7 @@ def bands_of(groups: Groups) -> list[list[str]]:
     return bands
 
 
-def slots_of(groups: Groups, dealt: Mapping[Chunk, range]) -> dict[str, LayerSlots]:
+def slots_of(groups: Groups, dealt: Mapping[Chunk, Sequence[int]]) -> dict[str, LayerSlots]:
     shape = tuple(1 + np.max(list(dealt), 0))
     found = {}
     for band in bands_of(groups):

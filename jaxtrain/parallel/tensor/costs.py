@@ -24,7 +24,7 @@ class Logits(NamedTuple):
     def of(cls, layouts: Layouts) -> "Logits":
         tokens, tp, pp = chunk_size(layouts.tokens, layouts.model.hidden), layouts.choices.tp, layouts.choices.pp
         rows = working_size("vocab", layouts.model.vocab, tp * pp) * pp / layouts.stages_sharing(layouts.blueprint.head)
-        return cls(np.ceil(layouts.tokens / tokens), tokens, rows)
+        return cls((1 + layouts.model.predictors) * np.ceil(layouts.tokens / tokens), tokens, rows)
 
 
 def layer_transfers(layouts: Layouts, when: str, total_bytes: Values, calls: Values) -> Iterator[Transfer]:
@@ -39,7 +39,7 @@ def layer_transfers(layouts: Layouts, when: str, total_bytes: Values, calls: Val
 def embedding_transfers(layouts: Layouts, look_ups: int) -> Iterator[Transfer]:
     """Each rank looks tokens up in its slice of each table, and the results are summed. Gradients go the other way."""
     blueprint, tp, pp = layouts.blueprint, layouts.choices.tp, layouts.choices.pp
-    for table in blueprint.tables:
+    for table, _ in blueprint.look_ups.values():
         size = layouts.tokens * blueprint.weights[table].shape[1] * layouts.itemsize
         count = look_ups + bool(blueprint.trained_part(table))
         yield Transfer(
@@ -51,7 +51,8 @@ def embedding_transfers(layouts: Layouts, look_ups: int) -> Iterator[Transfer]:
 def head_transfers(layouts: Layouts, logits: Logits) -> Iterator[Transfer]:
     """The head's input and its gradient, and each token's log-sum-exp and target logit."""
     tp, pp, forwards = layouts.choices.tp, layouts.choices.pp, layouts.runs_of("forward")
-    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, forwards + 1, tp, 1)
+    gathers = (forwards + 1) * (1 + layouts.model.predictors)
+    yield Transfer("tp", "micro_batch", "all_gather", layouts.activation_bytes, gathers, tp, 1)
     sharing = layouts.stages_sharing(layouts.blueprint.head)
     statistics = 2 * FP32 * logits.tokens * tp * sharing
     yield Transfer("tp", "micro_batch", "all_gather", statistics, forwards * logits.chunks * (sharing == 1), tp, 1)

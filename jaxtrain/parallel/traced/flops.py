@@ -68,12 +68,13 @@ def model_flops_per_token(
     trained = blueprint.trained_part(blueprint.head)
     outer = [blueprint.weights[name] for name in blueprint.dense_names(*blueprint.outer)]
     layers += sum((4 + 2 * weight.trains) * weight.size for weight in outer if weight.role == "matrix")
-    return layers + attention + 4 * model.vocab * model.hidden + (2 * blueprint.weights[trained].size if trained else 0)
+    head = 4 * model.vocab * model.hidden + (2 * blueprint.weights[trained].size if trained else 0)
+    return layers + attention + (1 + model.predictors) * head
 
 
 def layer_loads(model: ModelConfig, tuning: Tuning | None, length: int) -> np.ndarray:
     """Each layer's FLOPs over the average layer's. The layers of a group count alike."""
-    flops = np.ones(model.layers)
+    flops = np.ones(model.depth)
     if len(blueprint_of(model, tuning).groups) > 1:
         for group, layer in _groups(model, length, tuning):
             keys = (np.minimum(call.windows, length / 2).mean() for call in layer.attention)

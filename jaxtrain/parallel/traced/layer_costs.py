@@ -153,7 +153,7 @@ def _trace_costs(
     projections = Fp8TensorParallel() if in_fp8 else TensorParallel()
     methods = Methods(across_ranks, NO_WINDOW, projections, stand_ins.experts, stand_ins.recur)
     positions, is_token = (jax.ShapeDtypeStruct((rows, length), kind) for kind in (jnp.int32, bool))
-    tokens: Any = Tokens._make([positions, None, is_token, jax.ShapeDtypeStruct((), jnp.float32)])
+    tokens: Any = Tokens._make([positions, None, is_token, jax.ShapeDtypeStruct((), jnp.float32), None])
     x = stream_shapes(blueprint, local, dtype)
 
     def trace() -> None:

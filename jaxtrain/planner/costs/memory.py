@@ -38,6 +38,7 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
         waiting = pipeline.waiting_bytes(steps, steps.outline, saved[places], deferred[places])
         activations = activations + group.slots.depth * waiting
     master, moments, working, sums = weights
+    master = master + _carried_bytes(steps)
     # Offloaded moments come back for the update, when the activations and the buffers have been freed.
     away = steps.offloads("optimizer") * moments
     buffers = np.maximum(_buffer_bytes(fewer)[places], away - activations)
@@ -45,6 +46,12 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
     temporaries = {"working_weights": working, "gradients": sums, "activations": activations, "buffers": buffers}
     temporaries["buffers"] = buffers + PACKING_SLACK * sum(temporaries.values())
     return {"master_weights": master, "optimizer": moments - away, **temporaries}
+
+
+def _carried_bytes(steps: Steps) -> Values:
+    """Of predictors that do not run. Every stage has a slot for them, which its devices share."""
+    entries, count = sum(steps.blueprint.weights[name].size for name in steps.blueprint.carried), steps.model.mtp_layers
+    return steps.itemsize * entries / max(count, 1) * np.ceil(count / steps.choices.pp) * steps.choices.pp / steps.gpus
 
 
 def host_bytes(steps: Steps) -> Values:

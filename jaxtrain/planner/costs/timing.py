@@ -69,10 +69,10 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
         for (axis, when), seconds in _exposed_in_layer(fewer, alike, cluster, passes).items():
             exposed = steps.runs_of(when) * seconds[places]
             parts[axis], turn[when] = parts[axis] + exposed * group.useful_passes, turn[when] + exposed
-        per_chunk = np.where(steps.aligned, group.slots.masked_layers, tick_layers * group.count / steps.model.layers)
+        per_chunk = np.where(steps.aligned, group.slots.masked_layers, tick_layers * group.count / steps.model.depth)
         for turns, seconds in zip(outline[:3], turn.values(), strict=True):
             parts["idle"] = parts["idle"] + (turns * per_chunk - group.useful_passes) * seconds
-        layer_seconds = layer_seconds + sum(turn.values()) * group.count / steps.model.layers
+        layer_seconds = layer_seconds + sum(turn.values()) * group.count / steps.model.depth
         chunk_backward = chunk_backward + (busy["backward"] + busy["weight"]) * per_chunk
 
     head = matmuls.head_seconds(fewer, kernels) + kernels.memory_seconds(work.head_traffic(fewer))

@@ -72,7 +72,7 @@ class Device:
             for axis, length in zip(names, split.shard_shape, strict=True)
         }
         if split.weight.group:
-            sizes["layer"], stored["layer"] = self.layout.config.model.layers, self._layers([split.weight.group])
+            sizes["layer"], stored["layer"] = self.layout.config.model.depth, self._layers([split.weight.group])
         axis = names[zero_dimension(split.weight) or 0]
         gathered = stored | {axis: (range(sizes[axis]),)} if split.zero_axes else stored
         return Holding(shape, sizes, split_by, stored, gathered)
@@ -95,7 +95,7 @@ class Device:
         def holding(
             tokens: tuple[Spans, Axes], axis: str, size: int, axes: Axes, of: Iterable[str] = groups
         ) -> Holding:
-            sizes = {"layer": model.layers, "batch": config.train.global_batch, "seq": length, axis: size}
+            sizes = {"layer": model.depth, "batch": config.train.global_batch, "seq": length, axis: size}
             split_by = {"layer": ("pp",), "batch": BATCH, "seq": tokens[1], axis: axes}
             part = {"layer": self._layers(of), "batch": self._block(sizes["batch"], BATCH, rows), "seq": tokens[0]}
             part[axis] = self._block(size, axes)
