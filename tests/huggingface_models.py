@@ -2,13 +2,11 @@
 
 import copy
 
-import numpy as np
 import torch
 import transformers
 
 from jaxtrain.families.registry import blueprint_of, find_family
 from jaxtrain.huggingface.weights.tensor_names import TensorNames
-from jaxtrain.step.incremental import empty_cache, extend
 
 # The other implementations leave out soft caps, or refuse odd sizes.
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -171,11 +169,6 @@ def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, max_shard
 
 def load_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)
-
-
-def our_logits(model, weights, ids):
-    blueprint = blueprint_of(model)
-    return extend(blueprint, weights, empty_cache(blueprint, *ids.shape, np.float32), ids, 0)[0]
 
 
 def to_ours(tensors, model, model_type=None):

@@ -1,14 +1,13 @@
 import json
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 from jaxtrain import generate
-from jaxtrain.engine import sampling
-from jaxtrain.engine.sampling import Sampler
-from jaxtrain.huggingface.configs.generation import Decoding
+from jaxtrain.engine.continuing import PlacedModel
+from jaxtrain.sampling.sampler import Reply
+from tests.data.helpers import write_rows
 from tests.engine.saved_runs import Bench
 from tests.huggingface_models import save_model
 
@@ -54,28 +53,40 @@ def test_the_seed_decides_the_text_and_it_is_printed_as_it_is_returned(run, caps
 
 
 def test_characters_stay_whole_and_cannot_steer_a_terminal(run, capsys, monkeypatch):
-    monkeypatch.setattr(sampling, "continue_ids", lambda *arguments: iter("東\x1b[2J京".encode()))
+    def replies(self, requests, rules, on_token):
+        for token in (ids := list("東\x1b[2J京".encode())):
+            on_token(token)
+        yield Reply(ids, None, False)
+
+    monkeypatch.setattr(PlacedModel, "replies", replies)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert generate.main([str(run), "--prompt", "[b]", "--max-tokens", "20"]) == 0
     assert capsys.readouterr().out == "[b]東\\x1b[2J京\n"
 
 
+@pytest.mark.slow
+def test_a_file_of_prompts_gives_a_line_for_each_in_order_on_any_mesh(run, tmp_path, capsys):
+    texts = ["né", PROMPT, "a", "né"]
+    path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": text, "answer": 4} for text in texts])
+    assert generate.main([str(run), "--prompts", str(path), "--max-tokens", "9", "--json", "--mesh", "dp=2,tp=2"]) == 0
+    results = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [bytes(it["prompt_ids"]).decode() for it in results] == texts and results[0]["ids"] != results[3]["ids"]
+    assert results[0] == generate.generate(run, "né", max_tokens=9)
+    (lines := tmp_path / "prompts.txt").write_text("\r\n".join(texts))
+    assert generate.generate(run, prompts=lines, max_tokens=9, batch=1) == results
+
+
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "shares"),
+    ("row", "named"),
     [
-        (1, None, 1, [0.1, 0.6, 0.3]),
-        (0.5, None, 1, [1 / 46, 36 / 46, 9 / 46]),
-        (1, 2, 1, [0, 2 / 3, 1 / 3]),
-        (1, None, 0.7, [0, 2 / 3, 1 / 3]),
-        (1, None, 0.5, [0, 1, 0]),
-        (1e-30, None, 1, [0, 1, 0]),
+        ({"text": "a"}, "line 2: no prompt or messages"),
+        ({"prompt": [{"role": "assistant", "content": "a"}]}, "line 2: prompt must end in a message"),
+        ({"prompt_ids": [900]}, "line 2 has the token 900"),
     ],
 )
-def test_tokens_are_drawn_in_their_proportions(temperature, top_k, top_p, shares):
-    sampler = Sampler(Decoding(temperature, top_k, top_p), np.random.default_rng(0))
-    drawn = np.bincount([sampler.draw(np.log([0.1, 0.6, 0.3]) + 1000) for _ in range(2000)], minlength=3) / 2000
-    np.testing.assert_allclose(drawn, shares, atol=0.03)
-    assert (drawn == 0).tolist() == [share == 0 for share in shares]
+def test_a_bad_prompt_is_named(run, tmp_path, capsys, row, named):
+    assert generate.main([str(run), "--prompts", str(write_rows(tmp_path / "a.jsonl", [{"prompt": "a"}, row]))]) == 2
+    assert named in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import transformers
 from jaxtrain import evaluate, generate, verify
 from jaxtrain.convert import convert
 from jaxtrain.data import load_tokenizer, open_training_data, prepare
-from jaxtrain.engine import sampling
+from jaxtrain.engine.continuing import PlacedModel
 from jaxtrain.errors import InputError
+from jaxtrain.sampling.sampler import Reply
 from tests.data import templates
 from tests.data.helpers import chat, write_rows, write_tokenizer
 from tests.engine.saved_runs import Bench, load_config, write_documents
@@ -33,7 +34,8 @@ def base(tmp_path_factory):
 @pytest.fixture
 def stops(monkeypatch):
     seen = []
-    monkeypatch.setattr(sampling, "continue_ids", lambda *arguments: seen.append(set(arguments[5])) or [])
+    replies = [Reply([], None, False)]
+    monkeypatch.setattr(PlacedModel, "replies", lambda _, __, rules, ___: seen.append(set(rules.stop_ids)) or replies)
     return seen
 
 

@@ -13,7 +13,6 @@ from jaxtrain.config import load_config, resolve
 from jaxtrain.convert import convert
 from jaxtrain.engine.loop import train
 from jaxtrain.engine.running.settling import settle
-from jaxtrain.engine.sampling import load_weights
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate
@@ -25,6 +24,7 @@ from tests.engine.saved_runs import Bench
 from tests.families.published import assert_logits_match, stored_weights
 from tests.huggingface_models import load_model, save_model
 from tests.layouts import merged
+from tests.sampled import saved_weights
 from tests.training import column
 
 pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:Model has `tie_word")
@@ -139,7 +139,7 @@ def test_a_base_model_learns_to_stop_in_every_form(tmp_path, chats, tied, is_gro
     checkpoint = find_checkpoint(run, notify=print)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     for model in (theirs, load_model(tmp_path / "merged")):
-        assert_logits_match(model, checkpoint.config.model, load_weights(checkpoint, "fp32"))
+        assert_logits_match(model, checkpoint.config.model, saved_weights(checkpoint))
     for folder in (run, tmp_path / "merged", adapter):
         reply = generate(folder, "a", chat=True, temperature=0)
         assert (reply["text"], reply["finished"]) == ("yes", True)

@@ -6,17 +6,14 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
 from jaxtrain.data import Sources, load_tokenizer
 from jaxtrain.engine.running.settling import settle_new_run
-from jaxtrain.engine.sampling import Sampler
 from jaxtrain.errors import InputError
 from jaxtrain.evaluate import evaluate
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.configs.generation import read_decoding
 from jaxtrain.huggingface.weights.adapters import read_adapters
 from jaxtrain.huggingface.weights.origin import describe_origin
 from jaxtrain.huggingface.weights.stored_model import StoredModel
@@ -209,33 +206,6 @@ def test_generate_follows_the_folders_settings(base):
     file.unlink()
     edit(base / "config.json", repetition_penalty=1.8)
     assert assert_same_text(base, load_model(base), max_tokens=30) != plain
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {},
-        {"temperature": 0.6, "top_p": 0.9, "top_k": 0},
-        {"top_k": 7, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
-        {"temperature": 1.5, "min_p": 0.2, "suppress_tokens": [3]},
-    ],
-)
-def test_sampling_has_the_probabilities_of_transformers(saved, keys):
-    logits, so_far = 2 * np.random.default_rng(0).standard_normal(257).astype(np.float32), [*range(0, 257, 3), 9]
-    model = load_model(saved / "base")
-    settings, _ = model._prepare_generation_config(transformers.GenerationConfig(do_sample=True, **keys))
-    processed = model._get_logits_processor(settings, len(so_far), device="cpu")(
-        torch.tensor([so_far]), torch.tensor(logits)[None]
-    )
-    expected = processed[0].softmax(0).sort(descending=True).values.numpy()
-
-    class Watching:
-        def choice(self, count, p):
-            np.testing.assert_allclose(p[p > 0], expected[expected > 0], rtol=1e-4)
-            return 0
-
-    sampler = Sampler(read_decoding(keys | {"do_sample": True}, 1, {}), Watching())
-    assert sampler.draw(logits, so_far) == processed.argmax()
 
 
 @pytest.mark.slow

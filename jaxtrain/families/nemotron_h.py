@@ -249,6 +249,7 @@ NEMOTRON_H = ModelType(
     write=_write,
     rejects=deepseek.groups_too_small,
     predictors=PredictorNames("num_nextn_predict_layers", "mtp.", _predictor_tensors(), weight=0.3),
+    peft_refuses=("out_proj",),
     balancing=OF_DEEPSEEK,
 )
 

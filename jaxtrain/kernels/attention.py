@@ -48,9 +48,9 @@ class Mask(NamedTuple):
 class Options(NamedTuple):
     scale: float | None = None
     soft_cap: float | None = None
+    """Scores become `soft_cap · tanh(score / soft_cap)`."""
     chunk: int | None = None
     """Kernels need not read it, since the documents' ids then tell the chunks apart."""
-    """Scores become `soft_cap · tanh(score / soft_cap)`."""
 
     def scale_for(self, q: Array) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale

@@ -70,13 +70,8 @@ def _chunks(x_td: Array, targets_t: Array, *more: Mapping[str, Array]) -> tuple[
     return cut(x_td), cut(targets_t, -1), *jax.tree.map(cut, more)
 
 
-def _score(
-    x_td: Array, targets_t: Array, head: HeadSlice, ids: Mapping[str, Array]
-) -> tuple[Any, Callable[..., Array]]:
-    """Each token's log-probability, its log-partition and the log-probabilities of its `ids`, which are [t, k] each.
-
-    And the map from the gradients of those three to that of the logits.
-    """
+def _logits(x_td: Array, head: HeadSlice) -> tuple[Array, Array | None]:
+    """In fp32, and their slope by the products, if they are capped."""
     # They are read three times, so under bf16 they are stored in it. The barrier keeps XLA from widening them first.
     stored = jnp.bfloat16 if x_td.dtype == jnp.bfloat16 else jnp.float32
     logits_tv = lax.dot_general(x_td, head.table_vd, (((1,), (1,)), ((), ())), preferred_element_type=stored)
@@ -85,18 +80,37 @@ def _score(
         logits_tv = logits_tv.at[:, places_n].set(jnp.dot(x_td, rows_nd.T, preferred_element_type=stored), mode="drop")
     if stored != jnp.float32:
         logits_tv = lax.optimization_barrier(logits_tv).astype(jnp.float32)
-    slope_tv = None
-    if cap := head.soft_cap:
-        bounded_tv = jnp.tanh(logits_tv / cap)
-        logits_tv, slope_tv = cap * bounded_tv, 1 - bounded_tv**2
-    rows = len(head.table_vd)
+    if not (cap := head.soft_cap):
+        return logits_tv, None
+    bounded_tv = jnp.tanh(logits_tv / cap)
+    return cap * bounded_tv, 1 - bounded_tv**2
 
-    def pick(ids_tk: Array, unmasked_tv: Array = logits_tv) -> Array:
+
+def _without_padding(logits_tv: Array, head: HeadSlice) -> Array:
+    if head.vocab is None:
+        return logits_tv
+    return jnp.where(head.first_id + lax.iota(jnp.int32, len(head.table_vd)) < head.vocab, logits_tv, MASKED)
+
+
+def logits(x_td: Array, head: HeadSlice) -> Array:
+    """Of this slice, for a few tokens."""
+    return _without_padding(_logits(x_td, head)[0], head)
+
+
+def _score(
+    x_td: Array, targets_t: Array, head: HeadSlice, ids: Mapping[str, Array]
+) -> tuple[Any, Callable[..., Array]]:
+    """Each token's log-probability, its log-partition and the log-probabilities of its `ids`, which are [t, k] each.
+
+    And the map from the gradients of those three to that of the logits.
+    """
+    (unmasked_tv, slope_tv), rows = _logits(x_td, head), len(head.table_vd)
+
+    def pick(ids_tk: Array) -> Array:
         own = ids_tk - head.first_id
         return jnp.where((own >= 0) & (own < rows), jnp.take_along_axis(unmasked_tv, own, 1, mode="clip"), 0.0)
 
-    if head.vocab is not None:
-        logits_tv = jnp.where(head.first_id + lax.iota(jnp.int32, rows) < head.vocab, logits_tv, MASKED)
+    logits_tv = _without_padding(unmasked_tv, head)
     peak = logits_tv.max(1)
     weights_tv = jnp.exp(logits_tv - peak[:, None])
     own_log_z = peak + jnp.log(weights_tv.sum(1))

@@ -13,9 +13,9 @@ from jaxtrain.settings.section import Section
 if TYPE_CHECKING:
     from jax import Array
 
-RowKind = Literal["documents", "pairs"]
+RowKind = Literal["documents", "pairs", "unpaired", "prompts"]
 # For each kind of rows, the built-in objective that advice names. A token store records its kind under this name.
-USUAL: dict[RowKind, str] = {"documents": "next_token", "pairs": "dpo"}
+USUAL: dict[RowKind, str] = {"documents": "next_token", "pairs": "dpo", "unpaired": "apo_unpaired", "prompts": "grpo"}
 # The int32 columns that every batch has.
 BATCH_KEYS = ("inputs", "targets", "positions", "segments")
 

@@ -15,14 +15,14 @@ from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
 from jaxtrain.data import load_tokenizer
-from jaxtrain.engine.sampling import load_weights
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from tests.data import templates
 from tests.data.helpers import chat, write_byte_tokenizer, write_rows, write_tokenizer
 from tests.data.sentencepiece_model import write_sentencepiece
 from tests.engine.saved_runs import Bench
-from tests.huggingface_models import our_logits, save_model
+from tests.huggingface_models import save_model
+from tests.sampled import logits_of, saved_weights
 
 TEXTS = ["the  12 cats", " a naïve dog,\n\n  東京 🙂", "<s>the</s>a cat", "e\u0301 it's 2024"]
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
@@ -126,8 +126,8 @@ def test_a_qwen2_model_with_another_tokenizer_gets_a_type_that_reads_it(tmp_path
     logits = theirs(torch.tensor(ids, dtype=torch.long)).logits.detach()
     checkpoint, again = find_checkpoint(tmp_path / "run", notify=print), load_config(f"model.init_from={out}").model
     imported = {name: StoredModel(again).read(name) for name in blueprint_of(again).weights}
-    for model, weights in ((checkpoint.config.model, load_weights(checkpoint, "fp32")), (again, imported)):
-        np.testing.assert_allclose(our_logits(model, weights, ids), logits, rtol=0, atol=1e-4)
+    for model, weights in ((checkpoint.config.model, saved_weights(checkpoint)), (again, imported)):
+        np.testing.assert_allclose(logits_of(model, weights, ids), logits, rtol=0, atol=1e-4)
 
 
 def test_no_export_asks_for_remote_code_though_its_source_did(tmp_path):

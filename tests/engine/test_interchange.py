@@ -13,7 +13,6 @@ from jaxtrain import convert
 from jaxtrain.checkpoints.folders import find_checkpoint, list_checkpoints
 from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
-from jaxtrain.engine.sampling import load_weights
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.generate import generate
@@ -21,7 +20,8 @@ from jaxtrain.huggingface.hub.model_files import INDEX_FILE, SINGLE_FILE
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench, contents, flip_byte, largest_file, run_train
-from tests.huggingface_models import FAMILIES, load_model, our_logits, save_model, to_ours
+from tests.huggingface_models import FAMILIES, load_model, save_model, to_ours
+from tests.sampled import logits_of, saved_weights
 
 IDS = np.random.default_rng(0).integers(0, 257, (2, 48), dtype=np.int32)
 BRIEFLY = ("data.train=synthetic", "data.seq_len=16", "train.global_batch=2", "train.steps=2", "optimizer.lr=0.01")
@@ -49,7 +49,7 @@ def test_logits_match_after_import_and_again_after_training_and_export(tmp_path,
     before = their_logits(save_model(source, family))
     config = resolve(load_config(f"model.init_from={source}"))
     np.testing.assert_allclose(
-        our_logits(config.model, import_weights(StepProgram(config)), IDS), before, rtol=0, atol=1e-4
+        logits_of(config.model, import_weights(StepProgram(config)), IDS), before, rtol=0, atol=1e-4
     )
 
     assert run_train(run, f"model.init_from={source}", *BRIEFLY) == 0
@@ -57,9 +57,9 @@ def test_logits_match_after_import_and_again_after_training_and_export(tmp_path,
     assert convert.main([str(run), "--out", str(exported), "--shard-gb", "0.00005"]) == 0
     model, report = transformers.AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values()) and model.config.model_type == family and (exported / INDEX_FILE).exists()
-    after, trained = their_logits(model), load_weights(find_checkpoint(run, notify=print), "fp32")
+    after, trained = their_logits(model), saved_weights(find_checkpoint(run, notify=print))
     assert np.abs(after - before).max() > 0.01
-    np.testing.assert_allclose(our_logits(config.model, trained, IDS), after, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits_of(config.model, trained, IDS), after, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

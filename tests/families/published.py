@@ -7,11 +7,11 @@ import torch
 from jaxtrain.engine.verification import Answer, answer, compare
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.huggingface.weights.stored_model import StoredModel
-from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram
 from tests.engine.saved_runs import Bench
 from tests.huggingface_models import gradients_of
 from tests.layouts import awkward_batch, place_weights, reader
+from tests.sampled import logits_of
 
 
 def their_loss(reference, batch):
@@ -36,11 +36,6 @@ def their_answer(reference, model, batch):
 def stored_weights(model):
     stored = StoredModel(model)
     return {name: stored.read(name) for name in blueprint_of(model).weights}
-
-
-def logits_of(model, weights, ids):
-    blueprint = blueprint_of(model)
-    return extend(blueprint, weights, empty_cache(blueprint, *ids.shape, np.float32), ids, 0)[0]
 
 
 def assert_logits_match(reference, model, weights, length=24):

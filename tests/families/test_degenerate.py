@@ -9,9 +9,9 @@ import transformers
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.config import load_config, resolve
 from jaxtrain.convert import convert
-from jaxtrain.engine.sampling import load_weights
 from tests.families.published import assert_gradients_match, assert_logits_match, save_changed_weights, stored_weights
 from tests.huggingface_models import load_model, save_model
+from tests.sampled import saved_weights
 
 TRL = {"vocab_size": 257, "hidden_size": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
 TRL |= {"num_hidden_layers": 2, "intermediate_size": 32, "initializer_range": 0.3}
@@ -65,6 +65,4 @@ def test_an_export_has_longropes_trained_factors_for_short_texts_too(tmp_path):
     convert(tmp_path / "run", tmp_path / "out")
     checkpoint = find_checkpoint(tmp_path / "run", notify=print)
     assert checkpoint.config.model.rope_scaling.long
-    assert_logits_match(
-        load_model(tmp_path / "out"), checkpoint.config.model, load_weights(checkpoint, "fp32"), length=8
-    )
+    assert_logits_match(load_model(tmp_path / "out"), checkpoint.config.model, saved_weights(checkpoint), length=8)

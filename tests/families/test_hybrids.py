@@ -6,10 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.engine.sampling import Sampler, continue_ids
 from jaxtrain.engine.verification import Answer, compare
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.huggingface.configs.generation import Decoding
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.operations import Tokens, run_layer
 from jaxtrain.schedules import NAMES
@@ -27,6 +25,7 @@ from tests.layouts import (
     small_config,
     tuned_answer,
 )
+from tests.sampled import greedy
 
 PLOVER, OWN_ENDS = "model.family=plover model.layers=7", "model.family=own-ends model.layers=5"
 
@@ -101,8 +100,7 @@ def test_what_each_layer_reports_comes_in_the_order_of_the_layers():
 def test_greedy_decoding_equals_a_full_forward_pass(settings):
     config = small_config("dp=1", settings)
     weights, prompt = random_weights(config), np.random.default_rng(0).integers(0, 67, 70).tolist()
-    greedy = Sampler(Decoding(temperature=0), np.random.default_rng(0))
-    drawn = list(continue_ids(config.model, jax.device_put(weights), prompt, greedy, 12))
+    drawn = greedy(config.model, weights, prompt, 12)
     ids = np.array([prompt + drawn])
     batch = plain.with_tensors({"inputs": ids, "positions": np.arange(82)[None], "segments": np.ones_like(ids)})
     logits = plain.LOGITS[config.model.family](config.model, plain.as_tensors(weights), batch)[0]

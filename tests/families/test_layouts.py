@@ -6,17 +6,16 @@ import pytest
 
 from jaxtrain import planner
 from jaxtrain.analysis.counting import count
-from jaxtrain.families.registry import blueprint_of
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.traced.flops import hardware_flops_per_token
 from jaxtrain.schedules import NAMES
-from jaxtrain.step.incremental import empty_cache, extend
 from jaxtrain.step.program import StepProgram
 from tests.families import own  # noqa: F401  (It registers them.)
 from tests.layouts import assert_matches, awkward_batch, counts_of, placed, random_weights, small_config
 from tests.parallel.test_pipeline import unwritten_memory_holds_nan  # noqa: F401
 from tests.planner.random_layouts import random_layout
 from tests.reference_model import LOGITS, as_tensors, with_tensors
+from tests.sampled import logits_of
 
 HERON = "model.family=heron model.local_window=5"
 DENSE_FIRST = "model.family=dense-first model.experts=4 model.balance_loss=0.1"
@@ -120,14 +119,11 @@ def test_a_layers_report_is_logged_as_a_mean_per_token():
 @pytest.mark.parametrize("family", [HERON, f"{DENSE_FIRST} model.layers=3", EVERY_OPTION, "model.sliding_window=5"])
 def test_decoding_a_token_at_a_time_gives_the_logits_of_the_whole_row(family):
     config = small_config("dp=1", family)
-    blueprint, weights = blueprint_of(config.model), random_weights(config)
+    weights = random_weights(config)
     ids = np.random.default_rng(0).integers(0, 67, (1, 16))
     row = with_tensors({"inputs": ids, "positions": np.arange(16)[None], "segments": np.ones_like(ids)})
     expected = LOGITS[config.model.family](config.model, as_tensors(weights), row)[0].detach().numpy()
-    cache = empty_cache(blueprint, 1, 16, np.float32)
-    for position in range(16):
-        logits, cache = extend(blueprint, weights, cache, ids[:, position, None], position)
-        np.testing.assert_allclose(logits[:, 0], expected[:, position], atol=2e-5)
+    np.testing.assert_allclose(logits_of(config.model, weights, ids, by_token=True), expected, atol=2e-5)
 
 
 @pytest.mark.slow

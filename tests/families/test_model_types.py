@@ -24,7 +24,8 @@ from jaxtrain.huggingface.weights.tensor_names import TensorNames
 from jaxtrain.model import MLP, Attention, Decoder, Embedding, Head, Layers, weight
 from tests.engine.saved_runs import Bench
 from tests.families.own import EXAMPLES
-from tests.huggingface_models import load_model, our_logits, save_model
+from tests.huggingface_models import load_model, save_model
+from tests.sampled import logits_of
 
 SHAPE = ("model.layers=3", "model.hidden=8", "model.heads=2", "model.kv_heads=2", "model.mlp=6", "data.seq_len=8")
 
@@ -216,7 +217,7 @@ def test_the_docs_example_computes_what_transformers_does_and_exports_it(tmp_pat
     saved = exported(tmp_path, source, shape=())
     for weights, theirs in ((imported, reference), (saved, load_model(tmp_path / "out"))):
         logits = theirs(torch.tensor(ids, dtype=torch.long)).logits.detach()
-        np.testing.assert_allclose(our_logits(model, weights, ids), logits, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(logits_of(model, weights, ids), logits, rtol=0, atol=1e-4)
     assert load_config(f"model.like={tmp_path / 'source'}", "model.layers=2").model.attention_layers == (1,)
 
 

@@ -12,14 +12,13 @@ from jaxtrain import convert
 from jaxtrain.checkpoints.folders import find_checkpoint
 from jaxtrain.checkpoints.importing import import_weights
 from jaxtrain.config import load_config, resolve
-from jaxtrain.engine.sampling import Sampler, continue_ids, load_weights
 from jaxtrain.generate import generate
-from jaxtrain.huggingface.configs.generation import Decoding
 from jaxtrain.huggingface.weights.stored_model import StoredModel
 from tests.engine.saved_runs import run_train
 from tests.families.published import assert_gradients_match, assert_logits_match, save_changed_weights
 from tests.huggingface_models import EAGER, NEWER, save_model
 from tests.parallel.test_any_layout import DRAWS, draw
+from tests.sampled import greedy, saved_weights
 
 EVERYTHING = bool(os.environ.get("JAXTRAIN_ALL_MESHES"))
 LAYOUTS = {
@@ -95,7 +94,7 @@ def test_an_export_computes_and_generates_what_the_run_does(saved, tmp_path, kin
     reference, report = transformers.AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True, **EAGER)
     assert not any(report.values()) and reference.config.model_type == kind
     checkpoint = find_checkpoint(run, notify=print)
-    model, trained = checkpoint.config.model, load_weights(checkpoint, "fp32")
+    model, trained = checkpoint.config.model, saved_weights(checkpoint)
     assert np.abs(trained["embed"] - StoredModel(model).read("embed")).max() > 0.005
     assert_logits_match(reference, model, trained)
 
@@ -107,7 +106,4 @@ def test_an_export_computes_and_generates_what_the_run_does(saved, tmp_path, kin
     endless = reference.generate(
         torch.tensor([reply["prompt_ids"]]), max_new_tokens=12, do_sample=False, eos_token_id=None
     )
-    ours = continue_ids(
-        model, trained, reply["prompt_ids"], Sampler(Decoding(temperature=0), np.random.default_rng(0)), 12
-    )
-    assert list(ours) == endless[0, -12:].tolist()
+    assert greedy(model, trained, reply["prompt_ids"], 12) == endless[0, -12:].tolist()

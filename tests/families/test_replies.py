@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from jaxtrain.config import load_config
 from jaxtrain.convert import convert
 from jaxtrain.engine.loop import train
+from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_families
 from jaxtrain.generate import generate
 from tests.data.helpers import write_byte_tokenizer, write_rows
@@ -51,6 +52,7 @@ def save_published(folder, kind):
     stops = [256, *(257 + form.special.index(token) for token in form.stops)]
     changes = {"final_logit_softcapping": 30.0} if kind.startswith("gemma") else {}
     changes |= {"original_max_position_embeddings": 128} if kind == "phi3" else {}
+    changes |= {"vocab_size_per_layer_input": 257 + len(form.special)} if kind == "gemma4_text" else {}
     model = save_model(folder, kind, vocab_size=257 + len(form.special), eos_token_id=stops, **changes)
     for table in (model.get_input_embeddings(), model.lm_head) if not form.stops else ():
         table.weight.data[257:] = table.weight.data[:256].mean(0)
@@ -74,7 +76,10 @@ def test_a_tuned_model_gives_the_whole_reply_and_stops(tmp_path, kind, tuning):
     train(load_config(*settings.split()), run, quiet=True)
     convert(run, tmp_path / "out")
     models = [load_model(tmp_path / "out")]
-    if tuning == "lora":
+    if tuning == "lora" and kind == "nemotron_h":
+        with pytest.raises(InputError, match=r"PEFT loads no adapter for .*out_proj"):
+            convert(run, tmp_path / "adapter", adapter=True)
+    elif tuning == "lora":
         convert(run, adapter := tmp_path / "adapter", adapter=True)
         models.append(peft.AutoPeftModelForCausalLM.from_pretrained(adapter, **EAGER))
         if (adapter / "generation_config.json").exists():

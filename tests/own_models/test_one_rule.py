@@ -14,7 +14,7 @@ from jaxtrain.errors import InputError
 from jaxtrain.families.registry import all_families, blueprint_of
 from jaxtrain.model import MLP, RMSNorm
 from jaxtrain.parallel.one_rule.packing_check import check_documents_stay_apart
-from jaxtrain.step.incremental import empty_cache
+from jaxtrain.sampling.decodable import check_can_decode
 from jaxtrain.step.program import StepProgram
 from tests.families import own  # noqa: F401  (It registers them.)
 from tests.layouts import answer_of, awkward_batch
@@ -45,7 +45,7 @@ def test_exactly_what_a_layer_breaks_is_refused_at_its_line(name):
     if not found["everything"]:
         found |= {what: refusal(resolve, config_of(name, *layout)) for what, layout in layouts_for(name).items()}
         found["packing"] = refusal(check_documents_stay_apart, config)
-        found["decoding"] = refusal(empty_cache, blueprint_of(config.model), 1, 16, jnp.float32)
+        found["decoding"] = refusal(check_can_decode, blueprint_of(config.model), 16)
     messages = {what: message for what, message in found.items() if message}
     assert messages.keys() == BREAKS[name], messages
     for message in messages.values():
@@ -92,7 +92,7 @@ def test_every_family_that_keeps_the_rule_may_use_every_axis(settings):
     assert config.micro_batch == 1 or not one_rule.faults_of(config)
     assert not one_rule.fault_across_rows(config)
     check_documents_stay_apart(config)
-    assert empty_cache(blueprint_of(model), 1, config.data.seq_len, jnp.float32)
+    check_can_decode(blueprint_of(model), config.data.seq_len)
 
 
 @pytest.mark.parametrize(

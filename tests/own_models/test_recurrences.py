@@ -16,7 +16,7 @@ from jaxtrain.model import Decoder, Embedding, Head, Layers
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.one_rule.packing_check import check_documents_stay_apart
 from jaxtrain.parallel.traced import flops
-from jaxtrain.step.incremental import empty_cache
+from jaxtrain.sampling.decodable import check_can_decode
 from jaxtrain.step.program import StepProgram
 from jaxtrain.viz.layouts.holdings import Device
 from tests.families import hybrids
@@ -76,7 +76,7 @@ def test_exactly_what_a_step_breaks_is_refused(call, refused):
         found |= {axis: refusal(resolve, config_of("recurring", f"{axis}=2", ONE_ROW)) for axis in ("tp", "cp")}
         found["both"] = not (found["tp"] or found["cp"]) and refusal(resolve, config_of("recurring", "tp=2,cp=2"))
         found["packing"] = refusal(check_documents_stay_apart, config)
-        found["decoding"] = refusal(empty_cache, blueprint_of(config.model), 1, 16, jnp.float32)
+        found["decoding"] = refusal(check_can_decode, blueprint_of(config.model), 16)
     messages = {what: message for what, message in found.items() if message}
     assert messages.keys() == refused.keys() and all(refused[it] in messages[it] for it in refused), messages
 

@@ -1,6 +1,5 @@
 """After a notebook's cell changes what a family is made of, every command sees today's code."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,9 +7,9 @@ from jaxtrain import planner
 from jaxtrain.config import resolve
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
-from jaxtrain.step.incremental import empty_cache, extend
 from tests.layouts import random_weights
 from tests.own_models.layers import config_of
+from tests.sampled import logits_of
 
 FIRST_CELL = """
 import functools, types, jax, jax.numpy as jnp, numpy as np
@@ -86,9 +85,7 @@ def test_other_cells_and_the_layers_own_notes_keep_the_caches():
 @pytest.mark.slow
 def test_plans_and_generated_logits_follow_a_new_class():
     def measured():
-        blueprint = blueprint_of(config.model)
-        cache = empty_cache(blueprint, 1, 16, jnp.float32)
-        return planner.predict(config).flops, extend(blueprint, weights, cache, np.ones((1, 1), int), 0)[0]
+        return planner.predict(config).flops, logits_of(config.model, weights, np.ones((1, 1), int))
 
     cells, config = notebook(), config_of("edited")
     weights = random_weights(config)

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
@@ -13,13 +13,15 @@ from jaxtrain.errors import InputError
 _BATCH_ROWS = 256
 
 
-def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> Iterator[tuple[FilePosition, Any]]:
+def arrow_rows(
+    source: DataFile, file: io.BufferedReader, text_field: str, whole: bool = False
+) -> Iterator[tuple[FilePosition, Any]]:
     path, kind = source.path, source.format.capitalize()
     try:
         import pyarrow
     except ImportError:
         raise InputError(f"{path}: reading {kind} needs pyarrow. Run: pip install pyarrow") from None
-    number, wanted = 0, known_fields(text_field)
+    number, wanted = 0, _EveryName() if whole else known_fields(text_field)
     try:
         schema, batches = (_open_parquet if source.format == "parquet" else _open_arrow)(file, wanted)
         if not makes_a_row(schema.names, text_field):
@@ -46,7 +48,12 @@ def arrow_rows(source: DataFile, file: io.BufferedReader, text_field: str) -> It
         raise InputError(f"{where}: not readable as {kind} ({str(error)[:200]}). Copy or export it again.") from None
 
 
-def _open_parquet(file: io.BufferedReader, wanted: frozenset[str]) -> tuple[Any, Iterator[Any]]:
+class _EveryName(Container[str]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def _open_parquet(file: io.BufferedReader, wanted: Container[str]) -> tuple[Any, Iterator[Any]]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
@@ -54,7 +61,7 @@ def _open_parquet(file: io.BufferedReader, wanted: frozenset[str]) -> tuple[Any,
     return table.schema_arrow, table.iter_batches(batch_size=_BATCH_ROWS, columns=columns, use_threads=False)
 
 
-def _open_arrow(file: io.BufferedReader, wanted: frozenset[str]) -> tuple[Any, Iterator[Any]]:
+def _open_arrow(file: io.BufferedReader, wanted: Container[str]) -> tuple[Any, Iterator[Any]]:
     """`datasets` writes Arrow's stream format, and most other programs its file format."""
     import pyarrow.ipc
 

@@ -17,6 +17,7 @@ from jaxtrain.data.raw.examples import (
 )
 from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, VERDICTS, WEIGHTS
 from jaxtrain.data.raw.messages import read_messages
+from jaxtrain.data.raw.prompt_rows import read_prompt_row
 from jaxtrain.data.raw.records import (
     Broken,
     Chat,
@@ -89,7 +90,7 @@ def no_form(names: Collection[str], text_field: str) -> str:
     if held := _forms_among(tuple(names), text_field):
         return f"{' or '.join(held[0].fields)} is null. Give it a value, or remove the row."
     if "prompt" in names:
-        return "a prompt with no completion, so there is nothing to train on. Add one, or chosen and rejected."
+        return "a prompt with no completion, so there is nothing to train on. Add one, or set train.objective=grpo."
     return (
         f"no {text_field}, messages or input_ids among the fields {shown(list(names))}, nor another form of row. "
         "If one of them holds the text, name it with data.text_field (--text-field for prepare)."
@@ -99,6 +100,8 @@ def no_form(names: Collection[str], text_field: str) -> str:
 def _read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[RawRecord]:
     if not isinstance(row, dict):
         raise RowError(f'a row must be an object, as in {{"text": "..."}}, not {shown(row)}.')
+    if options.rows == "prompts":
+        return [read_prompt_row(row, options.text_field, place)]
     names = tuple(name for name, value in row.items() if value is not None)
     held = _forms_among(names, options.text_field)
     if not held:

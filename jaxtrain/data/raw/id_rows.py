@@ -18,8 +18,8 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
     """One document, or several if the row was packed."""
     if row.get("shift_labels") is not None and row.get("labels") is None:
         raise RowError("shift_labels is not read. Give labels, aligned with input_ids.")
-    ids = _integers(row, "input_ids")
-    beside = {name: _integers(row, name) for name in BESIDE_IDS if row.get(name) is not None}
+    ids = integers(row, "input_ids")
+    beside = {name: integers(row, name) for name in BESIDE_IDS if row.get(name) is not None}
     weights = {name: numbers_in(row[name]) for name in (*WEIGHTS, *EXAMPLE_WEIGHTS) if name in row}
     beside |= {name: np.array(each, np.int32) for name, each in weights.items() if isinstance(each, list)}
     for name, values in beside.items():
@@ -30,11 +30,11 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
     labels, kept = beside.get("labels"), beside.get("attention_mask", np.ones_like(ids)) == 1
     masks = [values for name, values in beside.items() if name in LOSS_MASKS or (name in weights and not values.all())]
     if labels is None and not masks and (length := first_filled(row, _PROMPT_LENGTHS)):
-        masks = [np.cumsum(kept) > _integers({length: [numbers_in(row[length])]}, length)[0]]
+        masks = [np.cumsum(kept) > integers({length: [numbers_in(row[length])]}, length)[0]]
     if masks:
         labels = np.where(np.all(masks, axis=0), ids if labels is None else labels, np.int32(NO_LOSS))
     if row.get("seq_lengths") is not None:
-        lengths = _integers(row, "seq_lengths")
+        lengths = integers(row, "seq_lengths")
         if lengths.sum() not in (len(ids), kept.sum()):
             raise RowError(f"{len(ids)} input_ids, but seq_lengths add up to {lengths.sum()}. Make them agree.")
         starts = np.cumsum(lengths)[:-1]
@@ -49,8 +49,8 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
 
 def read_id_pair(row: dict[str, Any], place: FilePosition) -> AnswerPair:
     given = first_filled(row, ("prompt_ids", "prompt_input_ids"))
-    prompt = _integers(row, given) if given else np.empty(0, np.int32)
-    answers = [_integers(row, name) for name in PAIR_IDS[1:]]
+    prompt = integers(row, given) if given else np.empty(0, np.int32)
+    answers = [integers(row, name) for name in PAIR_IDS[1:]]
     # With no prompt of their own, the sides are whole texts, which begin alike.
     if not given and (text := first_filled(row, PROMPTS)) and answers[0][:2].tolist() != answers[1][:2].tolist():
         raise RowError(f"{text} is not tokenised, but the answers are, so they would have no prompt. Add prompt_ids.")
@@ -58,7 +58,7 @@ def read_id_pair(row: dict[str, Any], place: FilePosition) -> AnswerPair:
     return AnswerPair(place, *(Ids(place, np.append(prompt, ids), np.append(unlabelled, ids)) for ids in answers))
 
 
-def _integers(row: dict[str, Any], name: str) -> np.ndarray:
+def integers(row: dict[str, Any], name: str) -> np.ndarray:
     values = row[name]
     if isinstance(values, str) and values.lstrip().startswith("["):
         values = decoded(values, name)

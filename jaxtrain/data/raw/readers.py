@@ -20,6 +20,7 @@ from jaxtrain.data.raw.records import (
     Broken,
     Completion,
     FilePosition,
+    Prompt,
     RawRecord,
     ReadOptions,
     Text,
@@ -48,6 +49,9 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
     if source.format == "text":
         if options.rows == "pairs":
             raise InputError(f"{source.path}: plain text, but {ON_PAIRS} needs rows with chosen and rejected.")
+        if options.rows == "prompts":
+            yield from _prompt_lines(read_lines(file, source.path, MAX_ROW_CHARACTERS, options.decoding), source.path)
+            return
         lines = read_lines(file, source.path, PIECE_CHARACTERS, options.decoding)
         yield from _read_text(lines, source.path, options.text_documents)
         return
@@ -56,7 +60,7 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
     elif source.format == "csv":
         rows = csv_rows(file, source.path, options)
     else:
-        rows = arrow_rows(source, file, options.text_field)
+        rows = arrow_rows(source, file, options.text_field, whole=options.rows == "prompts")
     seen: set[tuple[str, ...]] = set()
     for place, row in rows:
         if type(row) is dict and (names := tuple(row)) not in seen and len(seen) < _MOST_SHAPES:
@@ -80,6 +84,12 @@ def suited_rows(source: DataFile, options: ReadOptions) -> RowKind:
             if any(not isinstance(record, Broken | Unused) for record in itertools.islice(records, _FIRST_RECORDS)):
                 return rows
     return options.rows
+
+
+def _prompt_lines(lines: Lines, path: Path) -> Iterator[Prompt]:
+    for number, line in lines:
+        if (text := line.removesuffix("\n")).strip():
+            yield Prompt(FilePosition(path, number), text, {"prompt": text})
 
 
 def _pieces(whole: Text) -> Iterator[Text]:

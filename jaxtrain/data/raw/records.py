@@ -101,6 +101,15 @@ class AnswerPair:
 
 
 @dataclass(slots=True)
+class Prompt:
+    """A text, a chat or ids for the model to continue."""
+
+    place: FilePosition
+    content: str | Chat | np.ndarray
+    row: RawRow
+
+
+@dataclass(slots=True)
 class Remark:
     """Something that the user should know of a row. Equal remarks are counted."""
 
@@ -124,7 +133,7 @@ class Broken:
     cause: str
 
 
-RawRecord = Text | Completion | Chat | ChatText | Ids | AnswerPair | Remark | Broken
+RawRecord = Text | Completion | Chat | ChatText | Ids | AnswerPair | Prompt | Remark | Broken
 
 
 class RowError(InputError):

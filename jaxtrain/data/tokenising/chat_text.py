@@ -41,6 +41,17 @@ def chat_text(chat: Chat, tokenizer: Tokenizer) -> ChatText:
     return ChatText(chat.place, checked_unicode(text), replies, remarks)
 
 
+def prompt_text(chat: Chat, tokenizer: Tokenizer) -> str:
+    """Up to where the assistant's next reply would begin."""
+    template = tokenizer.template_for(has_tools=chat.tools is not None)
+    rendered, lost = _rendered(
+        template, without_markup(chat.messages, template), chat.variables | {"tools": chat.tools}
+    )
+    for omission in (it for it in lost if it.kind and it.kind != "reasoning"):
+        raise RowError(f"the chat template does not print {omission.what}. Take that out of the row.")
+    return checked_unicode(rendered.render(rendered.messages, prompting=True))
+
+
 def _rendered(
     template: ChatTemplate, messages: list[Message], variables: dict[str, Any]
 ) -> tuple[RenderedChat, list[Omission]]:

@@ -72,7 +72,11 @@ class Tokenizer:
 
     def chat_prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         """The ids after which the assistant's next reply begins."""
-        return self._run(self._backend.encode, [self.chat_template.prompt(messages)])[0].tolist()
+        return self.encode_rendered(self.chat_template.prompt(messages))
+
+    def encode_rendered(self, chat: str) -> list[int]:
+        """The template alone supplies the special tokens."""
+        return self._run(self._backend.encode, [chat])[0].tolist()
 
     def contents(self) -> dict[str, bytes]:
         """The files that `transformers`, and `load_tokenizer`, read."""

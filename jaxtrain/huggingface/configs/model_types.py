@@ -102,6 +102,8 @@ class ModelType:
     """From the file to the keys that it states in another way, such as under an older name. All else reads those."""
     in_multimodal: Callable[[str], str] = lambda name: name.replace("model.", "model.language_model.", 1)
     """From a module's name to that in the multimodal model, as transformers holds it in memory."""
+    peft_refuses: Sequence[str] = ()
+    """The modules for which PEFT loads no adapter."""
     predictors: PredictorNames | None = None
     """If it can hold layers of multi-token prediction."""
 

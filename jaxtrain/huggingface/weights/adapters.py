@@ -145,6 +145,8 @@ def write_adapters(
         return model_type.in_multimodal(name) if origin.get("multimodal") else name
 
     modules = {in_memory(name): it for name, it in _modules(config, model_type, model_type.spellings[-1]).items()}
+    if refused := next((name for name in modules if name.rpartition(".")[2] in model_type.peft_refuses), None):
+        raise InputError(f"PEFT loads no adapter for {refused}. `jaxtrain convert` without --adapter merges it in.")
     blueprint = blueprint_of(config.model.without_predictors, config.tuning)
     adapters = {name: read(name) for name in blueprint.trained}
     rank, alpha = config.lora.rank, config.lora.alpha or config.lora.rank

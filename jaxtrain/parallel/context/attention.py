@@ -63,12 +63,26 @@ def attend(
     sinks: Array | None,
 ) -> Array:
     """Causal attention within documents; arrays are [batch, this rank's sequence, heads, width]."""
-    own = Keys(k, v, document_ids)
     if collectives.ranks(CP) == 1:
-        return _attention(_Method(kernel, options, None), q, own, window, sinks)
+        return attend_on_this_rank(kernel, q, k, v, document_ids, window, options, sinks)
+    own = Keys(k, v, document_ids)
     if variant == "ulysses":
         return _ulysses(_Method(kernel, options, None), q, own, window, sinks)
     return _attention(_Method(kernel, options, variant), q, own, window, sinks)
+
+
+def attend_on_this_rank(
+    kernel: AttentionKernel,
+    q: Array,
+    k: Array,
+    v: Array,
+    document_ids: Array | None,
+    window: Window | None,
+    options: Options,
+    sinks: Array | None,
+) -> Array:
+    """For whole rows."""
+    return _attention(_Method(kernel, options, None), q, Keys(k, v, document_ids), window, sinks)
 
 
 def _own_mask(own: Keys, window: Window | None = None) -> Mask:

@@ -1,4 +1,4 @@
-"""Runs the step of `ops.recur`: on whole rows for training, and a token at a time for decoding."""
+"""Runs the step of `ops.recur`: on whole rows, or a token at a time."""
 
 from collections.abc import Sequence
 from typing import Any

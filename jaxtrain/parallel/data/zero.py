@@ -84,9 +84,9 @@ class Zero:
                 held[name] = shard
             elif self._is_apart(name) and (shard.dtype != master[name].dtype or self._is_large_and_sharded(name)):
                 # Only a stack that is copied in any case. Frozen weights would be held twice.
-                held[name] = jax.tree.map(functools.partial(self._gather, name), Apart.of(shard))
+                held[name] = jax.tree.map(functools.partial(self.gathered, name), Apart.of(shard))
             else:
-                held[name] = self._by_layer(self._gather, name, shard)
+                held[name] = self._by_layer(self.gathered, name, shard)
         return held
 
     def _in_fp8(self, name: str, stack: Array) -> tuple[Array, Array]:
@@ -96,7 +96,7 @@ class Zero:
         return (stack / scales).astype(fp8.E4M3), scales.ravel().astype(self.dtype)
 
     def for_use(self, name: str, held: Array) -> Array:
-        return self._gather(name, held) if self.gathers_at_use(name) else held
+        return self.gathered(name, held) if self.gathers_at_use(name) else held
 
     def zero_sums(self) -> Weights:
         return {
@@ -157,7 +157,7 @@ class Zero:
         weight = self.layout.splits[name].weight
         return (zero_dimension(weight) or 0) - len(weight.axes) + array.ndim
 
-    def _gather(self, name: str, shard: Array) -> Array:
+    def gathered(self, name: str, shard: Array) -> Array:
         if not (axes := self.layout.splits[name].zero_axes):
             return shard
         dimension = self._dimension(name, shard)

@@ -76,6 +76,10 @@ class SplitHead:
     vocab: int
     soft_cap: float | None
 
+    def logits(self, x_td: Array) -> Array:
+        """Of this rank's slice, for tokens that it holds whole."""
+        return cross_entropy.logits(x_td, self._own_slice())
+
     def loss(self, x_bsd: Array, targets_bs: Array) -> Array:
         x_td = sequence.gather_sequence(x_bsd).reshape(targets_bs.size, -1)
         return cross_entropy.loss(x_td, targets_bs.ravel(), self._own_slice())
