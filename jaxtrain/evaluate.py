@@ -1,5 +1,6 @@
 """Measure the held-out loss and perplexity of a checkpoint or a Hugging Face model. Neither depends on the mesh."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
 from jaxtrain.job import backend, exits, user_code
 from jaxtrain.job.launchers import Process, find_process
-from jaxtrain.objectives.registry import rows_for
+from jaxtrain.monitoring.console import describe_evaluation
+from jaxtrain.objectives.registry import objective_of, rows_for
 from jaxtrain.text import Notify, to_json, to_stderr
 
 # What has a bearing on an evaluation: keys, and whole sections.
@@ -50,7 +52,7 @@ def evaluate(
         from jaxtrain.checkpoints.importing import import_weights
 
         may_grow = "data.seq_len" in config.unset
-        return _measure(config, may_grow, 0, lambda program: import_weights(program, notify), notify)
+        return _measure(config, may_grow, 0, lambda program: import_weights(program, notify), None, notify)
     # The processes check the files together, so they must start first, with the settings of a readable manifest.
     likely = find_checkpoint(run, step, notify=lambda message: None, verify=False)
     config = devices.start(_config_for(likely, settings, mesh), platform, notify, process)
@@ -63,10 +65,12 @@ def evaluate(
         config = config.replace(data={"tokenizer": checkpoint.tokenizer_spec})
     # A length that the user has not given may grow, unless the run says what becomes of long documents.
     may_grow = not (likely.config.data.long_documents or "data.seq_len" in stated_keys(*settings))
-    return _measure(config, may_grow, checkpoint.step, lambda program: load_weights(checkpoint, program), notify)
+    return _measure(config, may_grow, checkpoint.step, lambda it: load_weights(checkpoint, it), checkpoint, notify)
 
 
-def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], notify: Notify) -> dict[str, Any]:
+def _measure(
+    config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], checkpoint: Checkpoint | None, notify: Notify
+) -> dict[str, Any]:
     """`load` gives the weights for a `StepProgram`."""
     from jaxtrain.engine.running.settling import settle_evaluation
     from jaxtrain.step.evaluation import evaluate_sources, scores_of
@@ -79,6 +83,10 @@ def _measure(config: Config, may_grow: bool, step: int, load: Callable[[Any], An
     program = StepProgram(config, backend.ordered(config))
     for notice in program.notices:
         notify(notice)
+    if objective_of(config).rows == "prompts":
+        from jaxtrain.engine.running.rating import rate_sources
+
+        return {"step": step, **rate_sources(program, load(program), held_out, checkpoint)}
     sources = evaluate_sources(program, load(program), held_out)
     summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
     return {"step": step, **scores_of(summed, sum(source["tokens"] for source in sources.values())), "sources": sources}
@@ -93,9 +101,14 @@ def _config_for(checkpoint: Checkpoint, settings: Sequence[Any], mesh: str | Non
     """The run's settings less its layout, which suited another machine. ZeRO-3 needs the least memory."""
     # Held-out loss is the cross-entropy, so it needs only the kind of rows, and not the code of the user's objective.
     rows = checkpoint.own_code.get("objective", {}).get("rows") or rows_for(checkpoint.config.train.objective)
-    saved = with_usual_objective(checkpoint.config, rows).model_dump(
-        mode="json", exclude={"mesh", "parallel", "cluster"}
+    # Prompts have no loss, and only their own objective can rate the replies.
+    is_rated = rows == "prompts" and "train.objective" not in stated_keys(*settings)
+    own = (
+        checkpoint.config
+        if is_rated
+        else with_usual_objective(checkpoint.config, "documents" if rows == "prompts" else rows)
     )
+    saved = own.model_dump(mode="json", exclude={"mesh", "parallel", "cluster"})
     saved["model"] |= {"preset": None, "init_from": None}
     saved["checkpoint"] = {"load": str(checkpoint.folder)}  # YaRN then stretches this run's context.
     saved["lora"] |= {"init_from": None}
@@ -119,7 +132,8 @@ def _checked(base: Config, config: Config) -> Config:
         raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl.")
     if "data.eval" in changes and "train.objective" not in changes:
         # Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on.
-        config = with_usual_objective(config, rows_in(config.data.eval_sources, config))
+        rows = rows_in(config.data.eval_sources, config)
+        config = config if rows == "prompts" else with_usual_objective(config, rows)
     if "train.global_batch" not in changes:
         config = config.replace(train={"global_batch": _rows_that_fit(config)})
     return config
@@ -128,10 +142,13 @@ def _checked(base: Config, config: Config) -> Config:
 def _rows_that_fit(config: Config) -> int:
     """The run's batch, rounded up to what the mesh divides. The result is the same at any size."""
     multiple = abs(config.mesh.batch_ranks * config.mesh.pp) * (config.train.micro_batch or 1)
+    multiple = math.lcm(multiple, objective_of(config).repeats)
     return math.ceil(config.train.global_batch / multiple) * multiple
 
 
 def _table(result: dict[str, Any]) -> str:
+    if "perplexity" not in result:
+        return "\n".join([f"Step {result['step']}", *itertools.starmap(describe_evaluation, result["sources"].items())])
     rows = [*result["sources"].items(), *([("all", result)] if len(result["sources"]) > 1 else [])]
     width = max(len("source"), *(len(name) for name, _ in rows))
     lines = [f"Step {result['step']}", f"{'source':<{width}}  {'loss':>8}  {'perplexity':>10}  {'tokens':>12}"]

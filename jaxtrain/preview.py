@@ -13,6 +13,7 @@ from jaxtrain.cli import command, config_from, run_parser
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.job import user_code
+from jaxtrain.objectives.objective import TOKEN_WEIGHTS
 from jaxtrain.objectives.registry import takes_pairs
 from jaxtrain.text import without_controls
 
@@ -100,20 +101,25 @@ def _rows_of(data: "TrainingData") -> Iterator[dict[str, Any]]:
     for step in itertools.count(1):
         plan = data.plan(step, position)
         for index in range(0 if data.skips(step) else plan.rows):
-            yield {name: values[0].tolist() for name, values in plan.read(index, index + 1).items()}
+            yield {name: values.tolist()[0] for name, values in plan.read(index, index + 1).items()}
         position = plan.next_position
 
 
 def _row(arrays: dict[str, Any], tokenizer: "Tokenizer", are_pairs: bool) -> ShownRow:
     documents = []
-    columns = zip(arrays["segments"], arrays["inputs"], arrays["targets"], strict=True)
+    weights = arrays.get(TOKEN_WEIGHTS, [1] * len(arrays["inputs"]))
+    columns = zip(arrays["segments"], arrays["inputs"], arrays["targets"], weights, strict=True)
     for segment, group in itertools.groupby((column for column in columns if column[0]), key=lambda column: column[0]):
-        _, inputs, targets = zip(*group, strict=True)
+        _, inputs, targets, weights = zip(*group, strict=True)
         # Each position predicts the next token, so a row's last token is only among the targets.
         ids = [*inputs, *targets[-1:] * (targets[-1] >= 0)]
-        has_loss = [False, *(target >= 0 for target in targets)][: len(ids)]
+        has_loss = [False, *(target >= 0 and weight != 0 for target, weight in zip(targets, weights, strict=True))][
+            : len(ids)
+        ]
         side = "chosen" if segment % 2 else "rejected"
         title = f"pair {(segment + 1) // 2}, {side}" if are_pairs else f"document {segment}"
+        if (used := {weight for target, weight in zip(targets, weights, strict=True) if target >= 0}) - {1}:
+            title += f", weighted by {min(used):g}" + f" to {max(used):g}" * (len(used) > 1)
         documents.append(Document(title, ids, has_loss, _pieces(ids, has_loss, tokenizer)))
     return ShownRow(documents, arrays["segments"].count(0))
 

@@ -6,7 +6,7 @@ import torch
 
 from jaxtrain import generate
 from jaxtrain.engine.continuing import PlacedModel
-from jaxtrain.sampling.sampler import Reply
+from jaxtrain.objectives.objective import Reply
 from tests.data.helpers import write_rows
 from tests.engine.saved_runs import Bench
 from tests.huggingface_models import save_model

@@ -12,7 +12,7 @@ from jaxtrain.convert import convert
 from jaxtrain.data import load_tokenizer, open_training_data, prepare
 from jaxtrain.engine.continuing import PlacedModel
 from jaxtrain.errors import InputError
-from jaxtrain.sampling.sampler import Reply
+from jaxtrain.objectives.objective import Reply
 from tests.data import templates
 from tests.data.helpers import chat, write_rows, write_tokenizer
 from tests.engine.saved_runs import Bench, load_config, write_documents

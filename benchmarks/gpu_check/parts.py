@@ -42,6 +42,7 @@ PARTS = {
     "fp8": [Job("training.fp8")],
     "experts": [Job("training.experts")],
     "hybrids": [Job("recurrences.fused"), Job("commands.hybrid", share=2)],
+    "sampling": [Job("sampling.beside_the_twin"), Job("sampling.steps", share=3)],
     "rates": [
         Job("rates.matmuls_and_overheads"),
         *(Job("rates.attention", (name,)) for name in ("cudnn", "pallas", "blockwise")),

@@ -16,7 +16,7 @@ from jaxtrain.settings.model import ADJUSTABLE_KEYS, NAMING_KEYS
 from jaxtrain.settings.section import by_dotted_key
 
 # These decide which samples a position in the data stands for.
-_ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
+_ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective", "train.dpo_loss")
 # The data and the first weights are compared by content, so the paths to them may change.
 _MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "balance_bias_rate")
 

@@ -119,6 +119,11 @@ class RunCheckpoints:
         return self._writer.saved_step
 
     @property
+    def origin(self) -> dict[str, Any] | None:
+        """What the run remembers of `model.init_from`."""
+        return self._origin
+
+    @property
     def failure(self) -> str | None:
         """Why the latest save wrote nothing, as of the last `wait`."""
         return self._writer.failure
@@ -145,7 +150,9 @@ class RunCheckpoints:
             guard = load_tree(source, program, "spike_guard")
         if before.fp8_scaling == "delayed":
             ranges = load_tree(source, program, "fp8_ranges")
-        return TrainState(weights, load_tree(source, program, "optimizer"), loss_scale, guard, ranges), self.bookmark
+        reference = load_tree(source, program, "reference") if self.bookmark.step else program.reference_from(weights)
+        optimizer = load_tree(source, program, "optimizer")
+        return TrainState(weights, optimizer, loss_scale, guard, ranges, reference), self.bookmark
 
     def use(self, program: StepProgram) -> None:
         """From now on, saves and restores states of `program`: the same model in another layout."""
@@ -243,6 +250,10 @@ class RunCheckpoints:
         checkpoint = folders.find_checkpoint(store, notify=self._notify, team=self._team, fall_back=True)
         warnings = resuming.check_own_code(checkpoint, self._program.own_code, self._untrained)
         changes = resuming.check_resume(checkpoint, self._config)
+        if self._program.keeps_reference and not any(
+            key.startswith("reference.") for key in checkpoint.manifest["arrays"]
+        ):
+            raise resuming.refusal(checkpoint, "its objective now needs the first weights, which it did not keep")
         self._data.resume(checkpoint.manifest["data"])
         if difference := describe_difference(checkpoint.manifest["data"], self._data.fingerprint, checkpoint.step):
             raise resuming.refusal(checkpoint, difference)

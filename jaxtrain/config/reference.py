@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from jaxtrain.config.load import SECTIONS, load_config
 from jaxtrain.families.registry import all_families, blueprint_of
+from jaxtrain.objectives.registry import all_objectives, is_built_in
 from jaxtrain.settings.messages import fields_of, largest_of
 from jaxtrain.settings.model import ModelConfig
 from jaxtrain.settings.run import Config
@@ -53,7 +54,7 @@ Each preset also sets the defaults of the last four columns, which are starting 
 The sizes of `deepseek-v3` were checked against DeepSeek's own file,
 and those of the `gpt-oss` presets, `gemma3-27b` and `qwen3-235b-a22b` against copies of their publishers' settings. All
 five have exactly the parameters that are reported for the published weights, less Gemma's vision tower and DeepSeek's
-multi-token prediction layer.
+multi-token prediction layer, which `model.mtp_layers=1` adds.
 
 | `model.preset` | parameters | `data.seq_len` | `train.global_batch` | `train.precision` | `optimizer.lr` |
 |---|---|---|---|---|---|"""
@@ -75,6 +76,9 @@ def reference() -> str:
         for family in built_in if section is ModelConfig else ():
             if own := {key: field for key, field in fields_of(family.settings) if key not in shared}:
                 lines += _table(f"### With `model.family={family.name}`", family.settings, own)
+    for name, kind in all_objectives().items():
+        if kind.settings and is_built_in(kind):
+            lines += _table(f"## {name}", kind.settings, dict(fields_of(kind.settings)))
     return "\n".join(lines) + "\n"
 
 

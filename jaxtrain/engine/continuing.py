@@ -11,9 +11,10 @@ import numpy as np
 from jaxtrain.config import Config, ModelConfig
 from jaxtrain.engine.starting.free_memory import free_bytes
 from jaxtrain.huggingface.configs.generation import Decoding
+from jaxtrain.objectives.objective import Reply
 from jaxtrain.parallel.layout import Layout
 from jaxtrain.parallel.placement import Placement
-from jaxtrain.sampling.sampler import Demand, Reply, Sampler
+from jaxtrain.sampling.sampler import Demand, Sampler
 from jaxtrain.sampling.scheduling import Request
 from jaxtrain.sampling.working_weights import WorkingWeights
 
@@ -63,7 +64,7 @@ class PlacedModel:
                     sampler = self._sampler(model, asked, rules)
                     made = sampler.sample(self._weights, list(left.values()), rules.how.temperature, on_token)
                     for index, (more,) in zip(left, made, strict=True):
-                        ids, log_probs, _ = replies[index]
+                        ids, log_probs, *_ = replies[index]
                         replies[index] = Reply(ids + more.ids, np.append(log_probs, more.log_probs), more.finished)
             yield from replies
 

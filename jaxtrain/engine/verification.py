@@ -189,8 +189,11 @@ def verify(
     """
     from jaxtrain.checkpoints.importing import import_weights
     from jaxtrain.checkpoints.resuming import changes_between
+    from jaxtrain.checkpoints.trained_tokenizer import stop_ids
     from jaxtrain.data import open_training_data
-    from jaxtrain.engine.running.preparing import prepared_alone
+    from jaxtrain.engine.running.preparing import Surroundings, prepared_alone
+    from jaxtrain.engine.teaching.scoring import Scoring
+    from jaxtrain.objectives.registry import objective_of
 
     # Only these kernels have an fp32 form.
     named = {"attention": config.train.attention, "grouped_matmul": config.train.grouped_matmul}
@@ -200,17 +203,24 @@ def verify(
     data = open_training_data(config.replace(data={"skip_steps": None}))
     batch = data.plan(1, data.start())
     read: ReadRows = batch.read
+    scoring = None
+    if teacher := objective_of(config).teacher:
+        scoring = Scoring(teacher, config, data.tokenizer, coordination.all_processes(), notify)
+        scoring.complete(
+            lambda: [batch.read(0, batch.rows)], devices or jax.devices()[: config.mesh.devices], lambda: None
+        )
+    surroundings = Surroundings(data.tokenizer, stop_ids(data.tokenizer, None), scoring.store if scoring else None)
     answers: list[Answer] = []
     updates = []
     notify_once = functools.cache(notify)
 
     def start(settings: Config, where: Sequence[Any] | None) -> tuple[StepProgram, dict[str, jax.Array]]:
-        program = StepProgram(settings, where, optimizer=optimizer, loss=loss)
+        program = StepProgram(settings, where, optimizer=optimizer, loss=loss, weighted=data.is_weighted)
         return program, import_weights(program, notify_once) if config.model.init_from else program.init_weights()
 
     for settings, where in ((config, devices), (on_one_device(config), jax.local_devices()[:1])):
         program, weights = start(settings, where)
-        read = read if answers else prepared_alone(program, weights, read, batch.rows)
+        read = read if answers else prepared_alone(program, weights, read, batch.rows, surroundings)
         answers.append(answer(program, weights, read, batch.rows))
         if optimizer is not None:
             # The same gradients for both: an optimizer that takes signs would blow up the rounding of tiny ones.

@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jaxtrain.kernels.attention import MASKED, Options
 
-BLOCK = 128
+# XLA copies each block out of the cache, so a ring of up to this many places is read whole.
+BLOCK = 512
 
 
 class Sight(NamedTuple):

@@ -145,6 +145,21 @@ def log_probabilities(x_td: Array, targets_t: Array, head: HeadSlice) -> Array:
     return by_chunk.ravel()[: len(targets_t)]
 
 
+def top(x_td: Array, head: HeadSlice, count: int, known_ids: int, gather: Callable[[Array], Array]) -> list[Array]:
+    """Each token's likeliest ids and their log-probabilities. `gather` joins all slices' candidates."""
+
+    def of_chunk(x: Array) -> tuple[Array, Array]:
+        logits_tv = logits(x, head)
+        log_z, _ = head.merge(own_log_z := jax.nn.logsumexp(logits_tv, 1), own_log_z)
+        is_known_v = head.first_id + lax.iota(jnp.int32, logits_tv.shape[1]) < known_ids
+        own, places = lax.top_k(jnp.where(is_known_v, logits_tv, MASKED), min(count, len(is_known_v)))
+        best, chosen = lax.top_k(gather(own), count)
+        return jnp.take_along_axis(gather(head.first_id + places), chosen, 1), best - log_z[:, None]
+
+    by_chunk = lax.map(of_chunk, _chunks(x_td, jnp.zeros(len(x_td), jnp.int32))[0])
+    return [it.reshape(-1, count)[: len(x_td)] for it in by_chunk]
+
+
 def loss_and_gradients(
     x_td: Array, targets_t: Array, head: HeadSlice, criterion: Criterion, d_table_vd: Array | None
 ) -> tuple[Array, Array, Array | None]:

@@ -72,6 +72,8 @@ class Display:
             "no loss" if row["loss"] is None else f"loss {row['loss']:.4f}",
             f"{row['tokens_per_s']:,.0f} tokens/s",
         ]
+        if "reward" in row:
+            parts.insert(0, f"reward {row['reward']:.4g}")
         if row["mfu"] is not None:
             parts.append(f"MFU {row['mfu']:.1%}")
         parts.append(f"{duration((self._total - row['step']) * self._step_time_s)} left")
@@ -201,6 +203,8 @@ def _describe_goodput(goodput: float, time_s: dict[str, float]) -> str:
 
 
 def describe_evaluation(name: str, result: dict[str, float]) -> str:
+    if "perplexity" not in result:
+        return f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:.4g}" for key, value in result.items())
     return f"{name}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}"
 
 

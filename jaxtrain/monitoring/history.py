@@ -32,6 +32,9 @@ class History:
     last: LoggedRow = dataclasses.field(default_factory=dict)
     last_routed: LoggedRow | None = None
     """The last row with the experts' load."""
+    examples: list[LoggedRow] = dataclasses.field(default_factory=list)
+    """The first and the last row with sampled `replies`."""
+    held_out_rewards: dict[str, float] = dataclasses.field(default_factory=dict)
     held_out: dict[str, float] = dataclasses.field(default_factory=dict)
     """Each source's last loss."""
     medians: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -42,8 +45,8 @@ class History:
     first_damaged_line: int | None = None
 
 
-def held_out_source(key: str) -> str | None:
-    match = re.fullmatch("eval/(.*)/loss", key)
+def held_out_source(key: str, figure: str = "(?:loss|reward)") -> str | None:
+    match = re.fullmatch(f"eval/(.*)/{figure}", key)
     return match and match[1]
 
 
@@ -118,18 +121,20 @@ def _note(history: History, rows: list[LoggedRow], present: set[str], batch: Log
     history.last = max([*reversed(rows), history.last or rows[0]], key=lambda row: row["step"])
     if "expert_load" in present:
         history.last_routed = next((row for row in reversed(rows) if row.get("expert_load")), history.last_routed)
+    if "replies" in present and (sampled := [row for row in rows if isinstance(row.get("replies"), list)]):
+        history.examples = [[*history.examples, *sampled][0], sampled[-1]]
     if "skipped" in present and (skipped := [row for row in rows if row.get("skipped")]):
         history.skipped += len(skipped)
         history.first_skipped = history.first_skipped or skipped[0]
     history.peak_memory_gib = float(np.fmax.reduce(batch.get("peak_memory_gib", []), initial=history.peak_memory_gib))
     for key, values in batch.items():
         if (source := held_out_source(key)) and len(finite := values[~np.isnan(values)]):
-            history.held_out[source] = float(finite[-1])
+            (history.held_out if key.endswith("/loss") else history.held_out_rewards)[source] = float(finite[-1])
 
 
 def _before_training(row: LoggedRow) -> LoggedColumns:
     """A fine-tune's first row also holds its held-out losses at step 0."""
-    losses = {f"eval{key[7:]}": _numbers([row], key) for key in row if re.fullmatch("initial/.*/loss", key)}
+    losses = {f"eval{key[7:]}": _numbers([row], key) for key in row if re.fullmatch("initial/.*/(loss|reward)", key)}
     return losses and losses | {"step": np.zeros(1)}
 
 

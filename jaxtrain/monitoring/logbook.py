@@ -87,13 +87,13 @@ class Logbook:
     def add_evaluation(self, step: int, results: Evaluation) -> None:
         self.evaluation = results
         for name, result in results.items():
-            self.latest |= {f"eval/{name}/{key}": result[key] for key in ("loss", "perplexity")}
+            self.latest |= {f"eval/{name}/{key}": value for key, value in result.items() if key != "tokens"}
             self._display.say(f"step {step}  held out  {describe_evaluation(name, result)}")
 
     def add_initial_evaluation(self, results: Evaluation) -> None:
         """It goes into the first row, so that every row stays one of a trained step."""
         for name, result in results.items():
-            self._initial[f"initial/{name}/loss"] = result["loss"]
+            self._initial |= {f"initial/{name}/{key}": result[key] for key in ("loss", "reward") if key in result}
             self._display.say(f"step 0  held out  {describe_evaluation(name, result)}")
 
     def lacks_evaluation(self, step: int) -> bool:

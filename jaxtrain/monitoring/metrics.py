@@ -115,6 +115,7 @@ def optional_figures(config: Config, metrics: dict[str, Any]) -> LoggedRow:
     reports = metrics.get("reports", {})
     row |= {name: np.asarray(value).tolist() for name, value in reports.items()}
     row |= {name: float(mean) if metrics["labels"] else None for name, mean in metrics.get("means", {}).items()}
+    row |= metrics.get("of_objective", {})
     if "expert_load" in reports:
         load = np.asarray(reports["expert_load"], np.float64)
         shares = load / np.maximum(load.sum(axis=-1, keepdims=True), 1e-30)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxtrain.errors import InputError
 from jaxtrain.settings.run import Config
 from jaxtrain.settings.section import Section
 
@@ -18,6 +19,8 @@ RowKind = Literal["documents", "pairs", "unpaired", "prompts"]
 USUAL: dict[RowKind, str] = {"documents": "next_token", "pairs": "dpo", "unpaired": "apo_unpaired", "prompts": "grpo"}
 # The int32 columns that every batch has.
 BATCH_KEYS = ("inputs", "targets", "positions", "segments")
+# The float32 column that the data may add. It is aligned with the targets.
+TOKEN_WEIGHTS = "token_weights"
 
 ReadRows = Callable[[int, int], Mapping[str, np.ndarray]]
 """Gives the columns of the rows [start, stop)."""
@@ -40,6 +43,25 @@ class Column(NamedTuple):
     """It holds token ids, and `token_loss` is given the model's log-probabilities of them in their place."""
 
 
+class Reply(NamedTuple):
+    ids: list[int]
+    """With the token that stopped it, if one did."""
+    log_probs: np.ndarray
+    """Of each, at the temperature."""
+    finished: bool
+    text: str = ""
+
+
+class Teacher(NamedTuple):
+    """Another model, whose likeliest tokens are found before step 1 and kept on disk."""
+
+    source: str
+    """A run's folder, or a Hugging Face folder or name."""
+    top_k: int
+    mesh: str | None = None
+    cache: str | None = None
+
+
 class LiveModel(Protocol):
     """The model that is being trained, as `begin` and `prepare` see it. Every process must make the same calls."""
 
@@ -48,8 +70,28 @@ class LiveModel(Protocol):
     step: int
     """How many steps are done."""
 
-    def score(self, read: ReadRows, per_row: PerRow | None = None) -> Iterator[Any]:
-        """Yields, a batch of rows at a time, their targets' log-probabilities, or what `per_row` makes of them."""
+    def score(self, read: ReadRows, per_row: PerRow | None = None, reference: bool = False) -> Iterator[Any]:
+        """Yields, a batch of rows at a time, their targets' log-probabilities, or what `per_row` makes of them.
+
+        With `reference`, they are those under the run's first weights, which `keeps_reference` must keep.
+        """
+
+    def sample(self, prompts: Sequence[Sequence[int]], count: int, temperature: float) -> list[list[Reply]]:
+        """So many replies to each, of up to `reply_tokens`. The run's seed and the step decide them."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def share_out(self, name: str, work: Callable[[int], Any], count: int, seconds: float) -> list[Any]:
+        """`work` of each number below `count`, as JSON, with the processes taking a share each.
+
+        If a call fails or takes longer than `seconds`, all stop with an error that has `name`.
+        """
+
+    def taught(self, rows: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """For each labelled token of these rows, the `teacher`'s likeliest ids and their log-probabilities."""
+
+    def log(self, **figures: Any) -> None:
+        """Adds to this step's row of `metrics.jsonl`."""
 
     def keep(self, names: Sequence[str], make: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
         """Arrays that are made before step 1 and stored with the run, from which a resume reads them."""
@@ -65,7 +107,8 @@ class Objective:
     train_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of the `train` section that only it reads."""
     rows: ClassVar[RowKind] = "documents"
-    """With `pairs`, documents 1 and 2 of a row are its first pair, the chosen one first, and so on."""
+    """With `pairs`, documents 1 and 2 of a row are its first pair, the chosen one first, and so on. With `unpaired`,
+    `token_weights` is negative in a reply to unlearn. With `prompts`, a row is one prompt, and has its `fields`."""
     columns: Mapping[str, Column] = {}
     forwards: int = 1
     """Forward passes over a step's rows, counting the one that trains."""
@@ -75,10 +118,26 @@ class Objective:
     """Whether every labelled token is one to learn. Only then does multi-token prediction train beside it."""
     on_policy: bool = False
     """Whether `prepare` uses the live weights. Then no batch is prefetched."""
+    repeats: int = 1
+    """How many consecutive rows of a step each row of the data fills."""
+    reply_tokens: int = 0
+    """The most that it samples after a prompt."""
+    temperature: float = 1.0
+    """Divides the logits, in training and in `score`."""
+    keeps_reference: bool = False
+    """Whether the run's state holds its first weights too."""
+    teacher: Teacher | None = None
 
     def __init__(self, config: Config, options: Any = None) -> None:
         """It is called whenever a config is checked, so it must be quick. Raise `InputError` to refuse a setting."""
         self.config, self.options = config, options
+
+    def check_fields(self, fields: Mapping[str, Any]) -> None:
+        """For each row of prompts, as the data is opened. Raise `InputError` to refuse it."""
+
+    def evaluate(self, read: ReadRows, model: LiveModel) -> dict[str, float]:
+        """For held-out prompts, which have no loss: the figures to log."""
+        raise InputError(f"train.objective={self.name} has no `evaluate`, so it takes no held-out prompts.")
 
     def begin(self, read: ReadRows, model: LiveModel) -> None:
         """On the host, at each start of a run. `read` gives all training rows, in the order of their `row_ids`."""

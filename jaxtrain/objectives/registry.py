@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.objectives.objective import BATCH_KEYS, USUAL, Column, Objective, RowKind
+from jaxtrain.objectives.objective import BATCH_KEYS, TOKEN_WEIGHTS, USUAL, Column, Objective, RowKind
 from jaxtrain.settings.run import Config
 from jaxtrain.settings.section import Section
 
@@ -90,11 +90,16 @@ def rows_hold_many_documents(config: Config) -> bool:
 def objective_of(config: Config) -> Objective:
     """A new instance of `train.objective`. Raises InputError if the config does not suit it."""
     kind, train = find_objective(config.train.objective), config.train
-    for other in _built_in.values():
+    for other in reversed(_built_in.values()):
         for key in set(other.train_keys) - set(kind.train_keys):
             if getattr(train, key) != type(train).model_fields[key].default:
                 raise InputError(f"train.{key} has no effect without the built-in train.objective={other.name}.")
     objective = kind(config, _options(kind, config))
+    for rows in (it for it in config.data.batch_sizes(train.global_batch) if it % objective.repeats):
+        raise InputError(
+            f"train.objective={kind.name} fills {objective.repeats} rows from each prompt, which does not divide a "
+            f"batch of {rows}. train.global_batch={rows + -rows % objective.repeats} would work."
+        )
     for name, column in objective.columns.items():
         if problem := _fault_of(name, column):
             raise InputError(f"the column {name} of train.objective={kind.name} {problem} would work.")
@@ -122,7 +127,7 @@ def _options(kind: type[Objective], config: Config) -> Any:
 
 
 def _fault_of(name: str, column: Column) -> str | None:
-    if name in (*BATCH_KEYS, "row_ids") or not name.isidentifier():
+    if name in (*BATCH_KEYS, TOKEN_WEIGHTS, "row_ids", "fields") or not name.isidentifier():
         return "has a name that the rows use, or that is no identifier. Another name"
     if not isinstance(column, Column):
         return "is no Column. Column()"

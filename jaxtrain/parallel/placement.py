@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.model.predictors import ahead
 from jaxtrain.model.token_rows import ROWS
-from jaxtrain.objectives.objective import BATCH_KEYS, Column, ReadRows
+from jaxtrain.objectives.objective import BATCH_KEYS, TOKEN_WEIGHTS, Column, ReadRows
 from jaxtrain.objectives.registry import objective_of
 from jaxtrain.parallel.context.attention import zigzag_order
 from jaxtrain.parallel.layout import BATCH, Axes, Layout
@@ -22,7 +22,7 @@ from jaxtrain.parallel.layout import BATCH, Axes, Layout
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}
 _NO_TOKEN = -100
 # What a row of padding holds, where that is not 0.
-_PADDING = {"targets": _NO_TOKEN}
+_PADDING = {"targets": _NO_TOKEN, TOKEN_WEIGHTS: 1}
 
 
 def full_precision(precision: str) -> contextlib.AbstractContextManager[None]:
@@ -50,8 +50,8 @@ def _within_documents(arrays: Mapping[str, np.ndarray], key: str, depth: int) ->
 
 
 class Placement:
-    def __init__(self, layout: Layout, devices: Sequence[Any]) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, devices: Sequence[Any], weighted: bool = False) -> None:
+        self.layout, self._weighted = layout, weighted
         self.mesh = _mesh(devices, layout.axis_sizes)
         self.specs = {name: partition(split.spec) for name, split in layout.splits.items()}
         self.shardings = {name: NamedSharding(self.mesh, spec) for name, spec in self.specs.items()}
@@ -178,7 +178,9 @@ class Placement:
         split = self.layout.splits[key[1]]
         same_order = not split.weight.group or self._slots_are_layers(split.weight.group)
         if same_order and split.padded_shape == split.weight.shape and x.sharding.is_equivalent_to(sharding, x.ndim):
-            return x
+            # Under a sharding that is only equivalent to the step's, each program would compile again after step 1.
+            shards = [it.data for it in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, sharding, shards, dtype=x.dtype)
         if key not in self._converters:
             self._converters[key] = jax.jit(function, out_shardings=sharding)
         return self._converters[key](x)
@@ -211,13 +213,18 @@ class Placement:
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:
         columns = dict.fromkeys(BATCH_KEYS, Column(np.int32)) | dict(objective_of(self.layout.config).columns)
+        columns |= {TOKEN_WEIGHTS: Column()} if self._weighted else {}
         return columns | {name: columns[key] for name, (key, _) in self._shifted.items()}
 
     @functools.cached_property
     def _shifted(self) -> dict[str, tuple[str, int]]:
         """The predictors' columns, each with the one that it is made from and how far it looks ahead."""
         depths = range(1, 1 + self.layout.config.model.predictors)
-        return {ahead(key, depth): (key, depth) for key in ("inputs", "targets") for depth in depths}
+        return {
+            ahead(key, depth): (key, depth)
+            for key in ("inputs", "targets", *[TOKEN_WEIGHTS] * self._weighted)
+            for depth in depths
+        }
 
     def batch_struct(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (self.layout.config.padded_rows(rows), self.layout.config.data.seq_len)
@@ -243,6 +250,7 @@ class Placement:
             if start < rows:
                 arrays = read_once(start, min(stop, rows))
                 if key in self._shifted:
+                    arrays = {TOKEN_WEIGHTS: np.ones(np.shape(arrays["targets"])), **arrays}
                     values[: rows - start] = _within_documents(arrays, *self._shifted[key])[:, tokens]
                 # Rows that are only scored or evaluated lack the objective's columns.
                 elif key in BATCH_KEYS or key in arrays:

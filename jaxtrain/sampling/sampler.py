@@ -10,7 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain.errors import InputError
 from jaxtrain.huggingface.configs.generation import Decoding
-from jaxtrain.kernels.cached_attention import in_blocks
+from jaxtrain.kernels.cached_attention import CachedAttention
+from jaxtrain.methods.decoding import cached_attention_for
+from jaxtrain.objectives.objective import Reply
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.parallel.placement import Placement
 from jaxtrain.sampling.caches import STRETCH
@@ -20,10 +22,9 @@ from jaxtrain.sampling.forward import Forward
 from jaxtrain.sampling.programs import RANKS, Programs
 from jaxtrain.sampling.scheduling import Request, Schedule
 from jaxtrain.sampling.working_weights import Working, WorkingWeights
+from jaxtrain.settings.run import MOST_SLOTS
 from jaxtrain.text import size
 
-# Of one rank. Beyond this, a step is bound by its matmuls and more slots gain nothing.
-MOST_SLOTS = 256
 # A row of this many tokens keeps the matmuls busy.
 PREFILL_TOKENS = 512
 # The host hears from the devices at least this often.
@@ -32,14 +33,6 @@ STEPS_AT_ONCE = 64
 CACHE_SHARE = 0.6
 # Lengths are rounded up to this, so that like requests find a compiled program.
 _MULTIPLE = 32
-
-
-class Reply(NamedTuple):
-    ids: list[int]
-    """With the token that stopped it, if one did."""
-    log_probs: np.ndarray
-    """Of each, at the temperature but before any filter."""
-    finished: bool
 
 
 class Demand(NamedTuple):
@@ -75,10 +68,12 @@ class Sampler:
         batch: int | None = None,
         free_bytes: float = math.inf,
         experts: ExpertMethods | None = None,
+        attention: CachedAttention | None = None,
     ) -> None:
         layout, length = placement.layout, _rounded_up(demand.longest_text, _MULTIPLE)
         mesh, vocab = layout.config.mesh, layout.config.model.vocab
-        forward = Forward(placement, working, length, experts or ExpertMethods(), in_blocks)
+        attention = attention or cached_attention_for(layout.config, placement.mesh)
+        forward = Forward(placement, working, length, experts or ExpertMethods(), attention)
         check_can_decode(forward.blueprint, length)
         self._ranks, self._stretch = layout.ranks(RANKS), STRETCH if forward.recurs else 1
         self._by_rank = NamedSharding(placement.mesh, PartitionSpec(RANKS))

@@ -22,6 +22,8 @@ from jaxtrain.settings.training import OptimizerConfig, ParallelConfig, TrainCon
 TOKENS_PER_PASS = 4096
 # With this many micro-batches per stage, a pipeline idles under a quarter of its busy time.
 MICRO_BATCHES_PER_STAGE = 4
+# The replies that one rank samples at a time. Beyond this, a step is bound by its matmuls.
+MOST_SLOTS = 256
 
 
 def deferring_pays(micro_batches: Any, stages: Any, model: ModelConfig) -> Any:

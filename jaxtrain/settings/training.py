@@ -61,9 +61,11 @@ class TrainConfig(Section):
     freeze: tuple[str, ...] = ()
     """Patterns of the weights that do not train, such as `embed,attention` or `*_norm`."""
     objective: str = "next_token"
-    """What the run minimises: `next_token`; `dpo`, on preference pairs; or [your own](objectives.md)."""
+    """What the run minimises: `next_token`, `dpo`, `apo_unpaired`, `distill`, `grpo` or [your own](objectives.md)."""
     dpo_beta: Positive = 0.1
-    """With `dpo`: the larger it is, the closer the model stays to the reference."""
+    """With `dpo` and `apo_unpaired`: the larger it is, the closer the model stays to the reference."""
+    dpo_loss: Literal["sigmoid", "ipo", "apo_zero"] = "sigmoid"
+    """With `dpo`: the loss of a pair, as TRL defines it."""
     seed: Annotated[Count, Field(le=2**32 - 1)] = 0
     """Decides the initial weights and the order of the data."""
     log_every: Size = 1

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
 from jaxtrain.kernels.cross_entropy import Criterion
-from jaxtrain.objectives.objective import BATCH_KEYS, Arrays, Objective
+from jaxtrain.objectives.objective import BATCH_KEYS, TOKEN_WEIGHTS, Arrays, Objective
 from jaxtrain.objectives.registry import is_built_in, objective_of, source_of
 from jaxtrain.step import weighing
 from jaxtrain.step.inspection import fingerprint
@@ -35,9 +35,10 @@ class Losses:
         with blaming_own_code(f"tracing train.objective={kind.name}"):
             weighed = self._trace_weigh(batch)
             self._trace_token_loss(batch)
-        self.weighs = weighed is not None
+        self.weighs, self.is_weighted = weighed is not None, TOKEN_WEIGHTS in batch
         logs_own_loss = self.weighs and "loss" in weighed[1]
-        self.logs_objective = bool(own or self._z_loss or self._reads_columns or self.weighs) and not logs_own_loss
+        differs = own or self._z_loss or self._reads_columns or self.weighs or self.is_weighted
+        self.logs_objective = bool(differs) and not logs_own_loss
         """Whether the mean that the gradient is of differs from the logged `loss`."""
         if own and (self._reads_columns or logs_own_loss):
             raise InputError(f"loss= and train.objective={kind.name} each say what the loss is. Leave one out.")
@@ -51,6 +52,7 @@ class Losses:
     def criterion(self, scale: Array, micro_batch: Callable[[str], Array]) -> Criterion:
         """`micro_batch` gives a column by its name."""
         names = [*BATCH_KEYS, *self.objective.columns] * self._reads_columns + [WEIGHT] * self.weighs
+        names += [TOKEN_WEIGHTS] * self.is_weighted
         columns = {name: jax.lax.collapse(micro_batch(name), 0, 2) for name in names}
         return Criterion(self._of_token, scale, columns, self._scored * self._reads_columns)
 
@@ -58,6 +60,7 @@ class Losses:
         token = {name: value for name, value in columns.items() if name != WEIGHT}
         loss = self._own(log_prob, log_z) if self._own else self.objective.token_loss(log_prob, log_z, token)
         loss = loss.astype(jnp.float32) * columns[WEIGHT] if self.weighs else loss.astype(jnp.float32)
+        loss = loss * columns[TOKEN_WEIGHTS] if self.is_weighted else loss
         # It is not weighted, since a negative weight would drive the logits apart.
         return loss + self._z_loss * log_z**2 if self._z_loss else loss
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,12 +35,14 @@ class StageState(NamedTuple):
     """By group of layers."""
     outer_sums: Weights
     """The gradients so far of the weights outside the layers."""
-    losses: Array
-    """The cross-entropy, the objective and the predictors' loss so far; when scoring, each token's log-probability."""
+    losses: Any
+    """The cross-entropy, the objective and the predictors' loss so far; when scoring, each token's scores."""
 
 
 class ModelStage(abc.ABC):
     """The embedding, this stage's layers and the head, as the executor calls them."""
+
+    temperature = 1.0
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class ModelStage(abc.ABC):
             )
         self._bands = [{name: self._loops[name] for name in band} for band in bands_of(self.blueprint.layers_by_group)]
 
-    def start(self, sums: Weights, losses: Array, saved_slots: int = 0, deferred_slots: int = 0) -> StageState:
+    def start(self, sums: Weights, losses: Any, saved_slots: int = 0, deferred_slots: int = 0) -> StageState:
         """`sums` are the gradients' accumulators. There are none, and no slots, if nothing trains."""
         outer, loops = dict(sums), {}
         for group, loop in self._loops.items():
@@ -84,7 +86,7 @@ class ModelStage(abc.ABC):
         reduced = {name: shard for loop in done.loops.values() for name, shard in loop.reduced.items()}
         return self.zero.reduce_all(stacked(summed)) | stacked(reduced)
 
-    def losses_of(self, done: StageState) -> Array:
+    def losses_of(self, done: StageState) -> Any:
         """The same on all stages."""
         return collectives.all_reduce(done.losses, PP if self.config.ends.head else ())
 
@@ -146,8 +148,9 @@ class ModelStage(abc.ABC):
 
     def head(self, state: StageState, micro_batch: Index, x: Stream) -> tuple[StageState, Stream | None]:
         blueprint = self.blueprint
-        head = vocabulary.SplitHead(self._table(blueprint.head), self.config.model.vocab, blueprint.logit_cap)
-        normed, pull_back = jax.vjp(functools.partial(stream.leave, blueprint), self._dense("final_norm", "head"), x)
+        cap = blueprint.logit_cap and blueprint.logit_cap / self.temperature
+        head = vocabulary.SplitHead(self._table(blueprint.head), self.config.model.vocab, cap)
+        normed, pull_back = jax.vjp(self._leave, self._dense("final_norm", "head"), x)
         trained = blueprint.trained_part(blueprint.head)
         d_table = self._table_sum(state, trained) if trained and trained in state.outer_sums else None
         losses, d_normed, d_table = self.add_losses(state.losses, head, normed, micro_batch, d_table)
@@ -157,6 +160,13 @@ class ModelStage(abc.ABC):
         d_dense, dx = pull_back(d_normed)
         state = self._with_dense_sums(self._with_table_sum(state, trained, d_table), d_dense)
         return state._replace(losses=losses), dx
+
+    def _leave(self, weights: Weights, x: Stream) -> list[Array]:
+        """Dividing these, and any cap, divides the logits."""
+        xs = stream.leave(self.blueprint, weights, x)
+        return (
+            xs if self.temperature == 1 else [(it.astype(jnp.float32) / self.temperature).astype(it.dtype) for it in xs]
+        )
 
     def backward(self, state: StageState, turn: Turn, dy: Stream) -> tuple[StageState, Stream]:
         return self._run("backward", state, turn, dy)

@@ -1,14 +1,16 @@
 """One device's part of a step: training, evaluating or scoring its micro-batches inside `shard_map`."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.kernels.cross_entropy import Criterion
 from jaxtrain.model.predictors import ahead
 from jaxtrain.model.weights import Reports, Weights
+from jaxtrain.objectives.objective import TOKEN_WEIGHTS
 from jaxtrain.parallel import collectives
 from jaxtrain.parallel.executor import ticks
 from jaxtrain.parallel.layout import BATCH, TENSOR, Layout
@@ -22,6 +24,8 @@ from jaxtrain.tracing.loops import Index, add_at
 
 # The axes whose ranks hold different tokens. Between blocks, `tp` ranks do too.
 TOKENS = (*BATCH, "cp")
+_Score = Callable[[vocabulary.SplitHead, Array, Array], Any]
+"""From the head, its input and the targets."""
 
 
 class Totals(NamedTuple):
@@ -53,8 +57,9 @@ def run_step(
     """
     config, backward = layout.config, losses is not None
     figures: Mapping[str, Array] = {}
+    temperature = losses.objective.temperature if losses else 1.0
     if losses and losses.weighs:
-        scores = score_tokens(layout, methods, master, batch) if losses.scores else None
+        scores = score_tokens(layout, methods, master, batch, temperature) if losses.scores else None
         weighed = weighing.weigh(losses.objective, batch, scores)
         assert weighed
         batch, figures = batch | {WEIGHT: weighed[0]}, weighed[1]
@@ -67,7 +72,7 @@ def run_step(
     # Every micro-batch is divided by the whole step's counts, so how the tokens are split up cannot matter.
     per_label, per_token = (loss_scale / jnp.maximum(count, 1) for count in (labels, tokens))
     stage = _Stage(layout, methods, master, micro_batches, per_token, defer=table.splits_backward)
-    stage.losses, stage.per_label, stage.loss_scale = losses, per_label, loss_scale
+    stage.losses, stage.per_label, stage.loss_scale, stage.temperature = losses, per_label, loss_scale, temperature
     stage.per_label_ahead = [1 / (predictors * jnp.maximum(count, 1)) for count in further]
 
     sums = stage.zero.zero_sums() if backward else {}
@@ -89,19 +94,33 @@ def run_step(
     )
 
 
-def score_tokens(layout: Layout, methods: Methods, master: Weights, batch: Batch) -> Array:
+def score_tokens(layout: Layout, methods: Methods, master: Weights, batch: Batch, temperature: float = 1.0) -> Array:
     """The log-probability of each of this device's targets, and 0 where there is none."""
+    blank = jnp.zeros(batch["targets"].shape)
+    return _scores(layout, methods, master, batch, vocabulary.SplitHead.log_probabilities, blank, temperature)
+
+
+def top_tokens(layout: Layout, methods: Methods, count: int, known_ids: int, master: Weights, batch: Batch) -> Any:
+    """After each of this device's tokens, the likeliest ids and their log-probabilities."""
+    blank = tuple(jnp.zeros((*batch["targets"].shape, count), it) for it in (jnp.int32, jnp.float32))
+    return _scores(layout, methods, master, batch, lambda head, x, _: head.top(x, count, known_ids), blank, 1.0)
+
+
+def _scores(
+    layout: Layout, methods: Methods, master: Weights, batch: Batch, score: _Score, blank: Any, temperature: float
+) -> Any:
+    """`blank` has zeros in the shapes of the result."""
     table = layout.config.table_for(len(batch["inputs"]) * layout.config.mesh.batch_ranks)
     micro_batches = _split(batch, table.micro_batches)
     stage = _ScoringStage(layout, methods, master, micro_batches, jnp.zeros(()), defer=table.splits_backward)
-    start = stage.start({}, jnp.zeros(micro_batches["targets"].shape))
-    slots = assign_slots(table)
+    stage.score, stage.temperature = score, temperature
+    start, slots = stage.start({}, _split(blank, table.micro_batches)), assign_slots(table)
     done = ticks.run(layout.config, table, slots, stage, start, stage.activations, backward=False, last_apart=False)
-    return stage.losses_of(done).reshape(batch["targets"].shape)
+    return jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), stage.losses_of(done))
 
 
-def _split(batch: Batch, count: int) -> Batch:
-    return {key: column.reshape(count, -1, *column.shape[1:]) for key, column in batch.items()}
+def _split(by_row: Any, count: int) -> Any:
+    return jax.tree.map(lambda column: column.reshape(count, -1, *column.shape[1:]), by_row)
 
 
 def _attended_keys(by_window: Mapping[int, float], batch: Batch) -> Array:
@@ -131,19 +150,23 @@ class _Stage(ModelStage):
         d_xs, further = [d_x], list[Array]()
         for depth, share in enumerate(self.per_label_ahead, 1):
             targets = self.column(ahead("targets", depth), micro_batch)
-            criterion = Criterion(_cross_entropy, self.config.model.mtp_weight * self.loss_scale * share)
+            name = ahead(TOKEN_WEIGHTS, depth)
+            columns = {TOKEN_WEIGHTS: self.column(name, micro_batch).ravel()} if self.losses.is_weighted else {}
+            criterion = Criterion(_cross_entropy, self.config.model.mtp_weight * self.loss_scale * share, columns)
             (summed, _), d_x, d_table = head.loss_and_gradients(xs[depth], targets, criterion, d_table)
             d_xs, further = [*d_xs, d_x], [*further, summed * share]
         return losses + (jnp.append(own, sum(further)) if further else own), d_xs, d_table
 
 
 def _cross_entropy(log_prob: Array, log_z: Array, columns: Mapping[str, Array]) -> Array:
-    return -log_prob
+    return -log_prob * columns.get(TOKEN_WEIGHTS, 1)
 
 
 class _ScoringStage(ModelStage):
+    score: _Score
+
     def add_losses(
         self, losses: Array, head: vocabulary.SplitHead, xs: list[Array], micro_batch: Index, d_table: Array | None
     ) -> tuple[Array, None, None]:
-        scores = head.log_probabilities(xs[0], self.column("targets", micro_batch))
-        return add_at(losses, micro_batch, scores), None, None
+        scores = self.score(head, xs[0], self.column("targets", micro_batch))
+        return jax.tree.map(lambda total, own: add_at(total, micro_batch, own), losses, scores), None, None

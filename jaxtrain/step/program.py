@@ -20,13 +20,13 @@ from jaxtrain.model.weights import PROBE, Reports, Weights
 from jaxtrain.objectives.objective import PerRow, ReadRows
 from jaxtrain.parallel.executor.ordering import in_order
 from jaxtrain.parallel.layout import Layout
-from jaxtrain.parallel.placement import Placement, full_precision, partition
+from jaxtrain.parallel.placement import DTYPES, Placement, full_precision, partition
 from jaxtrain.parallel.tensor import delayed_fp8
 from jaxtrain.parallel.traced.flops import attention_flops_by_window
 from jaxtrain.step import offloading, weighing
 from jaxtrain.step.loss_scale import LossScale
 from jaxtrain.step.losses import Losses, OwnLoss
-from jaxtrain.step.on_device import Batch, Totals, run_step, score_tokens
+from jaxtrain.step.on_device import Batch, Totals, run_step, score_tokens, top_tokens
 from jaxtrain.step.optimizer import BuiltInOptimizer, WeightShapes, mirrored_weight
 from jaxtrain.step.own_optimizer import MakeOptimizer, OwnOptimizer
 from jaxtrain.step.spike_guard import SpikeGuard
@@ -43,12 +43,15 @@ class TrainState(NamedTuple):
     """Only with `train.spike_guard`."""
     fp8_ranges: Array | None = None
     """Only with `train.fp8_scaling=delayed`."""
+    reference: Weights | None = None
+    """The first values of the weights that change, large ones in the working precision, if the objective keeps them."""
 
 
 class StepProgram:
     """`config` is resolved (see `config.resolve`). `devices` fill the mesh in order, `tp` fastest.
 
-    With no `lineup`, it takes the usual methods that pass their check on these devices.
+    With no `lineup`, it takes the usual methods that pass their check on these devices. If it is `weighted`, its
+    batches have the data's `token_weights`.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class StepProgram:
         *,
         optimizer: MakeOptimizer | None = None,
         loss: OwnLoss | None = None,
+        weighted: bool = False,
     ) -> None:
         check_layout(config)
         devices = jax.devices()[: config.mesh.devices] if devices is None else devices
@@ -68,7 +72,7 @@ class StepProgram:
         self.lineup, self.notices = (lineup, []) if lineup else checked_lineup(config, devices)
         self.config = config = self.lineup.applied_to(config)
         self.layout = Layout(config)
-        self.placement = Placement(self.layout, devices)
+        self.placement = Placement(self.layout, devices, weighted)
         self.mesh = self.placement.mesh
         usual_options = xla.compiler_options(devices[0].platform, config.train.precision)
         self.compiler_options = usual_options | self.lineup.compiler_options
@@ -87,12 +91,21 @@ class StepProgram:
         self._jit = jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self._evaluate = jit(self._loss_and_labels)
         self._score = jit(self._scores_by_row, static_argnums=0, out_shardings=self.placement.replicated)
+        self._top = jit(self._top_of_rows, static_argnums=(0, 1), out_shardings=self.placement.replicated)
         self._gradients_alone = jit(lambda weights, batch: self._gradients(weights, batch, LossScale.initial())[:2])
 
     @property
     def trained(self) -> tuple[str, ...]:
         """The weights that the optimizer updates, in the model's order."""
         return tuple(self.layout.blueprint.trained)
+
+    @property
+    def keeps_reference(self) -> bool:
+        return self._losses.objective.keeps_reference
+
+    def reference_from(self, weights: Weights) -> Weights | None:
+        copy = jax.jit(self._reference, out_shardings=self._state_shardings.reference)
+        return copy(weights) if self.keeps_reference else None
 
     def weight_name(self, path: Sequence[Any]) -> str | None:
         """The weight that the leaf at this path of `TrainState` is sharded and padded like, if any."""
@@ -172,11 +185,25 @@ class StepProgram:
         """What `per_row` makes of each row and its targets' log-probabilities. Every process gets all rows."""
         return self._score(per_row, weights, batch)
 
+    def top(self, weights: Weights, batch: Batch, count: int, known_ids: int) -> tuple[Array, Array]:
+        """The likeliest next ids among the first `known_ids`, and their log-probabilities, in `cp`'s order."""
+        return self._top(count, known_ids, weights, batch)
+
+    def _reference(self, weights: Weights) -> Weights | None:
+        if not self.keeps_reference:
+            return None
+        changing = {name: it for name, it in self.layout.blueprint.weights.items() if it.trains or it.steer}
+        low = DTYPES[self.config.train.precision]
+        return {
+            name: jnp.array(weights[name], low if it.low_precision else jnp.float32) for name, it in changing.items()
+        }
+
     def _trained_part(self, by_weight: dict[str, Any]) -> dict[str, Any]:
         return {name: by_weight[name] for name in self.trained}
 
     def _state_of(self, weights: Weights) -> TrainState:
-        return TrainState(weights, self.optimizer.init(self._trained_part(weights)), *self._safeguards())
+        optimizer = self.optimizer.init(self._trained_part(weights))
+        return TrainState(weights, optimizer, *self._safeguards(), self._reference(weights))
 
     def _safeguards(self) -> tuple[LossScale, SpikeGuard | None, Array | None]:
         train = self.config.train
@@ -198,7 +225,9 @@ class StepProgram:
     def portable_state(self) -> TrainState:
         """The shapes and types of the state's one-device form, which a checkpoint holds."""
         weights: Any = self._true_shapes
-        return TrainState(weights, self.optimizer.state_shapes, *jax.eval_shape(self._safeguards))
+        loss_scale, guard, ranges = jax.eval_shape(self._safeguards)
+        reference = jax.eval_shape(self._reference, weights)
+        return TrainState(weights, self.optimizer.state_shapes, loss_scale, guard, ranges, reference)
 
     @functools.cached_property
     def _mirrors(self) -> dict[tuple[Any, ...], str | None]:
@@ -253,11 +282,14 @@ class StepProgram:
 
     def _scores_by_row(self, per_row: PerRow, weights: Weights, batch: Batch) -> Any:
         def on_device(master: Weights, batch: Batch) -> Any:
-            return weighing.for_each_row(
-                per_row, batch, score_tokens(self.layout, self.lineup.for_layers(self.config), master, batch)
-            )
+            methods, temperature = self.lineup.for_layers(self.config), self._losses.objective.temperature
+            return weighing.for_each_row(per_row, batch, score_tokens(self.layout, methods, master, batch, temperature))
 
         return self._on_mesh(on_device, PartitionSpec(*self.placement.batch_sharding.spec[:1]), weights, batch)
+
+    def _top_of_rows(self, count: int, known_ids: int, weights: Weights, batch: Batch) -> Any:
+        on_device = functools.partial(top_tokens, self.layout, self.lineup.for_layers(self.config), count, known_ids)
+        return self._on_mesh(on_device, self.placement.batch_sharding.spec, weights, batch)
 
     def _gradients(
         self, weights: Weights, batch: Batch, loss_scale: LossScale, fp8_ranges: Array | None = None
@@ -320,5 +352,5 @@ class StepProgram:
         before = {name: state.weights[name] for name in weights}
         weights, optimizer = optax.tree.where(applied, (weights, optimizer), (before, state.optimizer))
         loss_scale = state.loss_scale.after(finite) if self.config.train.precision == "fp16" else state.loss_scale
-        state = TrainState(state.weights | weights, optimizer, loss_scale, guard, ranges)
+        state = TrainState(state.weights | weights, optimizer, loss_scale, guard, ranges, state.reference)
         return offloading.to_host(state, self.waits_on_host), metrics | {"applied": applied}

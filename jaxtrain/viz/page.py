@@ -49,6 +49,8 @@ class Page:
     """How to work `figures` out again for the rows that the filters leave."""
     series: Rows = dataclasses.field(default_factory=list)
     """The runs that the curves among `pictures` draw."""
+    replies: Rows = dataclasses.field(default_factory=list)
+    """Sampled ones, each with its `step`, `prompt`, `reply` and `reward` as text."""
 
     def html(self) -> str:
         return render_html(**vars(self))

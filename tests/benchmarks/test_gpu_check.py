@@ -48,6 +48,7 @@ def jobs_in_this_process(monkeypatch):
         ("fp8", "fp8 over bf16"),
         ("experts", "bf16"),
         ("hybrids", "Qwen3.5"),
+        ("sampling", "portable decoding, 1 at a time"),
         ("rates", "blockwise attention, 4 documents a row, head 16"),
     ],
 )

@@ -81,7 +81,8 @@ def test_a_system_message_beside_a_pairs_sides_keeps_its_question(tmp_path):
         ({"messages": [*chat("a"), reply("dog", loss_scale=0), *chat("a", "cat")]}, SECOND_ONLY),
         ({"messages": chat("a", "cat"), "label": True, "loss_weight": 1, "advantages": "many"}, ONE_TURN),
         ({"text": "cat", "label": 0, "weight": 4.5}, "«<s>cat</s>»"),
-        ({"input_ids": [0, 2, 3], "token_weights": [0, 0, 1.0]}, "<s><|start|>«<|end|>»"),
+        ({"input_ids": [0, 2, 3], "token_weights": [0, 0, 1.0]}, "«<s><|start|><|end|>»"),  # Still counted.
+        ({"input_ids": [0, 2, 3], "advantages": [0, 0, 1.0]}, "<s><|start|>«<|end|>»"),
         ({"input_ids": [0, 2, 3], "labels": [0, 2, 3], "action_mask": [0, 0, 1]}, "<s><|start|>«<|end|>»"),
         ({"input_ids": [0, 2, 3], "prompt_ids_len": 2}, "<s><|start|>«<|end|>»"),
     ],
@@ -103,7 +104,7 @@ def test_ms_swifts_calls_are_one_reply(tmp_path):
     [
         ({"input_ids": [1, 2], "advantages": [0.5, -1.0]}, "advantages is"),
         ({"prompt": "a", "completion": "b", "advantages": -0.3}, "advantages is"),
-        ({"text": "a", "loss_weight": 2}, "loss_weight is"),
+        ({"text": "a", "loss_scale": 2}, "loss_scale is"),
         ({"messages": chat("a", "b"), "weight": 0.5}, "weight is"),
         ({"prompt": "a", **TEXTS, "sample_weight": 3}, "sample_weight is"),
         ({"messages": chat("a", "b"), "label": False}, "should not learn"),
@@ -125,11 +126,11 @@ def test_a_mark_that_cannot_be_honoured_is_refused(tmp_path, row, cause):
 
 
 def test_a_row_of_weight_0_is_left_out_and_unused_fields_are_named(tmp_path):
-    rows = [{"id": 1, "text": "a", "loss_weight": 0, "image": "x"}, {"id": 2, "text": "b", "loss_weight": 1}]
+    rows = [{"id": 1, "text": "a", "sample_weight": 0, "image": "x"}, {"id": 2, "text": "b", "sample_weight": 1}]
     for path in (write_rows(tmp_path / "a.jsonl", rows), write_parquet(tmp_path / "a.parquet", rows)):
         left_out, unused = prepare(path, tmp_path / "out", overwrite=True)["notes"]
         assert (stored(tmp_path / "out"), unused) == ([[98, 256]], "fields not used: id, image")
-        assert left_out.startswith("left out, since loss_weight is 0 (1 row")
+        assert left_out.startswith("left out, since sample_weight is 0 (1 row")
 
 
 @pytest.mark.parametrize(

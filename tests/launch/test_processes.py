@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import runpy
 import shutil
 import socket
 import sys
@@ -48,6 +49,27 @@ def write_pairs(folder):
     pairs = [{"prompt": f"{n} is", "chosen": " good", "rejected": " bad" + "!" * (n % 3)} for n in range(40)]
     (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     return folder / "pairs.jsonl"
+
+
+REWARDS = """
+import os, time
+from jaxtrain.objectives import reward
+
+@reward
+def length(row, reply):
+    return len(reply.encode())
+
+@reward
+def stuck(row, reply):
+    time.sleep(100 * int(os.environ["JAXTRAIN_RANK"]))
+    return 0
+"""
+
+
+def sampling_settings(folder):
+    (folder / "rewards.py").write_text(REWARDS)
+    own = "train.objective=grpo grpo.reward=length grpo.group=2 grpo.max_tokens=4 model.layers=1"
+    return [*own.split(), HALF, f"data.train={write_pairs(folder)}"]
 
 
 def run_job(folder, count, tasks):
@@ -97,6 +119,8 @@ def two(folder, settings, four):
     doctor = ["--json", "--largest-mib", "0.001", "--out", str(folder / "cluster.yaml"), "--storage", str(folder)]
     tasks |= task("resumed-2")
     tasks |= task("tuned", *TUNING, HALF, f"data.train={write_pairs(folder)}")
+    tasks |= task("sampled", *sampling_settings(folder), "--import", str(folder / "rewards.py"))
+    tasks |= task("stuck", *sampling_settings(folder), "grpo.reward=stuck", "grpo.reward_timeout_s=0.5")
     tasks |= task("seed", last_rank_arguments=["train.seed=5"])
     tasks |= task("version", last_rank_version="0.0.1")
     tasks |= task("data", f"data.train={own}/text.jsonl")
@@ -126,6 +150,15 @@ def test_a_checkpoint_of_four_processes_resumes_on_two_and_one(folder, settings,
     assert f"Resuming from step 3 of {folder / 'resumed-2'}" in two["stdout"][0]
     for name in ("resumed-1", "resumed-2"):
         assert column(folder / name, "loss") == pytest.approx(alone["dense"][:6], abs=1e-5)
+
+
+def test_two_processes_sample_what_one_does_and_a_stuck_reward_stops_both(folder, settings, two):
+    assert statuses(two["sampled"]) == [0, 0] and statuses(two["stuck"]) == [2, 2]
+    assert all("stuck took over 0.5 s" in it["errors"] and "on rank 1" in it["errors"] for it in two["stuck"])
+    runpy.run_path(str(folder / "rewards.py"))
+    one = train(load_config(*settings, *sampling_settings(folder)), folder / "sampled-alone", quiet=True).out
+    assert column(folder / "sampled", "replies") == column(one, "replies")
+    assert column(folder / "sampled", "loss") == pytest.approx(column(one, "loss"), abs=1e-5)
 
 
 def test_dpo_with_adapters_on_two_processes_resumes_on_one(folder, settings, two):

@@ -18,7 +18,7 @@ from jaxtrain.data.loader.sources import (
 )
 from jaxtrain.data.raw.files import find_files, stamps
 from jaxtrain.data.raw.readers import read_records
-from jaxtrain.data.raw.records import Chat, Completion, ReadOptions, Text
+from jaxtrain.data.raw.records import Chat, Completion, Prompt, ReadOptions, Text
 from jaxtrain.data.store.token_store import Manifest, read_manifest
 from jaxtrain.data.tokenising.preparation import cached_store
 from jaxtrain.data.tokenising.tokenizer import Tokenizer, load_tokenizer
@@ -112,8 +112,16 @@ def _begins_with_text(source: Source, config: Config) -> bool:
             with listing.files[0].path.open("rb") as file:
                 records = read_records(listing.files[0], file, read_options(source, config))
                 sides = (getattr(each, "chosen", each) for each in itertools.islice(records, _RECORDS_PEEKED))
-                return any(isinstance(side, Text | Completion | Chat) for side in sides)
+                return any(_is_text(side) for side in sides)
     return False
+
+
+def _is_text(record: object) -> bool:
+    return (
+        isinstance(record.content, str | Chat)
+        if isinstance(record, Prompt)
+        else isinstance(record, Text | Completion | Chat)
+    )
 
 
 def _no_tokenizer(config: Config, source: Source) -> InputError:

@@ -1,13 +1,18 @@
 """Held-out data: every row once, in order, whatever the batch size."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from jaxtrain.config import Config
-from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, SyntheticRows
+from jaxtrain.data.loader.prompt_rows import PromptRows
+from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.sources import Sources
+from jaxtrain.data.raw.records import NO_LOSS
+from jaxtrain.data.store.shards import Corpus
 from jaxtrain.errors import InputError, naming
+from jaxtrain.objectives.objective import TOKEN_WEIGHTS
 from jaxtrain.settings.data import HOLDOUT
 
 if TYPE_CHECKING:
@@ -17,19 +22,39 @@ SYNTHETIC_ROWS = 64
 
 
 class EvalData:
-    def __init__(self, rows: CorpusRows | SyntheticRows, config: Config, notes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, rows: CorpusRows | PromptRows | SyntheticRows, config: Config, notes: Sequence[str] = ()
+    ) -> None:
         self._rows, self._config = rows, config
         self.notes = [*notes, *rows.notes]
         """What was left out of it, or split."""
 
+    @property
+    def holds_chats(self) -> bool:
+        """As prompts."""
+        return isinstance(self._rows, PromptRows) and self._rows.holds_chats
+
     def __len__(self) -> int:
         return len(self._rows)
 
-    def batches(self, rows: int) -> "grain.MapDataset":
-        """For each batch of so many rows, a function that reads its rows [start, stop). The last one is padded."""
+    @property
+    def read(self) -> Callable[[int, int], RowArrays]:
         from jaxtrain.data.loader import order  # Grain imports JAX, which `prepare` does without.
 
-        return order.in_batches(len(self), order.reader(order.once(self._rows), self._config), rows)
+        read = order.reader(order.once(self._rows), self._config)
+
+        def of_wanted_tokens(start: int, stop: int) -> RowArrays:
+            """A token that is weighted out, or is to be unlearnt, has no part in a held-out loss."""
+            rows = read(start, stop)
+            return rows | {"targets": np.where(rows.pop(TOKEN_WEIGHTS, 1) > 0, rows["targets"], NO_LOSS)}
+
+        return of_wanted_tokens
+
+    def batches(self, rows: int) -> "grain.MapDataset":
+        """For each batch of so many rows, a function that reads its rows [start, stop). The last one is padded."""
+        from jaxtrain.data.loader import order
+
+        return order.in_batches(len(self), self.read, rows)
 
 
 def open_eval_data(
@@ -44,7 +69,12 @@ def open_eval_data(
         return {}
     sources = sources or Sources(config)
     opened: dict[str, EvalData] = {}
-    whole_documents = functools.partial(CorpusRows, config=data, keep_documents_whole=True, version=rows_version)
+
+    def whole_documents(corpus: Corpus) -> CorpusRows | PromptRows:
+        if corpus.shards[0].prompts:
+            return PromptRows(corpus, config)
+        return CorpusRows(corpus, data, keep_documents_whole=True, version=rows_version)
+
     for each in sources.eval:
         with naming("data.eval"):
             if corpus := sources.corpus(each, rows_version):

@@ -119,6 +119,10 @@ def mixed(sources: Sequence[grain.MapDataset], mixture: Mixture) -> grain.MapDat
     return grain.MapDataset.select_from_datasets(sources, mixture)
 
 
+def each_repeated(rows: grain.MapDataset, times: int) -> grain.MapDataset:
+    return rows if times == 1 else grain.MapDataset.range(len(rows) * times).map(lambda index: rows[index // times])
+
+
 def reader(rows: grain.MapDataset, config: Config) -> Callable[[int, int], RowArrays]:
     """A function that batches the rows [start, stop) and touches no others. Those past the end are padding."""
     numbered = bool(objective_of(config).columns)

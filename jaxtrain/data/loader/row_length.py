@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.data.loader.prompt_rows import length_for
 from jaxtrain.data.loader.rows import too_long
 from jaxtrain.data.loader.sources import OpenSource
 from jaxtrain.data.raw.records import NO_LOSS
@@ -24,6 +25,11 @@ def fitting_length(config: Config, sources: Sequence[OpenSource], may_grow: bool
     seq_len, policy = config.data.seq_len, config.data.long_documents
     if policy not in (None, "error") and not may_grow:
         return seq_len
+    if asking := [each.corpus for each in sources if each.corpus and each.corpus.shards[0].prompts]:
+        needed = max(length_for(corpus, config) for corpus in asking)
+        # Each reply is padded to a row of its own, so a short one takes a shorter row.
+        rounded = needed + -needed % (_MULTIPLE if needed > 4 * _MULTIPLE else _MULTIPLE // 4)
+        return min(max(seq_len, _context(config)), rounded) if may_grow else seq_len
     shards = [shard for each in sources if each.corpus for shard in each.corpus.shards if shard.holds_examples]
     # A document's last token is no input, so a row has room for one more than its length.
     found = [(lengths, first, shard) for shard in shards for first, lengths in _examples_over(shard, seq_len + 1)]

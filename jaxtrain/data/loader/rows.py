@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.raw.records import NO_LOSS
+from jaxtrain.data.raw.records import NO_LOSS, RawRow
 from jaxtrain.data.store.shards import Corpus, Shard
 from jaxtrain.data.store.trimming import trim
 from jaxtrain.errors import InputError
+from jaxtrain.objectives.objective import TOKEN_WEIGHTS
 from jaxtrain.settings.data import DataConfig
 from jaxtrain.text import counted
 
@@ -32,6 +33,9 @@ class TokenRow(NamedTuple):
     origin: str
     number: int = -1
     """Its index among the rows of all sources."""
+    weights: np.ndarray | None = None
+    fields: RawRow | None = None
+    """Of a prompt's row."""
 
 
 class _Cuts(NamedTuple):
@@ -101,8 +105,9 @@ class CorpusRows:
         stop = min(start + inputs + 1, shard.stop)
         tokens = shard.tokens[start:stop]
         labels = tokens if shard.labels is None else shard.labels[start:stop]
+        weights = None if shard.weights is None else shard.weights[start:stop]
         ends = shard.ends_between(start, stop - 1) - start
-        return TokenRow(tokens, labels, ends, inputs, shard.name, self._first_number + index)
+        return TokenRow(tokens, labels, ends, inputs, shard.name, self._first_number + index, weights)
 
     def row_for(self, other: "CorpusRows", row: int) -> int:
         """The row that holds the token with which that row of `other`, cut from the same corpus, begins."""
@@ -209,12 +214,27 @@ def collate(rows: Sequence[TokenRow], count: int, seq_len: int, vocab: int, numb
     column = np.arange(seq_len, dtype=np.int32)
     not_padding = column < lengths
     numbers = np.array([row.number for row in rows] + [-1] * (count - len(rows)), np.int64)
-    return ({"row_ids": numbers} if numbered else {}) | {
-        "inputs": tokens[:, :-1].astype(np.int32) * not_padding,
-        "targets": np.where(starts[:, 1:], np.int32(NO_LOSS), labels[:, 1:].astype(np.int32)),
-        "positions": (column - np.maximum.accumulate(starts[:, :-1] * column, axis=1)) * not_padding,
-        "segments": np.cumsum(starts[:, :-1], axis=1, dtype=np.int32) * not_padding,
-    }
+    return (
+        ({"row_ids": numbers} if numbered else {})
+        | _rare_columns(rows, count, seq_len)
+        | {
+            "inputs": tokens[:, :-1].astype(np.int32) * not_padding,
+            "targets": np.where(starts[:, 1:], np.int32(NO_LOSS), labels[:, 1:].astype(np.int32)),
+            "positions": (column - np.maximum.accumulate(starts[:, :-1] * column, axis=1)) * not_padding,
+            "segments": np.cumsum(starts[:, :-1], axis=1, dtype=np.int32) * not_padding,
+        }
+    )
+
+
+def _rare_columns(rows: Sequence[TokenRow], count: int, seq_len: int) -> RowArrays:
+    columns: RowArrays = {}
+    if weighted := [(index, row.weights) for index, row in enumerate(rows) if row.weights is not None]:
+        columns[TOKEN_WEIGHTS] = np.ones((count, seq_len), np.float32)
+        for index, weights in weighted:
+            columns[TOKEN_WEIGHTS][index, : len(weights) - 1] = weights[1:]
+    if rows and rows[0].fields is not None:
+        columns["fields"] = np.array([row.fields for row in rows] + [None] * (count - len(rows)), object)
+    return columns
 
 
 def check_ids(ids: np.ndarray, vocab: int, origin: str) -> None:

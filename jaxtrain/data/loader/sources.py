@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.data.loader.prompt_rows import open_prompts
 from jaxtrain.data.loader.reply_ends import with_final_ends
 from jaxtrain.data.loader.rows import check_ids
 from jaxtrain.data.raw.data_file import RAW_FORMATS, DataFile
@@ -49,7 +50,8 @@ class OpenSource:
 
     @property
     def holds_chats(self) -> bool:
-        return any("chat" in manifest.contents.kinds for manifest in self.manifests)
+        prompts = self.corpus.shards[0].prompts if self.corpus else ()
+        return any("chat" in it.contents.kinds for it in self.manifests) or any(it.is_chat for it in prompts)
 
 
 class Sources:
@@ -93,7 +95,9 @@ def check_files(config: Config) -> None:
 def read_options(source: Source, config: Config) -> ReadOptions:
     data = config.data
     encoding = UTF8 if source.path == BUILT_IN else data.encoding
-    return ReadOptions(data.text_field, data.text_documents, data.bad_rows, rows_for(config.train.objective), encoding)
+    rows = rows_for(config.train.objective)
+    field = "prompt" if (rows, data.text_field) == ("prompts", "text") else data.text_field
+    return ReadOptions(field, data.text_documents, data.bad_rows, rows, encoding)
 
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:
@@ -159,6 +163,11 @@ def tokenizer_notes(config: Config, tokenizer: Tokenizer) -> list[str]:
 
 def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out: bool) -> OpenSource:
     needs_pairs, objective = takes_pairs(config), config.train.objective
+    rows = rows_for(objective)
+    if rows in ("prompts", "unpaired") and source.path in (SYNTHETIC, BUILT_IN):
+        raise InputError(
+            f"{source.path} has no rows with a prompt, which train.objective={objective} needs. Name a file."
+        )
     if source.path == SYNTHETIC:
         if needs_pairs:
             raise InputError(
@@ -166,6 +175,8 @@ def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out:
             )
         return OpenSource(source)
     listing = list_source(source, config, held_out)
+    if rows == "prompts":
+        return OpenSource(source, open_prompts(listing, config, tokenizer, read_options(source, config)), listing)
     opened: list[tuple[Corpus, token_store.Manifest | None]]
     if listing.is_raw:
         folder = cached_store(listing.files, tokenizer, read_options(source, config))
@@ -174,6 +185,10 @@ def _open_source(source: Source, config: Config, tokenizer: Tokenizer, held_out:
         opened = [(corpus, manifest)]
     else:
         opened = [_open_tokenised(on_disk(file), config, tokenizer, len(listing.files)) for file in listing.files]
+    if any((rows == "unpaired") != bool(manifest and manifest.recipe.rows == "unpaired") for _, manifest in opened):
+        raise InputError(
+            f"{source.path} was not prepared for train.objective={objective}. Add --objective {objective}."
+        )
     parts = [part for part, _ in opened]
     shards = [shard for part in parts for shard in part.shards]
     for shard in (shard for shard in shards if (shard.sides is not None) != needs_pairs):

@@ -1,7 +1,7 @@
 """A run's training data: each step's rows as a pure function of the step and one cursor per source."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Self
@@ -12,6 +12,7 @@ from jaxtrain.config import Config, check_layout
 from jaxtrain.data.loader import fingerprints
 from jaxtrain.data.loader.fingerprints import Fingerprint
 from jaxtrain.data.loader.phases import Phases
+from jaxtrain.data.loader.prompt_rows import PromptRows
 from jaxtrain.data.loader.reply_ends import stop_tokens
 from jaxtrain.data.loader.rows import ROWS_VERSION, CorpusRows, RowArrays, SyntheticRows
 from jaxtrain.data.loader.schedule import Inherited, Schedule, inherit
@@ -19,6 +20,7 @@ from jaxtrain.data.loader.sources import Sources, tokenizer_notes
 from jaxtrain.data.store.shards import Corpus
 from jaxtrain.data.tokenising.tokenizer import Tokenizer
 from jaxtrain.errors import InputError, naming
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.settings.data import SYNTHETIC, Source
 from jaxtrain.settings.training import DEFAULT_STEPS
 from jaxtrain.text import counted
@@ -58,7 +60,7 @@ class StepRows:
 @dataclass(frozen=True)
 class _CutSource:
     name: str
-    rows: CorpusRows | SyntheticRows
+    rows: CorpusRows | PromptRows | SyntheticRows
     corpus: Corpus | None = None
 
 
@@ -88,6 +90,8 @@ def _cut(
     if config.data.holdout:
         corpus, held_out = corpus.split(config.data.holdout)
         corpus = replace(corpus, notes=[f"{counted(held_out.tokens, 'more token')} held out", *corpus.notes])
+    if corpus.shards[0].prompts:
+        return _CutSource(source.name, PromptRows(corpus, config, earlier_rows), corpus)
     rows = CorpusRows(corpus, config.data, first_number=earlier_rows, version=version)
     if not len(rows):
         raise InputError(f"data.holdout={config.data.holdout} leaves nothing of {source.path}. Lower it, or add data.")
@@ -122,6 +126,7 @@ class TrainingData:
 
         self.config, self.tokenizer = config, tokenizer
         self._sources, self._order, self._rows_version = sources, order, rows_version
+        self._repeats = objective_of(config).repeats
         self._follow({})
         # Keyed by content, so that neither a source's name nor its place in the list changes its order.
         keys = [f"{config.train.seed} {source.corpus.digest}" if source.corpus else None for source in sources]
@@ -169,8 +174,9 @@ class TrainingData:
         A skipped step moves the position as any other does, but its rows are padding.
         """
         span = self._phases.at(step)
-        mixture = self._order.Mixture(self._cursors(position), span.weights, span.rows)
-        rows = self._order.once([]) if self.skips(step) else self._order.mixed(self._endless, mixture)
+        mixture = self._order.Mixture(self._cursors(position), span.weights, span.rows // self._repeats)
+        drawn = self._order.each_repeated(self._order.mixed(self._endless, mixture), self._repeats)
+        rows = self._order.once([]) if self.skips(step) else drawn
         return StepRows(span.rows, self._order.reader(rows, self.config), self._after(position, step, step + 1), step)
 
     def steps(self, first: int, position: DataPosition) -> "grain.MapDataset[StepRows]":
@@ -182,7 +188,7 @@ class TrainingData:
         """Where the steps [first, stop) end, if they begin at `position`."""
         cursors = self._cursors(position)
         for span, steps in self._phases.lengths(first, stop):
-            cursors = self._order.Mixture(cursors, span.weights, span.rows * steps).next_cursors
+            cursors = self._order.Mixture(cursors, span.weights, span.rows // self._repeats * steps).next_cursors
         return DataPosition(dict(zip(self._cursor_names, cursors, strict=True)))
 
     def _cursors(self, position: DataPosition) -> list[int]:
@@ -197,6 +203,20 @@ class TrainingData:
         joined = self._order.once(*rows) if rows else self._order.once([])
         return sum(map(len, rows)), self._order.reader(joined, self.config)
 
+    def rows_to_come(self, first: int, position: DataPosition) -> Iterator[RowArrays]:
+        """Batches that hold every row of the steps from `first` on, and perhaps others."""
+        steps, (count, read) = self.steps(first, position), self.all_rows()
+        is_endless = any(source.corpus is None for source in self._sources)
+        if is_endless or len(steps) * self.config.train.global_batch < count:
+            return (plan.read(0, plan.rows) for plan in map(steps.__getitem__, range(len(steps))))
+        size = self.config.train.global_batch
+        return (read(start, start + size) for start in range(0, count, size))
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether some rows have `token_weights`."""
+        return any(shard.weights is not None for it in self._sources if it.corpus for shard in it.corpus.shards)
+
     def total_steps(self) -> int:
         train = self.config.train
         if train.tokens:
@@ -204,7 +224,7 @@ class TrainingData:
         if train.epochs:
             used = [any(weights) for weights in zip(*(span.weights for span in self._phases.spans), strict=True)]
             rows = sum(len(source.rows) for source, is_used in zip(self._sources, used, strict=True) if is_used)
-            return self._phases.steps_for(Fraction(str(train.epochs)) * rows)
+            return self._phases.steps_for(Fraction(str(train.epochs)) * rows * self._repeats)
         return train.steps or DEFAULT_STEPS
 
     def _follow(self, inherited: Inherited) -> None:
@@ -252,7 +272,7 @@ class TrainingData:
             if source.corpus is None:
                 lines.append(f"{source.name}: random ids below {self.config.model.vocab:,}{share}")
                 continue
-            noun = "pair" if source.corpus.holds_pairs else "document"
+            noun = "pair" if source.corpus.holds_pairs else "prompt" if source.corpus.shards[0].prompts else "document"
             size = f"{counted(source.corpus.tokens, 'token')} in {counted(source.corpus.documents, noun)}"
             passes = float(f"{rows / len(source.rows):.3g}")
             epochs = "1 epoch" if passes == 1 else f"{passes:g} epochs"
@@ -267,7 +287,7 @@ class TrainingData:
         """
         shares = np.zeros(self.config.model.vocab)
         for source, weight in zip(self._sources, self._phases.spans[0].weights, strict=True):
-            if source.corpus is None:
+            if source.corpus is None or source.corpus.shards[0].prompts:
                 return None
             counts, part = np.zeros_like(shares), min(1.0, ENTROPY_TOKENS / source.corpus.tokens)
             for shard in source.corpus.shards:

@@ -15,13 +15,14 @@ from jaxtrain.data.raw.examples import (
     read_completion,
     string,
 )
-from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, VERDICTS, WEIGHTS
+from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, OWN_WEIGHTS, TOKEN_WEIGHTS, VERDICTS, WEIGHTS
 from jaxtrain.data.raw.messages import read_messages
 from jaxtrain.data.raw.prompt_rows import read_prompt_row
 from jaxtrain.data.raw.records import (
     Broken,
     Chat,
     FilePosition,
+    Prompt,
     RawRecord,
     RawRow,
     ReadOptions,
@@ -42,7 +43,7 @@ STRUCTURED = (
     *("input_ids", "seq_lengths", "prompt_input_ids", *id_rows.BESIDE_IDS, *id_rows.PAIR_IDS),
 )
 """The fields that never hold plain text."""
-_MARKS = (*WEIGHTS, *LOSS_MASKS)
+_MARKS = (*OWN_WEIGHTS, *WEIGHTS, *LOSS_MASKS)
 _BESIDE_PAIRS = (*CHAT_FIELDS, *MEDIA, *_MARKS, *EXAMPLE_WEIGHTS)
 _BESIDE_REPLIES = (*_BESIDE_PAIRS, *VERDICTS)
 _CHECKED = frozenset((*_MARKS, *EXAMPLE_WEIGHTS, *VERDICTS, *MEDIA))
@@ -115,18 +116,28 @@ def _read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[R
     if form is None:
         raise RowError(IS_A_PAIR)
     remarks = [Remark(place, _choice(form, other, options.text_field)) for other in held if other is not form]
-    has_ids = form.fields == ("input_ids",)
+    has_ids, weight = form.fields == ("input_ids",), loss_marks.weight_of_row(row)
+    if TOKEN_WEIGHTS in names and not has_ids:
+        raise RowError(
+            f"{TOKEN_WEIGHTS} marks single tokens, but the row has no input_ids. Add them, or remove the field."
+        )
+    if options.rows == "unpaired":
+        if weight < 0 or TOKEN_WEIGHTS in names:
+            raise RowError("an unpaired row's label gives its sign, so it takes only a loss_weight of 0 or more.")
+        weight *= loss_marks.sign_of_verdict(row)
     for name in () if _CHECKED.isdisjoint(names) else _marks_among(names, form, held):
         if name in MEDIA:
             remarks += [Remark(place, f"warning: only text is trained on, not {name}", "media")] * bool(row[name])
         elif name in VERDICTS:
-            if not (has_ids and name == "labels"):
+            if not (has_ids and name == "labels") and options.rows != "unpaired":
                 loss_marks.check_verdict(row, name)
-        elif loss_marks.is_weighted_out(row, name, has_ids):
+        elif name not in OWN_WEIGHTS and loss_marks.is_weighted_out(row, name, has_ids):
             return [Remark(place, f"left out, since {name} is 0")]
     records = form.read(row, form.fields, place)
     if form.read is read_chat and held[-1].is_pair and not _ends_in_reply(records[0]):  # It is the pair's prompt.
         raise RowError(IS_A_PAIR)
+    for record in (it for it in records if weight != 1 and not isinstance(it, Remark | Broken | Prompt)):
+        record.weight = record.weight * weight  # type: ignore[assignment]
     return [*records, *remarks] if remarks else records
 
 
@@ -155,7 +166,7 @@ def _forms(text_field: str) -> tuple[Form, ...]:
     ids = Form(
         ("input_ids",),
         lambda row, _, place: id_rows.read_ids(row, place),
-        (*id_rows.BESIDE_IDS, *id_rows.OTHER_FIELDS, *WEIGHTS, *EXAMPLE_WEIGHTS, "kto_tag"),
+        (*id_rows.BESIDE_IDS, *id_rows.OTHER_FIELDS, *OWN_WEIGHTS, *WEIGHTS, *EXAMPLE_WEIGHTS, "kto_tag"),
     )
     chats = [Form((name,), read_chat, _BESIDE_REPLIES) for name in ("messages", "conversations", "conversation")]
     completions = [

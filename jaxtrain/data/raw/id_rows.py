@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.raw.examples import PROMPTS, first_filled
-from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, WEIGHTS, numbers_in
+from jaxtrain.data.raw.loss_marks import EXAMPLE_WEIGHTS, LOSS_MASKS, TOKEN_WEIGHTS, WEIGHTS, numbers_in, weights_in
 from jaxtrain.data.raw.records import LARGEST_ID, NO_LOSS, AnswerPair, FilePosition, Ids, RowError, decoded, shown
 
 BESIDE_IDS = ("labels", "attention_mask", "position_ids", *LOSS_MASKS)
@@ -22,6 +22,8 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
     beside = {name: integers(row, name) for name in BESIDE_IDS if row.get(name) is not None}
     weights = {name: numbers_in(row[name]) for name in (*WEIGHTS, *EXAMPLE_WEIGHTS) if name in row}
     beside |= {name: np.array(each, np.int32) for name, each in weights.items() if isinstance(each, list)}
+    if row.get(TOKEN_WEIGHTS) is not None:
+        beside[TOKEN_WEIGHTS] = weights_in(row, TOKEN_WEIGHTS, 1)
     for name, values in beside.items():
         if len(values) != len(ids):
             raise RowError(f"{len(ids)} input_ids but {len(values)} {name}. Give one for each id.")
@@ -41,10 +43,11 @@ def read_ids(row: dict[str, Any], place: FilePosition) -> list[Ids]:
         starts = np.cumsum(np.append(0, kept))[starts] if lengths.sum() == len(ids) else starts
     else:
         starts = np.flatnonzero(beside["position_ids"][kept][1:] == 0) + 1 if "position_ids" in beside else ids[:0]
-    documents = np.split(ids[kept], starts)
-    if labels is None:
-        return [Ids(place, each) for each in documents]
-    return [Ids(place, *each) for each in zip(documents, np.split(labels[kept], starts), strict=True)]
+    documents = [Ids(place, each) for each in np.split(ids[kept], starts)]
+    for document, own in zip(documents, np.split(np.flatnonzero(kept), starts), strict=True):
+        document.labels = None if labels is None else labels[own]
+        document.weight = beside[TOKEN_WEIGHTS][own] if TOKEN_WEIGHTS in beside else 1
+    return documents
 
 
 def read_id_pair(row: dict[str, Any], place: FilePosition) -> AnswerPair:

@@ -47,6 +47,8 @@ Lines = Iterator[tuple[int, str]]
 
 def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions) -> Iterator[RawRecord]:
     if source.format == "text":
+        if options.rows == "unpaired":
+            raise InputError(f"{source.path}: plain text, but this objective needs rows with a reply and a label.")
         if options.rows == "pairs":
             raise InputError(f"{source.path}: plain text, but {ON_PAIRS} needs rows with chosen and rejected.")
         if options.rows == "prompts":
@@ -77,7 +79,9 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
 
 def suited_rows(source: DataFile, options: ReadOptions) -> RowKind:
     """The kind in the options, unless the file's first rows can be read only as the other."""
-    other: RowKind = "documents" if options.rows == "pairs" else "pairs"
+    other: RowKind = "pairs" if options.rows == "documents" else "documents"
+    if source.format == "text":
+        return "documents"
     for rows in (options.rows, other):
         with contextlib.suppress(OSError, InputError), source.path.open("rb") as file:
             records = read_records(source, file, dataclasses.replace(options, rows=rows))
@@ -95,7 +99,8 @@ def _prompt_lines(lines: Lines, path: Path) -> Iterator[Prompt]:
 def _pieces(whole: Text) -> Iterator[Text]:
     text = whole.text
     for start, stop in piece_spans(text, PIECE_CHARACTERS):
-        yield Text(whole.place, text[start:stop], whole.opens and start == 0, whole.closes and stop == len(text))
+        opens, closes = whole.opens and start == 0, whole.closes and stop == len(text)
+        yield Text(whole.place, text[start:stop], opens, closes, weight=whole.weight)
 
 
 def _completion_pieces(whole: Completion) -> Iterator[Text | Completion]:
@@ -104,9 +109,9 @@ def _completion_pieces(whole: Completion) -> Iterator[Text | Completion]:
     (_, end), *after = piece_spans(completion, LONGEST_UNCUT)
     for start, stop in before:
         yield Text(place, prompt[start:stop], opens=start == 0, closes=False, has_loss=False)
-    yield Completion(place, prompt[joint:], completion[:end], opens=not before, closes=not after)
+    yield Completion(place, prompt[joint:], completion[:end], opens=not before, closes=not after, weight=whole.weight)
     for start, stop in after:
-        yield Text(place, completion[start:stop], opens=False, closes=stop == len(completion))
+        yield Text(place, completion[start:stop], opens=False, closes=stop == len(completion), weight=whole.weight)
 
 
 def _read_text(lines: Lines, path: Path, documents: TextDocuments) -> Iterator[Text]:

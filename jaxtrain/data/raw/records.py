@@ -51,6 +51,8 @@ class Text:
     opens: bool = True
     closes: bool = True
     has_loss: bool = True
+    weight: float = 1
+    """Here and below: what multiplies the loss of each of its tokens."""
 
 
 @dataclass(slots=True)
@@ -62,6 +64,7 @@ class Completion:
     completion: str
     opens: bool = True
     closes: bool = True
+    weight: float = 1
 
 
 @dataclass(slots=True)
@@ -73,6 +76,7 @@ class Chat:
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     """The row's own arguments for the template."""
+    weight: float = 1
 
 
 @dataclass(slots=True)
@@ -84,6 +88,7 @@ class ChatText:
     replies: list[tuple[int, int]]
     """The characters that carry a loss."""
     remarks: list["Remark"]
+    weight: float = 1
 
 
 @dataclass(slots=True)
@@ -91,6 +96,7 @@ class Ids:
     place: FilePosition
     ids: np.ndarray
     labels: np.ndarray | None = None
+    weight: float | np.ndarray = 1
 
 
 @dataclass(slots=True)
@@ -98,6 +104,7 @@ class AnswerPair:
     place: FilePosition
     chosen: Completion | Chat | ChatText | Ids
     rejected: Completion | Chat | ChatText | Ids
+    weight: float = field(default=1, kw_only=True)
 
 
 @dataclass(slots=True)

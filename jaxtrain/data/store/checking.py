@@ -7,6 +7,7 @@ from jaxtrain.data.store.token_store import (
     ARRAYS,
     ENDS,
     LABELS,
+    WEIGHTS,
     Contents,
     Damaged,
     Manifest,
@@ -40,9 +41,13 @@ def check_on_opening(folder: Path, manifest: Manifest, stores: int = 1) -> list[
 
 def check_arrays(folder: Path, contents: Contents) -> None:
     """Against the checksums that every version keeps, which were made before the values reached the disk."""
-    sums = dict(zip((contents.tokens_file, LABELS, ENDS), contents.checksums, strict=True))
+    sums = dict(
+        zip(
+            (contents.tokens_file, LABELS, ENDS, WEIGHTS), (*contents.checksums, contents.weights_checksum), strict=True
+        )
+    )
     for name, length in contents.lengths.items():
-        summed = "<i8" if name == ENDS else "<i4"
+        summed = ARRAYS[name] if name in (ENDS, WEIGHTS) else "<i4"
         if length and checksum_of(folder / name, length, ARRAYS[name], summed) != sums[name]:
             raise Damaged(f"{folder / name}: damaged, since it does not match its checksum in store.json")
 

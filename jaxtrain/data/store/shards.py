@@ -4,7 +4,7 @@ import bisect
 import functools
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -112,6 +112,9 @@ class Shard:
     """The length and the origin of the longest document, where the format records them."""
     sides: LazyArray | None = None
     """Where each document is a preference pair, which is never parted: the ends of its two sides."""
+    weights: LazyArray | None = None
+    prompts: Sequence[Any] = ()
+    """Where each document is a prompt for the model to answer: those, with their rows' fields."""
 
     def document_at(self, token: int) -> int:
         document = _search(self.ends, token)
@@ -188,8 +191,11 @@ class Corpus:
             edges.pop(0)
         if index == len(self.shards) - 1 and edges[-1] == shard.stop:
             edges.pop()
-        if not edges and self.holds_pairs:
-            raise InputError("a single pair cannot be both trained on and held out. Add rows, or set data.holdout=0.")
+        if not edges and (self.holds_pairs or shard.prompts):
+            noun = "prompt" if shard.prompts else "pair"
+            raise InputError(
+                f"a single {noun} cannot be both trained on and held out. Add rows, or set data.holdout=0."
+            )
         cut = min(edges, key=lambda edge: abs(edge - cut), default=cut)
         first = [replace(shard, stop=cut)] if cut > shard.start else []
         last = [replace(shard, start=cut)] if cut < shard.stop else []

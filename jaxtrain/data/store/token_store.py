@@ -4,13 +4,14 @@ store.json                       the `Manifest`; only ever replaced whole
 tokens.uint16 or tokens.uint32   every document's ids, end to end
 ends.int64                       for each document, the index after its last token
 labels.int32                     aligned with the tokens, -100 for no loss; absent if no row had labels or messages
+weights.float32                  aligned with the tokens; absent if every weight is 1
 tokens.crc32, ends.crc32, ...    the checksums of each array's blocks: see `blocks.py`
 skipped.txt                      the rows that were left out, and why; absent if none was
 tokenizer/                       the tokenizer's files; absent if there was none
 
 Version 2 adds remarks, skipped rows, and preference pairs as two documents each. Version 1 is read as having none.
 Version 3 adds the checksums of blocks, which an older store can be given too, and one of the manifest itself.
-Version 4 adds what was dropped from rows, the fields that were not used, and the encoding.
+Version 4 adds what was dropped from rows, the fields that were not used, the encoding, and the weights.
 """
 
 import json
@@ -37,8 +38,8 @@ VERSION = 4
 MAX_MANIFEST_BYTES = 512 << 20
 SKIPPED = "skipped.txt"
 SKIPPED_ROWS_SHOWN = 3
-ENDS, LABELS, TOKENIZER = "ends.int64", "labels.int32", "tokenizer"
-ARRAYS = {"tokens.uint16": "<u2", "tokens.uint32": "<u4", ENDS: "<i8", LABELS: "<i4"}
+ENDS, LABELS, WEIGHTS, TOKENIZER = "ends.int64", "labels.int32", "weights.float32", "tokenizer"
+ARRAYS = {"tokens.uint16": "<u2", "tokens.uint32": "<u4", ENDS: "<i8", LABELS: "<i4", WEIGHTS: "<f4"}
 OWN_FILES = (*ARRAYS, *dict.fromkeys(map(checksums_name, ARRAYS)), SKIPPED)
 is_manifest = starting(rb'\s*\{\s*"format": "jaxtrain token store"')
 _EARLIER_LOSSES = (
@@ -79,7 +80,7 @@ class Recipe(_Record):
 
     @property
     def rows(self) -> RowKind:
-        return "pairs" if self.objective == USUAL["pairs"] else "documents"
+        return next((rows for rows, name in USUAL.items() if name == self.objective), "documents")
 
 
 class TokenizerRecord(_Record):
@@ -103,6 +104,8 @@ class Contents(_Record):
     documents: NonNegativeInt = 0
     last_end: NonNegativeInt = 0
     has_labels: bool = False
+    has_weights: bool = False
+    weights_checksum: int = 0
     targets: NonNegativeInt = 0
     """Tokens that carry a loss."""
     empty_rows: NonNegativeInt = 0
@@ -127,9 +130,8 @@ class Contents(_Record):
 
     @property
     def lengths(self) -> dict[str, int]:
-        return {self.tokens_file: self.tokens, ENDS: self.documents} | (
-            {LABELS: self.tokens} if self.has_labels else {}
-        )
+        beside = [LABELS] * self.has_labels + [WEIGHTS] * self.has_weights
+        return {self.tokens_file: self.tokens, ENDS: self.documents} | dict.fromkeys(beside, self.tokens)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -235,10 +237,12 @@ def open_store(folder: Path, error: Callable[[str], Exception] = Damaged) -> tup
         start=0,
         stop=contents.tokens,
         labels=column(LABELS) if contents.has_labels else None,
+        weights=column(WEIGHTS) if contents.has_weights else None,
         holds_examples=contents.has_labels,
         longest=contents.longest,
     )
     digest = f"{contents.tokens}-" + "".join(f"{checksum:08x}" for checksum in contents.checksums)
+    digest += f"{contents.weights_checksum:08x}" * contents.has_weights
     return Corpus([shard], digest, _notes(folder, manifest)), manifest
 
 
@@ -264,6 +268,8 @@ def _notes(folder: Path, manifest: Manifest) -> list[str]:
             "warning: an earlier jaxtrain made this store, and lost prompts under messages, conversation, context or "
             "query. If its pairs have theirs there, run jaxtrain prepare on them again"
         )
+    if contents.has_weights and manifest.recipe.rows != "unpaired":
+        notes.append("its loss_weight and token_weights multiply the loss")
     if contents.has_labels:
         notes.append(f"a loss on {contents.targets:,} of {counted(contents.tokens, 'token')} in all")
     return notes

@@ -65,6 +65,7 @@ def trim(shard: Shard, limit: int, truncate: bool, drop_equal: bool = False) -> 
         shard,
         tokens=_WithoutGaps(shard.tokens, runs),
         labels=None if shard.labels is None else _WithoutGaps(shard.labels, runs),
+        weights=None if shard.weights is None else _WithoutGaps(shard.weights, runs),
         ends=ends[:, -1],
         sides=None if shard.sides is None else ends.ravel(),
         start=0,

@@ -16,6 +16,7 @@ from jaxtrain.data.store.token_store import (
     OWN_FILES,
     SKIPPED,
     SKIPPED_ROWS_SHOWN,
+    WEIGHTS,
     Contents,
     Manifest,
     write_manifest,
@@ -43,6 +44,8 @@ class Encoded:
     """Records that held nothing, and are in none of the above."""
     remarks: list[Remark]
     broken: list[Broken]
+    weights: np.ndarray | None = None
+    """Aligned with the tokens; None where all are 1."""
 
     def place_of(self, token: int) -> FilePosition:
         return self.places[int(np.searchsorted(self.stops, token, side="right"))]
@@ -64,12 +67,17 @@ class StoreWriter:
         old = self.manifest.contents
         ends = old.tokens + batch.stops[batch.closes]
         new = _with_batch(old, batch, ends).model_copy(update={"file": file, "records": records})
-        for name in new.lengths.keys() - old.lengths.keys():  # Wider ids, or the first labels.
-            self._copy_tokens(old, name)
+        for name in new.lengths.keys() - old.lengths.keys():  # Wider ids, or the first labels or weights.
+            self._fill_earlier(old, name)
         self._write(new.tokens_file, batch.tokens)
         self._write(ENDS, ends)
         if new.has_labels:
             self._write(LABELS, batch.tokens if batch.labels is None else batch.labels)
+        if new.has_weights:
+            weights = np.ones(len(batch.tokens), np.float32) if batch.weights is None else batch.weights
+            self._write(WEIGHTS, weights)
+            before = old.weights_checksum if old.has_weights else _checksum_of_ones(old.tokens)
+            new = new.model_copy(update={"weights_checksum": zlib.crc32(weights.data, before)})
         if batch.broken:
             new = self._list_skipped(new, batch.broken)
         earlier = old if file != old.file else self.manifest.before_this_file
@@ -107,13 +115,19 @@ class StoreWriter:
         with (self.folder / name).open("ab") as file:
             file.write(values.astype(ARRAYS[name], copy=False).data)
 
-    def _copy_tokens(self, contents: Contents, name: str) -> None:
+    def _fill_earlier(self, contents: Contents, name: str) -> None:
         dtype = np.dtype(ARRAYS[contents.tokens_file])
         for start in range(0, contents.tokens, _COPY_TOKENS):
             count = min(_COPY_TOKENS, contents.tokens - start)
-            self._write(
-                name, np.fromfile(self.folder / contents.tokens_file, dtype, count, offset=start * dtype.itemsize)
-            )
+            tokens = np.fromfile(self.folder / contents.tokens_file, dtype, count, offset=start * dtype.itemsize)
+            self._write(name, np.ones(count) if name == WEIGHTS else tokens)
+
+
+def _checksum_of_ones(count: int) -> int:
+    running = 0
+    for start in range(0, count, _COPY_TOKENS):
+        running = zlib.crc32(np.ones(min(_COPY_TOKENS, count - start), np.float32).data, running)
+    return running
 
 
 def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
@@ -149,6 +163,7 @@ def _with_batch(old: Contents, batch: Encoded, ends: np.ndarray) -> Contents:
         "documents": old.documents + len(ends),
         "last_end": int(ends[-1]) if len(ends) else old.last_end,
         "has_labels": old.has_labels or batch.labels is not None,
+        "has_weights": old.has_weights or batch.weights is not None,
         "targets": old.targets + int(is_target.sum()),
         "empty_rows": old.empty_rows + batch.empty,
         "kinds": sorted(batch.kinds.union(old.kinds)),

@@ -38,7 +38,7 @@ def chat_text(chat: Chat, tokenizer: Tokenizer) -> ChatText:
         "the template leaves the last reply open, so the token that ends a turn was added": text != rendered.text,
     }
     remarks += [Remark(chat.place, note) for note, applies in notes.items() if applies]
-    return ChatText(chat.place, checked_unicode(text), replies, remarks)
+    return ChatText(chat.place, checked_unicode(text), replies, remarks, chat.weight)
 
 
 def prompt_text(chat: Chat, tokenizer: Tokenizer) -> str:

@@ -68,6 +68,8 @@ def prepare(
         raise InputError(f"{listing.files[0].path} is already tokenised. Give it to data.train as it is.")
     listing.check_none_is_held_out()
     rows = rows_for(objective) if objective else suited_rows(listing.files[0], options)
+    if rows == "prompts":
+        raise InputError(f"--objective {objective} reads its prompts as they are. Give the files to data.train.")
     options = dataclasses.replace(options, rows=rows)
     job = Job(
         listing.files,

@@ -46,7 +46,7 @@ def _rendered(record: RawRecord, tokenizer: Tokenizer) -> RawRecord:
         return Broken(record.place, str(error))
     except InputError as error:
         raise InputError(f"{record.place}: {error}") from None
-    return AnswerPair(record.place, *sides) if isinstance(record, AnswerPair) else sides[0]
+    return AnswerPair(record.place, *sides, weight=record.weight) if isinstance(record, AnswerPair) else sides[0]
 
 
 def encode_records(records: Sequence[RawRecord], tokenizer: Tokenizer) -> Encoded:
@@ -55,7 +55,7 @@ def encode_records(records: Sequence[RawRecord], tokenizer: Tokenizer) -> Encode
     sides = [side for record in kept for side in _sides(record)]
     done = {kind: iter(_encode(kind, [side for side in sides if type(side) is kind], tokenizer)) for kind in _ENCODERS}
     documents: list[_Document] = []
-    owners: list[RawRecord] = []
+    owners: list[Any] = []
     remarks: list[Remark] = []
     broken: list[Broken] = []
     for record in kept:
@@ -80,9 +80,14 @@ def encode_records(records: Sequence[RawRecord], tokenizer: Tokenizer) -> Encode
         labels = np.concatenate(
             [each.ids if each.labels is None else each.labels for each in documents], dtype=np.int32
         )
+    weights = None
+    if any(isinstance(owner.weight, np.ndarray) or owner.weight != 1 for owner in owners):
+        by_token = (np.broadcast_to(owner.weight, len(it.ids)) for owner, it in zip(owners, documents, strict=True))
+        weights = np.concatenate(list(by_token), dtype=np.float32)
     return Encoded(
         tokens=np.concatenate([_NOTHING, *(each.ids for each in documents)], dtype=np.int32),
         labels=labels,
+        weights=weights,
         stops=np.cumsum([len(each.ids) for each in documents], dtype=np.int64),
         closes=np.array([getattr(record, "closes", True) for record in owners], bool),
         places=[record.place for record in owners],

@@ -36,6 +36,10 @@ class Callbacks:
         if failure and not self._error:
             self._error = RuntimeError(f"a callback failed on rank 0: {failure}")
 
+    def stop_with(self, error: Exception) -> None:
+        """For other code of the user's, when it has failed on all processes."""
+        self.stop, self._error = True, error
+
     def raise_failure(self) -> None:
         """A callback's exception is held until the run has saved."""
         if self._error:

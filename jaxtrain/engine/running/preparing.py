@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,39 +13,61 @@ import jax
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.data import Tokenizer
 from jaxtrain.data.loader.order import in_batches
+from jaxtrain.engine.running.live_sampling import LiveSampler
+from jaxtrain.engine.teaching.score_store import ScoreStore
 from jaxtrain.errors import InputError
 from jaxtrain.files.place import Place
 from jaxtrain.files.writing import run_files
-from jaxtrain.job import coordination
+from jaxtrain.job import coordination, own_calls
 from jaxtrain.model.weights import Weights
-from jaxtrain.objectives.objective import BATCH_KEYS, Arrays, PerRow, ReadRows
+from jaxtrain.objectives.objective import BATCH_KEYS, Arrays, PerRow, ReadRows, Reply
 from jaxtrain.objectives.registry import objective_of
+from jaxtrain.sampling.scheduling import Request
 from jaxtrain.step.evaluation import placed_ahead, rows_per_batch
 from jaxtrain.step.program import StepProgram
 from jaxtrain.text import Notify
 from jaxtrain.tracing.sources import blaming_own_code
 
-Live = Callable[[], tuple[StepProgram, Weights]]
+Live = Callable[[], tuple[StepProgram, Weights, Weights | None]]
+"""The model as it is now: its program, its weights, and the reference's if the run keeps them."""
 Keep = Callable[[Sequence[str], Callable[[], Sequence[np.ndarray]]], Sequence[np.ndarray]]
 
 
-class Preparer:
-    """`live` gives the model as it is now, and `announce` is told of progress. Every process makes the same calls."""
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What an objective may need beside the model."""
 
-    def __init__(self, config: Config, live: Live, announce: Notify) -> None:
-        self.objective, self._live, self._announce = objective_of(config), live, announce
+    tokenizer: Tokenizer | None = None
+    stop_ids: Sequence[int] = ()
+    teacher_scores: ScoreStore | None = None
+
+
+class Preparer:
+    """`announce` is told of progress. Every process makes the same calls."""
+
+    def __init__(self, config: Config, live: Live, announce: Notify, surroundings: Surroundings) -> None:
+        self.objective, self.live, self.announce, self.surroundings = objective_of(config), live, announce, surroundings
+        self.logged: dict[int, dict[str, Any]] = {}
+        """By step, what `prepare` logged."""
+        self._sampler: LiveSampler | None = None
 
     def begin(self, read: ReadRows, rows: int, done: int, keep: Keep) -> None:
         with self._blaming("begin"):
-            self.objective.begin(read, _Model(rows, done, self._live, keep, self._announce))
+            self.objective.begin(read, _Model(rows, done, self.live, keep, self))
+
+    def evaluate(self, read: ReadRows, rows: int, done: int) -> dict[str, float]:
+        with self._blaming("evaluate"):
+            return self.objective.evaluate(read, _Model(rows, done, self.live, _too_late, self))
 
     def prepare(self, read: ReadRows, rows: int, done: int) -> ReadRows:
         """`read`, with the objective's columns."""
         objective, length = self.objective, self.objective.config.data.seq_len
-        model = _Model(rows, done, self._live if objective.on_policy else _not_on_policy, _too_late, self._announce)
+        model = _Model(rows, done, self.live if objective.on_policy else _not_on_policy, _too_late, self)
         with self._blaming("prepare"):
             prepared = objective.prepare(read, model)
+        self.logged |= {done + 1: model.logged} if model.logged else {}
         shapes = dict.fromkeys(BATCH_KEYS, ()) | {name: column.shape for name, column in objective.columns.items()}
 
         def checked(start: int, stop: int) -> Mapping[str, np.ndarray]:
@@ -59,6 +82,11 @@ class Preparer:
             return arrays
 
         return checked
+
+    def sampler_for(self, program: StepProgram) -> LiveSampler:
+        if not self._sampler or self._sampler.program is not program:
+            self._sampler = LiveSampler(program, self.objective, self.surroundings.stop_ids)
+        return self._sampler
 
     @contextlib.contextmanager
     def _blaming(self, method: str) -> Iterator[None]:
@@ -83,10 +111,49 @@ class _Model:
     step: int
     _live: Live
     keep: Keep
-    _announce: Notify
+    _preparer: Preparer
+    logged: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _prompts_so_far: int = 0
 
-    def score(self, read: ReadRows, per_row: PerRow | None = None) -> Iterator[Any]:
-        program, weights = self._live()
+    def sample(self, prompts: Sequence[Sequence[int]], count: int, temperature: float) -> list[list[Reply]]:
+        (program, weights, _), preparer, began = self._live(), self._preparer, time.perf_counter()
+        sampler, most = preparer.sampler_for(program), preparer.objective.reply_tokens
+        if not most or not all(0 < len(it) <= sampler.longest_prompt for it in prompts):
+            raise InputError(
+                "model.sample needs reply_tokens in the objective, and prompts that leave a row that room."
+            )
+        seed, first = program.config.train.seed, self._prompts_so_far
+        requests = [Request(it, most, (seed, self.step + 1, row), count) for row, it in enumerate(prompts, first)]
+        groups = sampler.sample(weights, requests, temperature, lambda: preparer.announce("sampling"))
+        self._prompts_so_far += len(prompts)
+        self.log(sampling_s=self.logged.get("sampling_s", 0) + time.perf_counter() - began)
+        return [[it._replace(text=self.decode(it.ids[: len(it.ids) - it.finished])) for it in each] for each in groups]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        assert self._preparer.surroundings.tokenizer
+        return self._preparer.surroundings.tokenizer.decode(ids)
+
+    def share_out(self, name: str, work: Callable[[int], Any], count: int, seconds: float) -> list[Any]:
+        def announced(index: int) -> Any:
+            self._preparer.announce(f"in {name}")
+            return work(index)
+
+        return own_calls.share_out(name, announced, count, seconds, coordination.all_processes())
+
+    def taught(self, rows: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        if not (store := self._preparer.surroundings.teacher_scores):
+            raise InputError("model.taught needs a teacher in the objective. teacher = Teacher(folder, 32) would work.")
+        return store.read(rows)
+
+    def log(self, **figures: Any) -> None:
+        self.logged |= figures
+
+    def score(self, read: ReadRows, per_row: PerRow | None = None, reference: bool = False) -> Iterator[Any]:
+        program, weights, first_weights = self._live()
+        if reference:
+            if first_weights is None:
+                raise InputError("model.score has no reference. keeps_reference = True in the objective would work.")
+            weights = weights | first_weights
         size = rows_per_batch(program.config)
 
         def in_range(start: int, stop: int) -> Mapping[str, np.ndarray]:
@@ -96,7 +163,7 @@ class _Model:
 
         with placed_ahead(program, in_batches(self.rows, in_range, size)) as batches:
             for first, batch in zip(range(0, self.rows, size), batches, strict=True):
-                self._announce(f"scoring from row {first} for the objective")
+                self._preparer.announce(f"scoring from row {first} for the objective")
                 arrays, tree = jax.tree.flatten(program.score(weights, batch, per_row or _log_probabilities))
                 yield jax.tree.unflatten(tree, [np.asarray(array)[: min(size, self.rows - first)] for array in arrays])
 
@@ -149,12 +216,16 @@ def reading_from(home: Place) -> Keep:
     return keep
 
 
-def prepared_alone(program: StepProgram, weights: Weights, read: ReadRows, rows: int) -> ReadRows:
+def prepared_alone(
+    program: StepProgram, weights: Weights, read: ReadRows, rows: int, surroundings: Surroundings | None = None
+) -> ReadRows:
     """One step's rows with the objective's columns, as if they were all the data. It stores nothing."""
 
     def renumbered(start: int, stop: int) -> Mapping[str, np.ndarray]:
         return {**read(start, stop), "row_ids": np.arange(start, stop)}
 
-    preparer = Preparer(program.config, lambda: (program, weights), lambda activity: None)
+    preparer = Preparer(
+        program.config, lambda: (program, weights, {}), lambda activity: None, surroundings or Surroundings()
+    )
     preparer.begin(renumbered, rows, 0, lambda names, make: make())
     return preparer.prepare(renumbered, rows, 0)

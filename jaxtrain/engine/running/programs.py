@@ -89,7 +89,7 @@ class Programs:
             self._team.on_first(lambda: run_files.write(folder, record.FILE_NAME, self._record.encode()))
 
     def _program(self, config: Config, race: Race) -> StepProgram:
-        return StepProgram(config, self._devices, race.lineup, **self._own_code)
+        return StepProgram(config, self._devices, race.lineup, weighted=self._data.is_weighted, **self._own_code)
 
     def _excess(self, program: StepProgram) -> float:
         """The bytes by which its step eats into the headroom, or goes beyond it."""

@@ -1,5 +1,6 @@
 """One start of a run, in stages: find its folder and data, build its step, restore, train, and sum up."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,22 +8,27 @@ from typing import Any
 
 from jaxtrain.checkpoints.run import RunCheckpoints, open_run
 from jaxtrain.checkpoints.store import Store
+from jaxtrain.checkpoints.trained_tokenizer import stop_ids
 from jaxtrain.config import Config
+from jaxtrain.data import DataPosition
 from jaxtrain.engine.running.callbacks import Callback, Callbacks
+from jaxtrain.engine.running.preparing import Surroundings
 from jaxtrain.engine.running.programs import Programs
 from jaxtrain.engine.running.settling import settle
 from jaxtrain.engine.running.steering import FixedLayout, TriedLayouts, steering_for
 from jaxtrain.engine.running.step_loop import StepLoop
+from jaxtrain.engine.teaching.scoring import Scoring
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.writing import run_files
-from jaxtrain.job import backend, coordination
+from jaxtrain.job import backend, coordination, exits
 from jaxtrain.job.faults import StopRequests, Watchdog
 from jaxtrain.job.launchers import Process
 from jaxtrain.methods.lineup import Lineup
 from jaxtrain.monitoring import console, dashboards, metrics, summary, timeline
 from jaxtrain.monitoring.logbook import Logbook
 from jaxtrain.monitoring.summary import Summary
+from jaxtrain.objectives.registry import objective_of
 from jaxtrain.settings.rate_warnings import rate_warnings
 from jaxtrain.step.program import StepProgram, TrainState
 
@@ -47,6 +53,8 @@ class Session:
         with coordination.failing_together():
             _check_settings_have_an_effect(config, self._data.total_steps(), bool(settled.held_out))
             identity = self._identity_of_own_code(config)
+        teacher = objective_of(config).teacher
+        self._scoring = teacher and Scoring(teacher, config, self._data.tokenizer, self._team, display.say)
         shared_folder = {} if config.checkpoint.store else {"--out": str(settled.folder.absolute())}
         coordination.check_agreement({"data": self._data.fingerprint, **shared_folder, **identity})
         # `new/../run` leads nowhere while there is no `new`.
@@ -58,6 +66,7 @@ class Session:
             steering = self._steering()
             with StopRequests(self._devices) as stops, open_run(self._folder, steering.program, self._data, say) as run:
                 self._introduce(steering.program)
+                self._let_the_teacher_score(run, stops, watchdog)
                 loop = self._loop(steering, run, stops, watchdog, listeners)
                 result = self._train(loop)
                 stops.agreed()  # No process leaves while rank 0 still writes.
@@ -94,6 +103,22 @@ class Session:
                 display.say(f"Held out, {name}: {note}")
         display.table([("Run folder", str(self._folder))])
 
+    def _let_the_teacher_score(self, run: RunCheckpoints, stops: StopRequests, watchdog: Watchdog) -> None:
+        def before_batch() -> None:
+            watchdog.doing("on one batch of the teacher's scores")
+            if number := stops.agreed():
+                self._display.say("Stopping. The same command goes on with the teacher's scores.")
+                raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(exits.TERMINATED)
+
+        first, position = run.bookmark.step + 1, DataPosition.from_json(run.bookmark.data_position)
+        if self._scoring and first <= self._data.total_steps():
+            self._scoring.complete(lambda: self._data.rows_to_come(first, position), self._devices, before_batch)
+
+    def _surroundings(self, run: RunCheckpoints) -> Surroundings:
+        tokenizer, samples = self._data.tokenizer, objective_of(self._settled.config).reply_tokens
+        stops = stop_ids(tokenizer, run.origin) if samples else ()
+        return Surroundings(tokenizer, stops, self._scoring.store if self._scoring else None)
+
     def _loop(
         self,
         steering: FixedLayout | TriedLayouts,
@@ -122,8 +147,9 @@ class Session:
         account = timeline.Timeline(folder if trains_here else None, earlier, start)
         log = Logbook(config, self._devices, display, None if rank else folder, account, done.tokens)
         data, traces = (self._data, self._settled.held_out), folder / dashboards.TENSORBOARD_FOLDER
+        lent = listeners, self._surroundings(run)
         return StepLoop(
-            steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, listeners
+            steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, *lent
         )
 
     def _restore_while_compiling(self, run: RunCheckpoints, program: StepProgram) -> TrainState:

@@ -157,7 +157,8 @@ def settle_evaluation(config: Config, may_grow: bool, notify: Notify) -> tuple[C
 def _with_length(config: Config, seq_len: int, notify: Notify) -> Config:
     if seq_len == config.data.seq_len:
         return config
-    notify(f"The rows grow to data.seq_len={seq_len}, since shorter ones would cut chats or pairs.")
+    if seq_len > config.data.seq_len:
+        notify(f"The rows grow to data.seq_len={seq_len}, since shorter ones would cut chats or pairs.")
     return with_values(config, {"data.seq_len": seq_len})
 
 

@@ -22,6 +22,7 @@ from jaxtrain.engine.running.parking import ParkedState
 from jaxtrain.engine.running.programs import agreeing_on_memory
 from jaxtrain.engine.running.steering import FixedLayout, StateFor, TriedLayouts
 from jaxtrain.engine.running.stragglers import Stragglers
+from jaxtrain.errors import InputError
 from jaxtrain.job import coordination, exits
 from jaxtrain.job.faults import StopRequests, Watchdog
 from jaxtrain.monitoring import metrics
@@ -77,6 +78,7 @@ class StepLoop:
     watchdog: Watchdog
     trace_folder: Path
     callbacks: Callbacks
+    surroundings: preparing.Surroundings
 
     def __post_init__(self) -> None:
         self.signal = 0
@@ -89,7 +91,10 @@ class StepLoop:
         self._diverged = self._evaluation_is_owed = self._save_is_owed = False
         self._trace, self._pace = contextlib.ExitStack(), Pace(self.program, self.display.say)
         self._preparer = preparing.Preparer(
-            self.program.config, lambda: (self.program, self.state.weights), self.watchdog.doing
+            self.program.config,
+            lambda: (self.program, self.state.weights, self.state.reference),
+            self.watchdog.doing,
+            self.surroundings,
         )
         self._stragglers = Stragglers(coordination.all_processes(), self.program.mesh.local_devices, self.display.say)
 
@@ -149,10 +154,9 @@ class StepLoop:
         ):
             for step in range(first, self.total_steps + 1):
                 self.watchdog.doing(f"on step {step}")
-                began = time.perf_counter()
-                plan, batch = next(batches)
-                fetched = _Fetched(plan, batch, time.perf_counter() - began)
-                self._compile_and_profile(step, plan.rows)
+                if not (fetched := self._fetch(batches)):
+                    break
+                self._compile_and_profile(step, fetched.plan.rows)
                 if self._is_ending:
                     break
                 # Queued ahead of this step, so that its outcome is known as soon as the step before has ended.
@@ -168,6 +172,18 @@ class StepLoop:
             self._collect()
             self._finish_timings()
         return False
+
+    def _fetch(self, batches: Iterator[tuple[StepRows, Batch]]) -> _Fetched | None:
+        """An objective that works with the live weights is part of the step, and its failure costs no trained one."""
+        began = time.perf_counter()
+        if not self._preparer.objective.on_policy:
+            return _Fetched(*next(batches), time.perf_counter() - began)
+        self._collect()
+        try:
+            return None if self._is_ending else _Fetched(*next(batches), 0.0)
+        except InputError as error:
+            self.callbacks.stop_with(error)
+            return None
 
     def _launch_if_there_is_room(self, fetched: _Fetched, reader: ThreadPoolExecutor) -> bool:
         """Only a layout's first step can run out of memory and be taken back, since `state_for` still holds."""
@@ -271,7 +287,8 @@ class StepLoop:
         self._diverged = in_a_row >= self._settings.max_skipped_steps
         self.first_step_at = self.first_step_at or result.finished_at
         seconds, self._clock = result.finished_at - self._clock, result.finished_at
-        self.log.add_step(step, launched.lr, self.bookmark.tokens, result.figures, seconds, launched.data_wait_s)
+        figures = result.figures | {"of_objective": self._preparer.logged.pop(step, {})}
+        self.log.add_step(step, launched.lr, self.bookmark.tokens, figures, seconds, launched.data_wait_s)
         self._stragglers.add_step(seconds, launched.data_wait_s + launched.launch_s)
         if not self.data.skips(step):
             self._pace.add_step(seconds, launched.data_wait_s, launched.plan.rows)
@@ -337,7 +354,17 @@ class StepLoop:
                 raise _Interrupted
             self.watchdog.doing("on one batch of an evaluation")
 
+        if self._preparer.objective.rows == "prompts":
+            return self._held_out_figures()
         return evaluate_sources(self.program, self.state.weights, self.held_out, before_batch)
+
+    def _held_out_figures(self) -> Evaluation:
+        try:
+            step, sources = self.bookmark.step, self.held_out.items()
+            return {name: self._preparer.evaluate(source.read, len(source), step) for name, source in sources}
+        except InputError as error:
+            self.callbacks.stop_with(error)
+            raise _Interrupted from None
 
     def _evaluate_given_weights(self) -> None:
         """A fine-tune is judged against where it began."""

@@ -4,6 +4,7 @@ Every pipeline stage then takes an equal part in both, so none is a straggler.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -87,6 +88,13 @@ class SplitHead:
     def log_probabilities(self, x_bsd: Array, targets_bs: Array) -> Array:
         x_td = sequence.gather_sequence(x_bsd).reshape(targets_bs.size, -1)
         return cross_entropy.log_probabilities(x_td, targets_bs.ravel(), self._own_slice()).reshape(targets_bs.shape)
+
+    def top(self, x_bsd: Array, count: int, known_ids: int) -> tuple[Array, Array]:
+        """The likeliest of the first `known_ids`, and their log-probabilities, [b, s, count]."""
+        x_bsd = sequence.gather_sequence(x_bsd)
+        gather = functools.partial(collectives.all_gather, axes=self.table.axes, dimension=1)
+        ids, log_probs = cross_entropy.top(jax.lax.collapse(x_bsd, 0, 2), self._own_slice(), count, known_ids, gather)
+        return ids.reshape(*x_bsd.shape[:2], count), log_probs.reshape(*x_bsd.shape[:2], count)
 
     def loss_and_gradients(
         self, x_bsd: Array, targets_bs: Array, criterion: cross_entropy.Criterion, d_table_vd: Array | None

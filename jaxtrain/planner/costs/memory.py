@@ -9,7 +9,7 @@ from jaxtrain.parallel.data import costs as zero
 from jaxtrain.parallel.expert import costs as expert
 from jaxtrain.parallel.pipeline import costs as pipeline
 from jaxtrain.parallel.traced.layer_costs import Amount
-from jaxtrain.planner.costs import attention
+from jaxtrain.planner.costs import attention, objective
 from jaxtrain.planner.costs.groups import GroupCosts
 from jaxtrain.planner.costs.steps import Steps
 
@@ -27,7 +27,7 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
     """Bytes by part. Those in `STATE` live between steps, and the others are the compiler's temporaries."""
     fewer, places = steps.by_layer
     weights = zero.weight_bytes(fewer, fewer.outer_shards)[:, places]
-    activations = pipeline.inbox_bytes(steps, steps.outline, steps.stream)
+    activations = pipeline.inbox_bytes(steps, steps.outline, steps.stream) + objective.column_bytes(steps)
     for group, alike in zip(steps.groups, fewer.groups, strict=True):
         weights += group.slots.per_stage * zero.weight_bytes(fewer, alike.shards)[:, places]
         saved = (
@@ -38,7 +38,7 @@ def memory_parts(steps: Steps) -> dict[str, Values]:
         waiting = pipeline.waiting_bytes(steps, steps.outline, saved[places], deferred[places])
         activations = activations + group.slots.depth * waiting
     master, moments, working, sums = weights
-    master = master + _carried_bytes(steps)
+    master = master + _carried_bytes(steps) + objective.reference_bytes(steps)
     # Offloaded moments come back for the update, when the activations and the buffers have been freed.
     away = steps.offloads("optimizer") * moments
     buffers = np.maximum(_buffer_bytes(fewer)[places], away - activations)

@@ -12,7 +12,7 @@ from jaxtrain.parallel.expert.costs import ExpertRows, busiest_share
 from jaxtrain.parallel.expert.sizes import updates_a_peer
 from jaxtrain.parallel.pipeline.costs import busiest_loads
 from jaxtrain.parallel.traced.flops import layer_loads
-from jaxtrain.planner.costs import attention, matmuls, work
+from jaxtrain.planner.costs import attention, matmuls, objective, work
 from jaxtrain.planner.costs.groups import GroupCosts
 from jaxtrain.planner.costs.steps import Steps
 from jaxtrain.planner.costs.traffic import layer_transfers, micro_batch_transfers, step_transfers
@@ -82,7 +82,7 @@ def time_parts(steps: Steps, cluster: Cluster) -> dict[str, Values]:
     )
     head, owned = head[places] * choices.micro_batches, steps.owns(steps.blueprint.head)
     mean_head = head * steps.share_running(steps.blueprint.head)
-    parts["compute"] = parts["compute"] + mean_head + update
+    parts["compute"] = parts["compute"] + mean_head + update + objective.sampling_seconds(steps, kernels)
     # A stage that owns the head runs it in the time that its last chunk leaves free. Beyond that, the others wait.
     free = (tick_layers - last_chunk) * ~steps.aligned * layer_seconds * choices.micro_batches
     parts["idle"] = np.maximum(parts["idle"] + owned * (np.maximum(head - free, 0) - mean_head), 0)

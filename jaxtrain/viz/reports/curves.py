@@ -30,6 +30,7 @@ class Metric(NamedTuple):
 
 
 METRICS = {
+    "reward": Metric("Reward", "~f", ".4f", from_zero=False),
     "loss": Metric("Loss", "~f", ".4f", from_zero=False, spiky=True),
     "grad_norm": Metric("Gradient norm, before clipping", "~f", ".4g", spiky=True),
     "tokens_per_s": Metric("Throughput (tokens/s)", "~s", ".0f"),
@@ -37,6 +38,9 @@ METRICS = {
     "lr": Metric("Learning rate", "~e", ".2e"),
     "loss_scale": Metric("Loss scale", "~s", ".0f"),
     "balance_loss": Metric("Balance loss", "~f", ".4f", from_zero=False, spiky=True),
+    "mtp_loss": Metric("Loss of multi-token prediction", "~f", ".4f", from_zero=False, spiky=True),
+    "reply_length": Metric("Tokens in a reply", "~f", ".1f"),
+    "kl": Metric("KL divergence from the first weights", "~g", ".4g"),
     "expert_imbalance": Metric("Busiest expert's load, over an even share", "~f", ".2f"),
 }
 
@@ -88,7 +92,7 @@ def curve(runs: Sequence[Series], key: str, *lines: str) -> Picture | None:
     """None if no run logged a finite value for this key."""
     if not any(key in run.columns and _is_drawn(key, run.columns[key]) for run in runs):
         return None
-    metric, is_main = METRICS[key], key == "loss"
+    metric, is_main = METRICS[key], key in ("loss", "reward")
     tables = {"points": _points(runs, key), "events": [event for run in runs for event in _events(run, len(runs))]}
     steps = [step for run in runs for step in _steps(run, run.columns)]
     span = [min(steps + [event["step"] for event in tables["events"]]), max(steps)]
@@ -196,7 +200,7 @@ def _points(runs: Sequence[Series], key: str) -> Rows:
     points = []
     for run, name in zip(runs, _colours(runs), strict=True):
         for column, values in run.columns.items():
-            source = held_out_source(column) if key == "loss" else None
+            source = held_out_source(column, key)
             if column == key or source:
                 rows = ~np.isnan(values) if source else slice(None)
                 if not len(steps := run.columns["step"][rows]):

@@ -15,6 +15,7 @@ FIGURES = [
     TableColumn("steps", "Steps", "d"),
     TableColumn("tokens", "Tokens", "d"),
     TableColumn("loss", "Last loss", ".4f"),
+    TableColumn("reward", "Last reward", ".4f"),
     TableColumn("tokens_per_s", "Median tokens/s", ".0f"),
     TableColumn("mfu", "Median MFU", ".1%"),
     TableColumn("goodput", "Goodput", ".1%"),
@@ -48,12 +49,34 @@ def _of_one(run: Run) -> dict[str, Any]:
     }
     figures.setdefault("Last loss", "not finite")
     figures |= {f"Held-out loss ({source})": f"{loss:.4f}" for source, loss in history.held_out.items()}
+    figures |= {f"Held-out reward ({source})": f"{it:.4f}" for source, it in history.held_out_rewards.items()}
     if "step_time_s" in history.medians:
         figures["Median step"] = f"{history.medians['step_time_s']:.3g} s"
     if history.peak_memory_gib:
         figures["Peak memory"] = f"{history.peak_memory_gib:.1f} GiB"
     config = dump_yaml(run.config) if run.config else ""
-    return {"title": run.name, "subtitle": _describe([run]), "figures": figures, "config": config}
+    return {
+        "title": run.name,
+        "subtitle": _describe([run]),
+        "figures": figures,
+        "config": config,
+        "replies": _replies(run),
+    }
+
+
+def _replies(run: Run) -> list[dict[str, Any]]:
+    by_step = {row["step"]: row["replies"] for row in run.history.examples}
+    return [
+        {
+            "step": step,
+            "reward": _text(it.get("reward")),
+            "prompt": _text(it.get("prompt")),
+            "reply": _text(it.get("reply")),
+        }
+        for step, replies in by_step.items()
+        for it in replies
+        if isinstance(it, dict)
+    ]
 
 
 def _of_several(runs: list[Run]) -> dict[str, Any]:
@@ -84,7 +107,7 @@ def _of_several(runs: list[Run]) -> dict[str, Any]:
 def _figures(run: Run) -> dict[str, float | None]:
     last, medians = run.history.last, run.history.medians
     values = {"steps": last["step"], "tokens": last.get("tokens"), "loss": last.get("loss"), "goodput": run.goodput}
-    values |= {key: medians.get(key) for key in ("tokens_per_s", "mfu")}
+    values |= {"reward": last.get("reward")} | {key: medians.get(key) for key in ("tokens_per_s", "mfu")}
     return {key: it if isinstance(it, int | float) and abs(it) < math.inf else None for key, it in values.items()}
 
 

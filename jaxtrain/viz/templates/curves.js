@@ -41,9 +41,9 @@ function thin(indices, values, most) {
   return [...kept].filter((at) => !missing(at)).sort((a, b) => a - b);
 }
 
-/** What a chart draws of a run: its own key, and on the loss's chart the held-out losses too. */
+/** What a chart draws of a run: its own key, and the same figure on held-out data. */
 function linesOf(run, key) {
-  const lines = [[key, null], ...(key === "loss" ? Object.entries(run.sources) : [])];
+  const lines = [[key, null], ...Object.entries(run.sources).filter(([column]) => column.endsWith(`/${key}`))];
   return lines.filter(([column]) => run.values[column]).map(([column, source]) => [run.values[column], source]);
 }
 
