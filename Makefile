@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 ARGS ?=
 # The extra that the GPU targets install: cuda or cuda13.
 CUDA ?= cuda
+TRL := trl~=1.21.0
 
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile test-gpu-compiler planner-accuracy estimate-accuracy
-.PHONY: test-clusters test-stores test-families
+.PHONY: test-clusters test-stores test-families test-trl benchmark-grpo decoding-bytes
 .PHONY: test-llama-cpp test-browser test-doctor test-kills test-released soak
 
 train: $(VENV)/.installed
@@ -68,7 +69,7 @@ endif
 gpu-rehearse:
 	benchmarks/gpu_check/rehearse.sh $(ARGS)
 
-# These four need XLA's GPU compiler, a download of several GB, but no GPU.
+# These five need XLA's GPU compiler, a download of several GB, but no GPU.
 WITH_GPU_COMPILER := PATH="$$PATH:$(abspath $(BIN))" tools/with_gpu_compiler.sh
 
 # Every GPU config in configs/, with cuDNN itself. It takes about an hour for each JAX.
@@ -83,6 +84,9 @@ test-gpu-compiler: $(VENV)/.installed-tools
 planner-accuracy: $(VENV)/.installed-tools
 	$(WITH_GPU_COMPILER) newest -m benchmarks.planner_accuracy $(ARGS)
 
+decoding-bytes: $(VENV)/.installed-tools
+	$(WITH_GPU_COMPILER) newest -m benchmarks.decoding_bytes $(ARGS)
+
 # Plays steps of MaxText that others have timed through the estimator.
 estimate-accuracy: $(VENV)/.installed-tools
 	$(BIN)/python -m benchmarks.peers.environments maxtext-cuda --run -m benchmarks.timed_runs $(ARGS)
@@ -91,7 +95,17 @@ estimate-accuracy: $(VENV)/.installed-tools
 test-families: $(VENV)/.installed-dev
 	JAXTRAIN_ALL_MESHES=1 $(BIN)/python -m pytest -n 2 --all-cases tests/families/test_published.py \
 	  tests/families/test_adapters.py tests/families/test_precision.py tests/families/test_replies.py \
-	  tests/families/test_degenerate.py tests/parallel/test_token_rows.py tests/test_untrained_tokens.py $(ARGS)
+	  tests/families/test_degenerate.py tests/parallel/test_token_rows.py tests/test_untrained_tokens.py \
+	  tests/families/test_predictors.py tests/sampling/test_sampler.py $(ARGS)
+
+# Whole runs of GRPO and the preference losses beside TRL's trainers; and the time of a GRPO step beside TRL's.
+test-trl: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet '$(TRL)'
+	$(BIN)/python -m pytest tests/objectives/beside_trl.py $(ARGS)
+
+benchmark-grpo: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet '$(TRL)'
+	$(BIN)/python -m benchmarks.grpo $(ARGS)
 
 # All that earlier releases stored, and the programs of their docs and examples, which it takes from git.
 test-released: $(VENV)/.installed-dev

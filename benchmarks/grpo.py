@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", help="for jaxtrain")
     parser.add_argument("--model", default=MODEL)
-    for name, default in {"replies": 16, "group": 8, "tokens": 64, "steps": 2, "rounds": 2}.items():
+    for name, default in {"replies": 16, "group": 8, "tokens": 64, "steps": 5, "rounds": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args, steps, lengths = parser.parse_args(), {ours: [], theirs: []}, {}
     with owning_the_process():

@@ -95,6 +95,9 @@ class Predicting(nn.Module):
                     if depth:
                         state = self.predictors[depth - 1](self.model.model, state[:, :-1], ids[None, depth:])
                     logits, wanted = self.model.lm_head(state)[0], targets[depth:].long()
-                    sums[depth] += nn.functional.cross_entropy(logits, wanted, reduction="sum").double()
+                    each = nn.functional.cross_entropy(logits, wanted, reduction="none")
+                    if "token_weights" in batch:
+                        each = each * torch.tensor(batch["token_weights"][row, segments == document][depth:])
+                    sums[depth] += each.sum().double()
                     counts[depth] += int((wanted >= 0).sum())
         return [total / count for total, count in zip(sums, counts, strict=True)]

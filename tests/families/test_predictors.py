@@ -1,5 +1,6 @@
 """Multi-token prediction against plain PyTorch, and its way in and out of the publishers' files."""
 
+import dataclasses
 import functools
 import json
 
@@ -79,6 +80,20 @@ def test_losses_and_gradients_match(saved, kind, layout):
     assert verification.ok, str(verification)
     logged = program.gradients(weights, program.place_batch(reader(batch), 4))[1]["means"]
     assert float(logged["mtp_loss"]) == pytest.approx(mtp_loss, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_tokens_weight_goes_with_it_to_every_depth(saved):
+    folder, reference = saved("glm4_moe")
+    run = f"model.init_from={folder} model.balance_loss=0 data.seq_len=24 train.global_batch=4"
+    config = resolve(load_config(*run.split(), mesh="cp=2"))
+    batch = awkward_batch(config) | {"token_weights": np.random.default_rng(0).integers(-2, 4, (4, 24)) / 2}
+    program = StepProgram(config, weighted=True)
+    found = answer(program, import_weights(program), reader(batch), 4)
+    unweighted = reference.losses(awkward_batch(config))[0].item()  # It is what `loss` logs.
+    expected = dataclasses.replace(their_answer(reference, config.model, batch)[0], loss=unweighted)
+    verification = compare("cp=2", found, expected)
+    assert verification.ok, str(verification)
 
 
 @pytest.mark.parametrize("kind", COUNTS)

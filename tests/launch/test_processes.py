@@ -15,6 +15,7 @@ from jaxtrain.config import load_config
 from jaxtrain.engine.loop import train
 from jaxtrain.engine.running.layout_trials import chosen_to_differ, name_of
 from jaxtrain.engine.starting.elasticity import plan_for
+from jaxtrain.generate import generate
 from jaxtrain.planner import load_cluster
 from tests.launch import jobs
 from tests.training import EXPERTS, SMALL, column, write_text
@@ -72,6 +73,10 @@ def sampling_settings(folder):
     return [*own.split(), HALF, f"data.train={write_pairs(folder)}"]
 
 
+def distilling_settings(folder):
+    return ["train.objective=distill", f"distill.teacher={folder}/dp-4", "model.layers=1", "train.steps=2"]
+
+
 def run_job(folder, count, tasks):
     path, port = folder / f"tasks-{count}.json", jobs.free_port()
     path.write_text(json.dumps(tasks))
@@ -121,6 +126,7 @@ def two(folder, settings, four):
     tasks |= task("tuned", *TUNING, HALF, f"data.train={write_pairs(folder)}")
     tasks |= task("sampled", *sampling_settings(folder), "--import", str(folder / "rewards.py"))
     tasks |= task("stuck", *sampling_settings(folder), "grpo.reward=stuck", "grpo.reward_timeout_s=0.5")
+    tasks |= task("taught", *distilling_settings(folder), f"distill.cache={folder}/scores-2")
     tasks |= task("seed", last_rank_arguments=["train.seed=5"])
     tasks |= task("version", last_rank_version="0.0.1")
     tasks |= task("data", f"data.train={own}/text.jsonl")
@@ -128,7 +134,9 @@ def two(folder, settings, four):
     tasks |= task("compiling", signal_in="compile_step")
     tasks |= task("evaluating", f"data.eval={other_text}", "train.eval_every=2", signal_in="evaluate")
     tasks |= task("slow", "train.steps=34", "checkpoint.every=0", slow_in="step")
-    tasks["doctor"] = {"doctor": True, "arguments": [*doctor, "--storage", "."]}
+    prompts = str(folder / "dp-4"), "--prompts", str(folder / "pairs.jsonl"), "--max-tokens", "4", "--json"
+    tasks["generate"] = {"command": "generate", "arguments": [*prompts, "--mesh", "dp=2,tp=2"]}
+    tasks["doctor"] = {"command": "doctor", "arguments": [*doctor, "--storage", "."]}
     return run_job(folder, 2, tasks)
 
 
@@ -159,6 +167,14 @@ def test_two_processes_sample_what_one_does_and_a_stuck_reward_stops_both(folder
     one = train(load_config(*settings, *sampling_settings(folder)), folder / "sampled-alone", quiet=True).out
     assert column(folder / "sampled", "replies") == column(one, "replies")
     assert column(folder / "sampled", "loss") == pytest.approx(column(one, "loss"), abs=1e-5)
+
+
+def test_two_processes_distil_and_generate_what_one_does(folder, settings, two):
+    assert statuses(two["taught"]) == statuses(two["generate"]) == [0, 0]
+    one = train(load_config(*settings, *distilling_settings(folder)), folder / "taught-alone", quiet=True).out
+    assert column(folder / "taught", "objective") == pytest.approx(column(one, "objective"), abs=1e-5)
+    printed = [[json.loads(it) for it in out.splitlines() if '"prompt_ids"' in it] for out in two["stdout"]]
+    assert printed == [generate(folder / "dp-4", prompts=folder / "pairs.jsonl", max_tokens=4), []]
 
 
 def test_dpo_with_adapters_on_two_processes_resumes_on_one(folder, settings, two):

@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 import psutil
 
-from jaxtrain import doctor, train
+from jaxtrain import doctor, generate, train
 from jaxtrain.diagnostics import storage_check
 from jaxtrain.job import backend, exits
 from jaxtrain.step.program import StepProgram
@@ -59,7 +59,7 @@ def run(task):
 
             stack.enter_context(mock.patch.object(StepProgram, name, slow))
         errors = stack.enter_context(contextlib.redirect_stderr(Copied()))
-        command = doctor if task.get("doctor") else train
+        command = {"doctor": doctor, "generate": generate, "train": train}[task.get("command", "train")]
         status = command.main(task["arguments"] + (task.get("last_rank_arguments", []) if IS_LAST else []))
     listening = [socket.laddr.ip for socket in psutil.Process().net_connections() if socket.status == "LISTEN"]
     return {"status": status, "errors": errors.getvalue(), "rows_read": sorted(rows_read), "listening": listening}
