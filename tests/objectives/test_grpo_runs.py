@@ -16,6 +16,7 @@ from jaxtrain.planner import predict
 from jaxtrain.preview import preview
 from tests.data.helpers import write_rows
 from tests.data.test_forms import write_csv, write_parquet
+from tests.data.test_new_runs import settled
 from tests.engine.saved_runs import saved_steps
 from tests.training import column, rows_of
 
@@ -85,6 +86,13 @@ def test_each_prompt_fills_a_group_of_rows(tmp_path, write):
 def test_bad_input_is_named_before_anything_runs(tmp_path, rows, settings, message):
     with pytest.raises(InputError, match=message):
         preview(config_for(write_rows(tmp_path / "a.jsonl", rows), *settings.split()))
+
+
+@pytest.mark.parametrize(("tokens", "mesh", "length"), [(12, "dp=1", 24), (12, "tp=2,cp=4", 32), (300, "dp=1", 320)])
+def test_an_unset_length_is_what_a_prompt_and_its_reply_need(tmp_path, tokens, mesh, length):
+    data = f"data.train={write_rows(tmp_path / 'a.jsonl', ROWS)}"
+    config = settled("train.objective=grpo", f"grpo.max_tokens={tokens}", data, f"mesh={mesh}")
+    assert config.data.seq_len == length
 
 
 def test_a_slow_call_is_ended_and_named_even_if_it_catches_everything():

@@ -1,5 +1,6 @@
 """A row length that holds each chat and pair whole, since an answer must not be trained without its question."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,9 +28,7 @@ def fitting_length(config: Config, sources: Sequence[OpenSource], may_grow: bool
         return seq_len
     if asking := [each.corpus for each in sources if each.corpus and each.corpus.shards[0].prompts]:
         needed = max(length_for(corpus, config) for corpus in asking)
-        # Each reply is padded to a row of its own, so a short one takes a shorter row.
-        rounded = needed + -needed % (_MULTIPLE if needed > 4 * _MULTIPLE else _MULTIPLE // 4)
-        return min(max(seq_len, _context(config)), rounded) if may_grow else seq_len
+        return min(max(seq_len, _context(config)), _with_little_padding(needed, config)) if may_grow else seq_len
     shards = [shard for each in sources if each.corpus for shard in each.corpus.shards if shard.holds_examples]
     # A document's last token is no input, so a row has room for one more than its length.
     found = [(lengths, first, shard) for shard in shards for first, lengths in _examples_over(shard, seq_len + 1)]
@@ -45,6 +44,14 @@ def fitting_length(config: Config, sources: Sequence[OpenSource], may_grow: bool
     if policy == "drop":
         longest = max(int(each[each <= most + 1].max(initial=0)) for each, _, _ in found)
     return min(most, max(seq_len, -(-(longest - 1) // _MULTIPLE) * _MULTIPLE))
+
+
+def _with_little_padding(needed: int, config: Config) -> int:
+    """Each reply fills a row of its own, so at most an eighth is added, unless the mesh needs more."""
+    multiple = min(max(2 ** (needed - 1).bit_length() // 16, 8), _MULTIPLE)
+    return needed + -needed % math.lcm(
+        multiple, max(config.mesh.tp, 1) * (2 * config.mesh.cp if config.mesh.cp > 1 else 1)
+    )
 
 
 def _context(config: Config) -> int:

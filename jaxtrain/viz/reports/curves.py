@@ -88,11 +88,11 @@ def for_page(runs: Sequence[Series]) -> Rows:
     ]
 
 
-def curve(runs: Sequence[Series], key: str, *lines: str) -> Picture | None:
-    """None if no run logged a finite value for this key."""
+def curve(runs: Sequence[Series], key: str, *lines: str, is_main: bool = True) -> Picture | None:
+    """None if no run logged a finite value for this key. A main curve is twice as wide."""
     if not any(key in run.columns and _is_drawn(key, run.columns[key]) for run in runs):
         return None
-    metric, is_main = METRICS[key], key in ("loss", "reward")
+    metric = METRICS[key]
     tables = {"points": _points(runs, key), "events": [event for run in runs for event in _events(run, len(runs))]}
     steps = [step for run in runs for step in _steps(run, run.columns)]
     span = [min(steps + [event["step"] for event in tables["events"]]), max(steps)]

@@ -25,7 +25,8 @@ FIGURES = [
 def run_page(folders: Sequence[Path], notes: list[str]) -> Page:
     runs = read_runs(folders, notes.append)
     series = on_one_axis(runs, notes.append)
-    pictures = {key: picture for key in curves.METRICS if (picture := curves.curve(series, key))}
+    main = "reward" if any("reward" in it.columns for it in series) else "loss"
+    pictures = {key: it for key in curves.METRICS if (it := curves.curve(series, key, is_main=key == main))}
     if "mfu" not in pictures:
         notes.append("There is no MFU, since the device's peak is unknown. train.peak_tflops gives it.")
     if (stride := max(run.history.stride for run in runs)) > 1:
