@@ -17,7 +17,6 @@ from jaxtrain.engine.published_model import is_published, published_config
 from jaxtrain.errors import InputError
 from jaxtrain.job import backend, exits, user_code
 from jaxtrain.job.launchers import Process, find_process
-from jaxtrain.monitoring.console import describe_evaluation
 from jaxtrain.objectives.registry import objective_of, rows_for
 from jaxtrain.text import Notify, to_json, to_stderr
 
@@ -148,6 +147,8 @@ def _rows_that_fit(config: Config) -> int:
 
 def _table(result: dict[str, Any]) -> str:
     if "perplexity" not in result:
+        from jaxtrain.monitoring.console import describe_evaluation  # It imports JAX, which --help does without.
+
         return "\n".join([f"Step {result['step']}", *itertools.starmap(describe_evaluation, result["sources"].items())])
     rows = [*result["sources"].items(), *([("all", result)] if len(result["sources"]) > 1 else [])]
     width = max(len("source"), *(len(name) for name, _ in rows))

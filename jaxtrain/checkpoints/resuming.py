@@ -11,12 +11,13 @@ from jaxtrain.checkpoints.store import Store
 from jaxtrain.config import Config
 from jaxtrain.config.load import with_values
 from jaxtrain.errors import InputError
+from jaxtrain.objectives.registry import find_objective
 from jaxtrain.settings.checkpoint import CheckpointConfig
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, NAMING_KEYS
 from jaxtrain.settings.section import by_dotted_key
 
 # These decide which samples a position in the data stands for.
-_ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective", "train.dpo_loss")
+_ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
 # The data and the first weights are compared by content, so the paths to them may change.
 _MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "balance_bias_rate")
 
@@ -86,7 +87,8 @@ def check_resume(checkpoint: Checkpoint, config: Config) -> Changes:
     is_idle = min(windows) >= config.data.seq_len and not config.model.local_rope_base
     idle_keys = ("sliding_window", "global_layers") if is_idle else ()
     refused = _model_changes(changes, _MODEL_KEYS_FREE_ON_RESUME + idle_keys)
-    refused |= {key: changes[key] for key in (*_ORDER_KEYS, "optimizer.name") if key in changes}
+    fixed = *_ORDER_KEYS, "optimizer.name", *find_objective(config.train.objective).fixed_keys
+    refused |= {key: changes[key] for key in fixed if key in changes}
     if refused:
         raise refusal(checkpoint, describe(refused))
     if checkpoint.config.tuning != config.tuning:

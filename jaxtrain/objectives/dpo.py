@@ -15,6 +15,7 @@ from jaxtrain.settings.run import Config
 class DPO(Preferences):
     name = "dpo"
     train_keys = ("dpo_beta", "dpo_loss")
+    fixed_keys = ("train.dpo_loss",)
     rows = "pairs"
 
     def __init__(self, config: Config, options: Any = None) -> None:

@@ -106,6 +106,8 @@ class Objective:
     """Its keys, as a section of the config under its name. Their values are in `options`."""
     train_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of the `train` section that only it reads."""
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """The dotted keys that decide what it keeps with the run, so that a resume cannot change them."""
     rows: ClassVar[RowKind] = "documents"
     """With `pairs`, documents 1 and 2 of a row are its first pair, the chosen one first, and so on. With `unpaired`,
     `token_weights` is negative in a reply to unlearn. With `prompts`, a row is one prompt, and has its `fields`."""

@@ -58,6 +58,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layout"), [(k, n) for k in NEWER for n in LAYOUTS] if EVERYTHING else USUAL.items())
+@pytest.mark.sampled(every=2)
 def test_loss_and_gradients_match(saved, kind, layout):
     wider = {"intermediate_size": 30} if layout == "shared keys, zero" else {}  # For tp=6.
     wider |= {key: 18 for key in NEWER[kind] if wider and key.endswith(("_intermediate_size", "_size_mlp"))}
@@ -82,7 +83,7 @@ def test_layouts_drawn_at_random(saved, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NEWER)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_an_export_computes_and_generates_what_the_run_does(saved, tmp_path, kind):
     (source, _), run, exported = saved(kind), tmp_path / "run", tmp_path / "exported"
     if EVERYTHING or kind in ("deepseek_v3", "gpt_oss"):

@@ -77,7 +77,7 @@ def gpu(monkeypatch, tmp_path):
     gpu = Gpu(tmp_path)
 
     class Program:
-        def __init__(self, config, devices, lineup):
+        def __init__(self, config, devices, lineup, weighted):
             self.config, self.lineup = lineup.applied_to(config), lineup
             self.compile_step = lambda rows: gpu.compiled(lineup, gpu.step_gib)
 

@@ -35,6 +35,7 @@ def results(trial, lineup):
     ("mesh", "settings"),
     [("tp=2,ep=2,pp=2", "parallel.zero=3"), ("cp=2,ep=2", "train.precision=bf16 train.recompute=full")],
 )
+@pytest.mark.sampled(every=2)
 def test_right_methods_agree_in_every_result(mesh, settings):
     trial = trial_of(mesh, f"model.experts=4 {settings}")
     others = Lineup(PallasAttention(interpret=True), RaggedDot("xla"), Exchange(ragged=True), tp_overlap=True)

@@ -38,9 +38,10 @@ def test_generic_code_names_no_objective():
         for line in file.read_text().splitlines()
         if re.search(r"(?<![a-z])(dpo|tilted)(?![a-z])", line, re.IGNORECASE)
     ]
-    assert {file for file, _ in lines} == {"objectives/dpo.py", "objectives/objective.py", "settings/training.py"}
+    own = {"objectives/dpo.py", "objectives/apo_unpaired.py"}  # These two share a key.
+    assert {file for file, _ in lines} == own | {"objectives/objective.py", "settings/training.py"}
     # The table of stored names; and the keys, with their entries in the reference.
-    others = [line for file, line in lines if file != "objectives/dpo.py"]
+    others = [line for file, line in lines if file not in own]
     assert all(line.startswith(("USUAL", "dpo_", '"""')) and "tilted" not in line for line in others)
 
 
@@ -93,7 +94,7 @@ class Listing(Section):
         ({"name": None}, "needs a name"),
         ({"name": "data", "settings": Listing}, "cannot call its section data"),
         ({"settings": Listing}, "A tuple would work"),
-        ({"rows": "triples"}, "'documents' or 'pairs' would work"),
+        ({"rows": "triples"}, "'documents' or 'pairs' or .* would work"),
         ({"columns": {"targets": Column()}}, "a name that the rows use"),
         ({"columns": {"flag": Column(bool)}}, "np.float32 or np.int32"),
         ({"columns": {"extra": Column()}}, r"the column extra, here of the shape \(2, 16\)"),

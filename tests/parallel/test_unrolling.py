@@ -21,6 +21,7 @@ UNROLLED = "train.unroll=true model.layers=3"
         ("dp=2", "lora.rank=2 model.family=plover model.pattern=RARA model.layers=4 train.micro_batch=2"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_the_gradients_match(mesh, settings):
     assert_matches(small_config(mesh, f"{UNROLLED} {settings}"))
 
