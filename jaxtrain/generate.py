@@ -1,6 +1,7 @@
 """Sample text from a checkpoint or a Hugging Face model."""
 
 import dataclasses
+import functools
 import json
 import math
 import sys
@@ -79,7 +80,8 @@ def generate(
         questions = generation.encode_file(model.tokenizer, prompts, chat, system, encoding)
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     given = {key: value for key, value in given.items() if value is not None}
-    decodings = [generation.decoding_of(model, len(it.ids), given) for it in questions]
+    for_length = functools.cache(lambda tokens: generation.decoding_of(model, tokens, given))
+    decodings = [for_length(len(it.ids)) for it in questions]
     generation.check_prompts(model, questions, decodings[0].max_tokens, notify)
     placed = generation.place(model, dtype, mesh, platform, process, notify)
 

@@ -1,7 +1,6 @@
 """Puts a model for `generate` on its mesh, and continues prompts there."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -81,9 +80,15 @@ class PlacedModel:
     def _sampler(self, model: ModelConfig, demand: Demand, rules: Rules) -> Sampler:
         if (key := (model, demand, repr(rules))) not in self._samplers:
             placement = Placement(Layout(self._config.model_copy(update={"model": model})), self._devices)
-            make = functools.partial(Sampler, placement, self._working, demand, rules.how, rules.stop_ids)
-            self._samplers[key] = make(
-                known_ids=rules.known_ids, batch=rules.batch, free_bytes=free_bytes(self._devices)
+            self._samplers[key] = Sampler(
+                placement,
+                self._working,
+                demand,
+                rules.how,
+                rules.stop_ids,
+                known_ids=rules.known_ids,
+                batch=rules.batch,
+                free_bytes=free_bytes(self._devices),
             )
         return self._samplers[key]
 

@@ -250,8 +250,10 @@ class Placement:
             if start < rows:
                 arrays = read_once(start, min(stop, rows))
                 if key in self._shifted:
-                    arrays = {TOKEN_WEIGHTS: np.ones(np.shape(arrays["targets"])), **arrays}
-                    values[: rows - start] = _within_documents(arrays, *self._shifted[key])[:, tokens]
+                    source, depth = self._shifted[key]
+                    if source not in arrays:  # Only some rows of weighted data have weights.
+                        arrays = {**arrays, source: np.full(np.shape(arrays["targets"]), _PADDING[source])}
+                    values[: rows - start] = _within_documents(arrays, source, depth)[:, tokens]
                 # Rows that are only scored or evaluated lack the objective's columns.
                 elif key in BATCH_KEYS or key in arrays:
                     values[: rows - start] = np.asarray(arrays[key])[:, tokens]

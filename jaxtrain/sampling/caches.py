@@ -15,7 +15,7 @@ from jaxtrain.kernels.attention import Options, Window
 from jaxtrain.kernels.blockwise_attention import BlockwiseAttention
 from jaxtrain.kernels.cached_attention import CachedAttention, Sight
 from jaxtrain.model.operations import Step
-from jaxtrain.parallel.context.attention import attend_on_this_rank
+from jaxtrain.parallel.context.attention import attend
 from jaxtrain.tracing.loops import at
 
 # With recurrences, every prompt of a row ends on a multiple of this, where the scan over the row has its state.
@@ -52,7 +52,7 @@ class Prefill(NamedTuple):
         since = self.positions % options.chunk if options.chunk else self.positions
         documents = (jnp.arange(len(since)) - since)[None]
         within = Window((window,), window) if window else None
-        out = attend_on_this_rank(BlockwiseAttention(), q, k, v, documents, within, options, sinks)
+        out = attend(BlockwiseAttention(), None, q, k, v, documents, within, options, sinks)
         size = rings[0].shape[2]
         places_t = jnp.arange(min(size, len(since)))
 

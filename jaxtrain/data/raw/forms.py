@@ -136,8 +136,9 @@ def _read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[R
     records = form.read(row, form.fields, place)
     if form.read is read_chat and held[-1].is_pair and not _ends_in_reply(records[0]):  # It is the pair's prompt.
         raise RowError(IS_A_PAIR)
-    for record in (it for it in records if weight != 1 and not isinstance(it, Remark | Broken | Prompt)):
-        record.weight = record.weight * weight  # type: ignore[assignment]
+    if weight != 1:
+        for record in (it for it in records if not isinstance(it, Remark | Broken | Prompt)):
+            record.weight = record.weight * weight  # type: ignore[assignment]
     return [*records, *remarks] if remarks else records
 
 

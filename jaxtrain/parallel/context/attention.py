@@ -53,7 +53,7 @@ class _Method(NamedTuple):
 
 def attend(
     kernel: AttentionKernel,
-    variant: str,
+    variant: str | None,
     q: Array,
     k: Array,
     v: Array,
@@ -62,27 +62,14 @@ def attend(
     options: Options,
     sinks: Array | None,
 ) -> Array:
-    """Causal attention within documents; arrays are [batch, this rank's sequence, heads, width]."""
-    if collectives.ranks(CP) == 1:
-        return attend_on_this_rank(kernel, q, k, v, document_ids, window, options, sinks)
-    own = Keys(k, v, document_ids)
+    """Causal attention within documents; arrays are [batch, this rank's sequence, heads, width].
+
+    With no `variant`, the rows are whole, whatever `cp` is.
+    """
+    own, variant = Keys(k, v, document_ids), variant if collectives.ranks(CP) > 1 else None
     if variant == "ulysses":
         return _ulysses(_Method(kernel, options, None), q, own, window, sinks)
     return _attention(_Method(kernel, options, variant), q, own, window, sinks)
-
-
-def attend_on_this_rank(
-    kernel: AttentionKernel,
-    q: Array,
-    k: Array,
-    v: Array,
-    document_ids: Array | None,
-    window: Window | None,
-    options: Options,
-    sinks: Array | None,
-) -> Array:
-    """For whole rows."""
-    return _attention(_Method(kernel, options, None), q, Keys(k, v, document_ids), window, sinks)
 
 
 def _own_mask(own: Keys, window: Window | None = None) -> Mask:
