@@ -1,4 +1,4 @@
-"""Measure the held-out loss and perplexity of a checkpoint or a Hugging Face model. Neither depends on the mesh."""
+"""Measure the held-out loss or the task scores of a checkpoint or a Hugging Face model. No mesh changes them."""
 
 import itertools
 import math
@@ -25,7 +25,8 @@ SETTINGS = (
     *("data.eval", "data.seq_len", "data.packing", "data.long_documents", "data.text_field", "data.text_documents"),
     *("data.tokenizer", "data.chat_template", "data.bad_rows", "data.encoding", "data.accept_dropped"),
     *("model.rope_base", "model.rope_scaling", "train.precision", "train.fp8_scaling", "train.attention"),
-    *("train.global_batch", "train.micro_batch", "train.pad_batch", "train.objective", "parallel", "cluster", "mesh"),
+    *("train.global_batch", "train.micro_batch", "train.pad_batch", "train.objective", "train.tasks"),
+    *("parallel", "cluster", "mesh"),
 )
 
 
@@ -38,7 +39,8 @@ def evaluate(
     process: Process | None = None,
     notify: Notify = to_stderr,
 ) -> dict[str, Any]:
-    """The `step`, and `loss`, `perplexity` and `tokens` over all held-out data and for each of its `sources`.
+    """The `step`, and `loss`, `perplexity` and `tokens` over all held-out data and for each of its `sources`;
+    and the scores of the `tasks`.
 
     `run` is a run's folder, or a Hugging Face folder or name. `settings` are as for `load_config`, and
     override the run's own.
@@ -71,7 +73,11 @@ def _measure(
     config: Config, may_grow: bool, step: int, load: Callable[[Any], Any], checkpoint: Checkpoint | None, notify: Notify
 ) -> dict[str, Any]:
     """`load` gives the weights for a `StepProgram`."""
+    from jaxtrain.data import Sources
+    from jaxtrain.engine.running.examining import Examiner, checked_tasks
+    from jaxtrain.engine.running.rating import rate_sources
     from jaxtrain.engine.running.settling import settle_evaluation
+    from jaxtrain.huggingface.weights.origin import describe_origin
     from jaxtrain.step.evaluation import evaluate_sources, scores_of
     from jaxtrain.step.program import StepProgram
 
@@ -79,16 +85,22 @@ def _measure(
     for name, source in held_out.items():
         for note in source.notes:
             notify(f"{name}: {note}")
+    tokenizer = Sources(config).tokenizer
+    tasks = checked_tasks(config, tokenizer, held_out)
     program = StepProgram(config, backend.ordered(config))
     for notice in program.notices:
         notify(notice)
-    if objective_of(config).rows == "prompts":
-        from jaxtrain.engine.running.rating import rate_sources
-
-        return {"step": step, **rate_sources(program, load(program), held_out, checkpoint)}
-    sources = evaluate_sources(program, load(program), held_out)
-    summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
-    return {"step": step, **scores_of(summed, sum(source["tokens"] for source in sources.values())), "sources": sources}
+    weights, result = load(program), dict[str, Any](step=step)
+    if held_out and objective_of(config).rows == "prompts":
+        result |= rate_sources(program, weights, held_out, checkpoint)
+    elif held_out:
+        sources = evaluate_sources(program, weights, held_out)
+        summed = math.fsum(source["loss"] * source["tokens"] for source in sources.values())
+        result |= scores_of(summed, sum(source["tokens"] for source in sources.values())) | {"sources": sources}
+    if tasks:
+        origin = checkpoint.manifest["origin"] if checkpoint else describe_origin(config.model)
+        result["tasks"] = Examiner(tasks, tokenizer, origin).scores((program, weights))
+    return result
 
 
 def _published_config_for(run: str | Path, step: int | None, settings: Sequence[Any], mesh: str | None) -> Config:
@@ -125,10 +137,11 @@ def _checked(base: Config, config: Config) -> Config:
     for key in changes:
         if key not in SETTINGS and key.partition(".")[0] not in (*SETTINGS, config.train.objective):
             raise InputError(f"{key} cannot be set for an evaluation. These can: {', '.join(SETTINGS)}.")
-    if "data.eval" in changes:
-        config = config.replace(data={"holdout": 0})  # The training data may not be here any more.
-    if not config.data.evaluates:
-        raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl.")
+    if changes.keys() & {"data.eval", "train.tasks"}:  # The run's own files may not be here any more.
+        held_out = {"holdout": 0} | ({} if "data.eval" in changes else {"eval": None})
+        config = config.replace(data=held_out, train={} if "train.tasks" in changes else {"tasks": ()})
+    if not (config.data.evaluates or config.train.tasks):
+        raise InputError("there is no held-out data. Name some, as in data.eval=held_out.jsonl, or train.tasks.")
     if "data.eval" in changes and "train.objective" not in changes:
         # Any model can be measured on text or on the chosen answers of pairs, whatever it was trained on.
         rows = rows_in(config.data.eval_sources, config)
@@ -145,17 +158,21 @@ def _rows_that_fit(config: Config) -> int:
     return math.ceil(config.train.global_batch / multiple) * multiple
 
 
-def _table(result: dict[str, Any]) -> str:
-    if "perplexity" not in result:
-        from jaxtrain.monitoring.console import describe_evaluation  # It imports JAX, which --help does without.
+def _text(result: dict[str, Any]) -> str:
+    from jaxtrain.monitoring.console import describe_evaluation  # It imports JAX, which --help does without.
 
-        return "\n".join([f"Step {result['step']}", *itertools.starmap(describe_evaluation, result["sources"].items())])
+    table = _table(result) if "perplexity" in result else []
+    others = ({} if table else result.get("sources", {})) | result.get("tasks", {})
+    return "\n".join([f"Step {result['step']}", *table, *itertools.starmap(describe_evaluation, others.items())])
+
+
+def _table(result: dict[str, Any]) -> list[str]:
     rows = [*result["sources"].items(), *([("all", result)] if len(result["sources"]) > 1 else [])]
     width = max(len("source"), *(len(name) for name, _ in rows))
-    lines = [f"Step {result['step']}", f"{'source':<{width}}  {'loss':>8}  {'perplexity':>10}  {'tokens':>12}"]
+    lines = [f"{'source':<{width}}  {'loss':>8}  {'perplexity':>10}  {'tokens':>12}"]
     for name, row in rows:
         lines.append(f"{name:<{width}}  {row['loss']:8.4f}  {row['perplexity']:10.5g}  {row['tokens']:12,}")
-    return "\n".join(lines)
+    return lines
 
 
 @command
@@ -176,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.run, *args.settings, step=args.step, mesh=args.mesh, platform=args.platform, process=process
         )
     if process.rank == 0:
-        print(to_json(result, indent=2) if args.json else _table(result))
+        print(to_json(result, indent=2) if args.json else _text(result))
     return 0
 
 

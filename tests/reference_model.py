@@ -62,7 +62,8 @@ def mixture(model, w, x, real, mlp=swiglu):
         out = out + swiglu(w, "mlp.shared", x)
     balance = 0
     for row in torch.nonzero(real.any(1))[:, 0]:
-        fractions = picks[row, real[row]].double().mean(0) * model.experts / model.top_k
+        counted = picks[real] if model.balance_over == "batch" else picks[row, real[row]]
+        fractions = counted.double().mean(0) * model.experts / model.top_k
         probabilities = (scores / scores.sum(-1, keepdim=True))[row, real[row]].mean(0)
         balance = balance + fractions @ probabilities * real[row].sum() / real.sum()
     z_loss = logits.logsumexp(-1)[real].square().mean()

@@ -69,14 +69,20 @@ def open_array(checkpoint: Checkpoint, key: str) -> Callable[[Any], np.ndarray]:
     return lambda region: result(array[region].read())
 
 
-def open_weight(checkpoint: Checkpoint, name: str) -> Callable[[Any], np.ndarray]:
-    """As `open_array`, with the adapter or the trained rows merged in. The index must keep a matrix's two axes."""
-    read = open_array(checkpoint, f"weights.{name}")
+def open_unmerged(checkpoint: Checkpoint, name: str, ema: bool = False) -> Callable[[Any], np.ndarray]:
+    """A weight, or its running average. One that never changes has none."""
+    averaged = f"average.weights.{name}"
+    return open_array(checkpoint, averaged if ema and averaged in checkpoint.manifest["arrays"] else f"weights.{name}")
+
+
+def open_weight(checkpoint: Checkpoint, name: str, ema: bool = False) -> Callable[[Any], np.ndarray]:
+    """With the adapter or the trained rows merged in. The index must keep a matrix's two axes."""
+    read = open_unmerged(checkpoint, name, ema)
     if f"weights.{name}{ROWS}" in checkpoint.manifest["arrays"]:
-        return functools.partial(_with_trained_rows, checkpoint, name, read)
+        return functools.partial(_with_trained_rows, checkpoint, read, open_unmerged(checkpoint, name + ROWS, ema))
     if f"weights.{name}{A}" not in checkpoint.manifest["arrays"]:
         return read
-    read_a, read_b = (open_array(checkpoint, f"weights.{name}{side}") for side in (A, B))
+    read_a, read_b = (open_unmerged(checkpoint, name + side, ema) for side in (A, B))
     dimensions = len(blueprint_of(checkpoint.config.model).weights[name].shape)
 
     def merged(region: tuple[Any, ...]) -> np.ndarray:
@@ -87,10 +93,12 @@ def open_weight(checkpoint: Checkpoint, name: str) -> Callable[[Any], np.ndarray
     return merged
 
 
-def _with_trained_rows(checkpoint: Checkpoint, name: str, read: Callable[[Any], np.ndarray], region: Any) -> np.ndarray:
+def _with_trained_rows(
+    checkpoint: Checkpoint, read: Callable[[Any], np.ndarray], read_trained: Callable[[Any], np.ndarray], region: Any
+) -> np.ndarray:
     rows, columns = (*region, slice(None), slice(None))[:2]
     block, config = read(region).astype(np.float32), checkpoint.config
-    trained = open_array(checkpoint, f"weights.{name}{ROWS}")((slice(None), columns))
+    trained = read_trained((slice(None), columns))
     put_rows(block, range(config.model.vocab)[rows], np.array(members(config.tuning.tokens)), trained)
     return block
 

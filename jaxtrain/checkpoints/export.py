@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from jaxtrain.checkpoints.arrays import open_array, open_weight
+from jaxtrain.checkpoints.averages import ChosenWeights
 from jaxtrain.checkpoints.export_folder import filling
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.checkpoints.trained_tokenizer import as_trained, named_stop_ids, stop_ids
@@ -35,9 +35,10 @@ Tensors = dict[str, np.ndarray]
 
 
 def export(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int, notify: Notify
+    weights: ChosenWeights, tokenizer: Tokenizer, out: Path, dtype: str, shard_bytes: int, notify: Notify
 ) -> None:
     """Fills `out`, which must be empty or absent. A failure leaves nothing that could pass for a model."""
+    checkpoint = weights.checkpoint
     origin = checkpoint.manifest["origin"] or {}
     model = _at_every_length(checkpoint.config.model)
     config = architectures.config_json(model, checkpoint.config.data.seq_len, origin.get("config"))
@@ -52,9 +53,9 @@ def export(
         config["eos_token_id"] = tokenizer.eos_id if fits else None
     if changed := _with_new_stops(checkpoint, tokenizer, origin or {"config": config}):
         generation, config["eos_token_id"] = changed, changed["eos_token_id"]
-    tensors = _tensors(checkpoint, names, dtype)
+    tensors = _tensors(weights, names, dtype)
     if origin.get("has_copies", True):
-        copies = ((name, open_weight(checkpoint, it)(()).astype(DTYPES[dtype])) for name, it in names.copies.items())
+        copies = ((name, weights.merged(it)(()).astype(DTYPES[dtype])) for name, it in names.copies.items())
         tensors = itertools.chain(tensors, copies)
     if model_type.imposed_tokenizer and not _is_placeholder(checkpoint, tokenizer):
         imposed, as_another_type = model_type.imposed_tokenizer
@@ -75,17 +76,16 @@ def export(
         _write_json(staging / "config.json", config)
 
 
-def export_adapters(checkpoint: Checkpoint, tokenizer: Tokenizer, out: Path, dtype: str, notify: Notify) -> None:
+def export_adapters(weights: ChosenWeights, tokenizer: Tokenizer, out: Path, dtype: str, notify: Notify) -> None:
     """The same for PEFT."""
+    checkpoint = weights.checkpoint
     config, origin = checkpoint.config, checkpoint.manifest["origin"] or {}
     if not config.lora.rank:
         raise InputError(f"{checkpoint.folder} was trained without lora.rank, so it has no adapters. Drop --adapter.")
     tokenizer = as_trained(checkpoint, tokenizer)
     generation = _with_new_stops(checkpoint, tokenizer, origin) if origin else None
     with filling(out, adapter_config.CONFIG_FILE) as staging:
-        write_adapters(
-            config, origin, lambda name: open_array(checkpoint, f"weights.{name}")(()), staging, DTYPES[dtype]
-        )
+        write_adapters(config, origin, weights.unmerged, staging, DTYPES[dtype])
         tokenizer.export(staging)
         if generation:
             _write_json(staging / GENERATION_FILE, generation)
@@ -140,9 +140,9 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
-def _tensors(checkpoint: Checkpoint, names: TensorNames, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(weights: ChosenWeights, names: TensorNames, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     # Each open array has a cache, so only the few that one tensor can hold stay open.
-    reader = functools.lru_cache(4)(lambda name: open_weight(checkpoint, name))
+    reader = functools.lru_cache(4)(weights.merged)
     for name, tensor in names.write(lambda name, index: reader(name)(index), DTYPES[dtype]):
         if dtype == "fp16" and not np.isfinite(tensor).all():
             raise InputError(f"{name} has values beyond the range of fp16. --dtype bf16 would work.")

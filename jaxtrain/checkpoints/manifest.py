@@ -12,7 +12,8 @@ from jaxtrain.files.place import MANIFEST, Place, read
 from jaxtrain.settings.separate_runs import with_runs_apart_if_needed
 
 # Format 2 adds `own_code`, and arrays of any type and shape for the state of a user's optimizer.
-# Format 3 adds `start`, `adapter_sums`, `own_family`, the rows of `lora.tokens`, and all of the tokenizer's files.
+# Format 3 adds `start`, `adapter_sums`, `own_family`, the rows of `lora.tokens`, all of the tokenizer's files, and
+# the arrays `reference` and `average`.
 FORMAT = 3
 # Enough for the checksums of half a million files.
 MAX_BYTES = 64 << 20

@@ -19,7 +19,7 @@ from jaxtrain.settings.section import by_dotted_key
 # These decide which samples a position in the data stands for.
 _ORDER_KEYS = ("data.seq_len", "data.packing", "train.seed", "train.objective")
 # The data and the first weights are compared by content, so the paths to them may change.
-_MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "router_z_loss", "balance_bias_rate")
+_MODEL_KEYS_FREE_ON_RESUME = (*NAMING_KEYS, "balance_loss", "balance_over", "router_z_loss", "balance_bias_rate")
 
 # Their defaults follow the data or the devices, or have changed since a release. If the user leaves one unset, a run
 # under way keeps the value that it has.

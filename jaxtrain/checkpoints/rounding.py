@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.checkpoints.arrays import open_array, open_weight
+from jaxtrain.checkpoints.arrays import open_array
+from jaxtrain.checkpoints.averages import ChosenWeights
 from jaxtrain.checkpoints.folders import Checkpoint
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
@@ -41,16 +42,17 @@ def sample_of_start(config: Config, reader: Reader, *, is_stored: bool = False) 
     return sample
 
 
-def surviving_share(checkpoint: Checkpoint, dtype: Any) -> float | None:
+def surviving_share(weights: ChosenWeights, dtype: Any) -> float | None:
     """For each weight, 1 less the squared rounding error over the squared update; averaged by their changed entries.
 
     None if the first weights are unknown.
     """
+    checkpoint = weights.checkpoint
     if (sample := checkpoint.manifest.get("start") or _sample_for_older(checkpoint)) is None:
         return None
     kept = changed = 0.0
     for name, weight in _changed(checkpoint.config).items():
-        now = _sampled(weight, open_weight(checkpoint, name))
+        now = _sampled(weight, weights.merged(name))
         update = now.astype(np.float64) - np.frombuffer(base64.b64decode(sample[name]), "<f4")
         if (moved := update != 0).any():
             with np.errstate(over="ignore"):  # The export reports that, by the tensor's name.

@@ -152,7 +152,9 @@ class RunCheckpoints:
             ranges = load_tree(source, program, "fp8_ranges")
         reference = load_tree(source, program, "reference") if self.bookmark.step else program.reference_from(weights)
         optimizer = load_tree(source, program, "optimizer")
-        return TrainState(weights, optimizer, loss_scale, guard, ranges, reference), self.bookmark
+        is_averaged = source.config.optimizer.ema
+        average = load_tree(source, program, "average") if is_averaged else program.average_from(weights)
+        return TrainState(weights, optimizer, loss_scale, guard, ranges, reference, average), self.bookmark
 
     def use(self, program: StepProgram) -> None:
         """From now on, saves and restores states of `program`: the same model in another layout."""

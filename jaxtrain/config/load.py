@@ -14,7 +14,7 @@ from jaxtrain.config.adapter_defaults import with_adapter_defaults, with_token_d
 from jaxtrain.config.stretching import inherited, with_longrope_factors, with_stretch_defaults
 from jaxtrain.config.unread import check_nothing_is_ignored
 from jaxtrain.errors import InputError, suggest
-from jaxtrain.families.registry import DEFAULT_PRESET, IMPORT_ADVICE, all_presets, find_family
+from jaxtrain.families.registry import DEFAULT_PRESET, IMPORT_ADVICE, all_presets, find_family, trained_matching
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import dump_yaml, parse_yaml, read_yaml
 from jaxtrain.huggingface import architectures
@@ -45,6 +45,8 @@ def load_config(*parts: str | Path | Settings, mesh: str | MeshShape | None = No
     config = with_stretch_defaults(config, given.get("rope_scaling") or {}, read_saved_config)
     check_nothing_is_ignored(config.model, given, config.data.seq_len)
     config = _with_predictors_for(objective_of(config), given)
+    for key, patterns in (("no_decay", config.optimizer.no_decay), ("lr_scales", dict(config.optimizer.lr_scales))):
+        trained_matching(f"optimizer.{key}", list(patterns), config.model, config.tuning)
     return config.with_unset(_keys_of(type(config)) - set(_dotted_keys(settings)))
 
 

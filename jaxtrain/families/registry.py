@@ -143,13 +143,32 @@ def blueprint_of(model: ModelConfig, tuning: Tuning | None = None) -> "Blueprint
 def _tuned(family: Family, model: ModelConfig, tuning: Tuning) -> "Blueprint":
     from jaxtrain.model.tuning import tuned
 
-    base, spellings = _blueprint(family, model), [it for kind in family.model_types for it in kind.spellings]
+    base = _blueprint(family, model)
+    return tuned(base, tuning, _tensor_names(family, base))
+
+
+def trained_matching(key: str, patterns: Sequence[str], model: ModelConfig, tuning: Tuning) -> set[str]:
+    """The weights that train and that these patterns, which are the value of `key`, name."""
+    from jaxtrain.model.tuning import matching
+
+    if not patterns:
+        return set()
+    tensors = _tensor_names(find_family(model.family), blueprint_of(model))
+    trained = blueprint_of(model, tuning).trained
+    # An adapter also goes by its matrix's tensors.
+    return matching(key, patterns, trained, {name: tensors[name.partition(".lora_")[0]] for name in trained})
+
+
+@functools.lru_cache(maxsize=64)
+def _tensor_names(family: Family, blueprint: "Blueprint") -> dict[str, list[str]]:
+    """Each weight's names in `transformers`."""
+    spellings = [it for kind in family.model_types for it in kind.spellings]
 
     def tensors(name: str) -> list[str]:
-        entries = (find_entry(spelling, name, base.weights[name].group) for spelling in spellings)
+        entries = (find_entry(spelling, name, blueprint.weights[name].group) for spelling in spellings)
         return [tensor for entry in entries if entry for tensor in tensors_of(entry[1])]
 
-    return tuned(base, tuning, {name: tensors(name) for name in base.weights})
+    return {name: tensors(name) for name in blueprint.weights}
 
 
 @functools.lru_cache(maxsize=256)

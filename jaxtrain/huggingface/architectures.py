@@ -15,6 +15,7 @@ from jaxtrain.settings.section import Settings
 
 # These steer training, and leave no trace in what the trained model computes.
 _TRAINING_KEYS = {*NAMING_KEYS, "family", "init_std", "balance_loss", "router_z_loss", "separate_runs", "mtp_weight"}
+_TRAINING_KEYS |= {"balance_over", "mup_base_hidden"}
 # A multimodal model states these for its text model.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id")
 

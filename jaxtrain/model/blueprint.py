@@ -14,7 +14,7 @@ from flax import nnx
 from jax import Array
 
 from jaxtrain.errors import InputError
-from jaxtrain.model import predictors
+from jaxtrain.model import mup, predictors
 from jaxtrain.model.adapted import A, Adapted, B
 from jaxtrain.model.decoder import Decoder, Stream, Zeros
 from jaxtrain.model.token_rows import ROWS
@@ -162,6 +162,11 @@ class Blueprint:
     def trained(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.weights.items() if weight.trains}
 
+    @property
+    def changing(self) -> dict[str, Weight]:
+        """By their gradient, or by steering."""
+        return {name: weight for name, weight in self.weights.items() if weight.trains or weight.steer}
+
 
 def draw_up(build: Build, model: ModelConfig) -> Blueprint:
     found = []
@@ -200,6 +205,10 @@ def _describe(build: Build, model: ModelConfig, decoder: Decoder) -> Blueprint:
             )
         layer = dataclasses.replace(templates.pop(predictors.GROUP), final_norm=templates["final_norm"])
         groups += (Group(predictors.GROUP, tuple(range(model.layers, model.depth)), layer),) * bool(model.predictors)
+    if base := model.mup_base_hidden:
+        # Gemma's multiplier of the embedding, for one, follows the width.
+        narrow = build(Sizes(model.model_copy(update={"hidden": base}), nnx.Rngs(0)))
+        weights = mup.scaled_for_width(weights, model.mup_width, decoder.embed.scale / narrow.embed.scale)
     head = "head" if "head" in weights else "embed"
     return Blueprint(model, weights, groups, templates, decoder.enter, "embed", head, decoder.head.soft_cap)
 

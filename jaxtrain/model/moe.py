@@ -79,11 +79,14 @@ class MixtureOfExperts(nnx.Module):
         return lax.top_k(preferences_bse, model.top_k)[1]
 
     def _balance_loss(self, scores_bse: Array, counts_be: Array, ops: Operations) -> Array:
-        """Per sequence, experts × Σ (share of its choices) × (mean probability), times its number of tokens.
+        """Per sequence or step, experts × Σ (share of its choices) × (mean probability), times its number of tokens.
 
         The loss is linear in the probabilities, so only the counts need summing over the devices that share a row.
         """
-        counts_be = keep(ops.sum_over("sequence", counts_be), "decision")
+        if self.model.counts_load_first:
+            counts_be = ops.load_of_the_step(self.model.experts)[None]
+        else:
+            counts_be = keep(ops.sum_over("sequence", counts_be), "decision")
         shares_be = counts_be / jnp.maximum(counts_be.sum(-1, keepdims=True), 1)
         probabilities_bse = jnp.where(ops.is_token[..., None], scores_bse / scores_bse.sum(-1, keepdims=True), 0.0)
         return self.model.experts * (shares_be * probabilities_bse.sum(1)).sum()

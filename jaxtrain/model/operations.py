@@ -107,6 +107,10 @@ class Operations(Projections):
         if loss_weight:
             self.extra_loss += loss_weight * total
 
+    def load_of_the_step(self, experts: int) -> Array:
+        """Under `model.balance_over=batch`: this layer's `expert_load` over the whole step. 0 where nothing trains."""
+        return jnp.zeros(experts, jnp.int32)
+
     @property
     @abc.abstractmethod
     def is_token(self) -> Array:

@@ -17,7 +17,7 @@ RANK = "lora_rank"
 
 def tuned(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str]]) -> Blueprint:
     """`tensors` are the weights' names in `transformers`."""
-    frozen = _matching("train.freeze", tuning.freeze, base.weights, tensors)
+    frozen = matching("train.freeze", tuning.freeze, base.weights, tensors)
     targets = _targets(base, tuning, tensors) if tuning.rank else set()
     carried = set(base.carried)
     tokens, weights = _token_ids(base, tuning, frozen), {}
@@ -58,11 +58,11 @@ def _targets(base: Blueprint, tuning: Tuning, tensors: Mapping[str, Sequence[str
         if weight.stacked and weight.low_precision and len(weight.shape) == 3 + ("expert" in weight.axes)
     }
     if tuning.targets:
-        return _matching("lora.targets", tuning.targets, matrices, tensors)
+        return matching("lora.targets", tuning.targets, matrices, tensors)
     return {name for name, weight in matrices.items() if weight.role == "matrix" and weight.adapts}
 
 
-def _matching(
+def matching(
     key: str, patterns: Iterable[str], weights: Mapping[str, Weight], tensors: Mapping[str, Sequence[str]]
 ) -> set[str]:
     """A pattern matches a weight if it matches a run of whole parts of one of its names."""

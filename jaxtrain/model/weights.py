@@ -74,6 +74,10 @@ class Weight:
     """The group of layers that it belongs to."""
     adapts: bool = True
     """If not, it gets an adapter only where `lora.targets` names it."""
+    has_own_std: bool = False
+    """Then muP leaves `std` as it is."""
+    rate: float = 1.0
+    """muP's factor of its learning rate under Adam."""
 
     @property
     def size(self) -> int:
@@ -122,9 +126,10 @@ def weight(
     role = role or ("bias" if len(names) == 1 else "expert" if "expert" in names else "matrix")
     if role not in get_args(Role):
         raise InputError(f"a weight has the unknown role {role}. {suggest(role, get_args(Role))}")
+    has_own_std = std is not None
     if std is None:
         std = 0.0 if role in ("norm", "bias", "balance_bias") else model.init_std
     std = std / math.sqrt(2 * model.layers) if writes_residual else std
     shape, mean = tuple(sizes[name] for name in names), float(role == "norm") if mean is None else mean
-    declared = Weight(shape, names, role, std, mean, trains, steer, adapts=adapts)
+    declared = Weight(shape, names, role, std, mean, trains, steer, adapts=adapts, has_own_std=has_own_std)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), declared=declared)

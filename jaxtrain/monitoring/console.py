@@ -150,7 +150,8 @@ def token_entries(config: Config, tokenizer: Tokenizer) -> list[tuple[str, str]]
 
 def _balancing(config: Config) -> str:
     keys = {key: getattr(config.model, key) for key in ("balance_loss", "router_z_loss", "balance_bias_rate")}
-    return " ".join(f"model.{key}={value:g}" for key, value in keys.items() if value or key == "balance_loss")
+    weights = " ".join(f"model.{key}={value:g}" for key, value in keys.items() if value or key == "balance_loss")
+    return weights + " model.balance_over=batch" * config.model.counts_load_first
 
 
 def _predictors(config: Config) -> str:

@@ -8,7 +8,7 @@ from jaxtrain.config import Config
 from jaxtrain.monitoring import metrics
 from jaxtrain.monitoring.console import Display, describe_evaluation
 from jaxtrain.monitoring.dashboards import TensorBoard, WeightsAndBiases
-from jaxtrain.monitoring.logged_rows import LoggedRow
+from jaxtrain.monitoring.logged_rows import HELD_OUT_FIGURES, LoggedRow
 from jaxtrain.monitoring.metrics import MetricsFile, Work
 from jaxtrain.monitoring.timeline import Timeline
 
@@ -93,7 +93,7 @@ class Logbook:
     def add_initial_evaluation(self, results: Evaluation) -> None:
         """It goes into the first row, so that every row stays one of a trained step."""
         for name, result in results.items():
-            self._initial |= {f"initial/{name}/{key}": result[key] for key in ("loss", "reward") if key in result}
+            self._initial |= {f"initial/{name}/{key}": result[key] for key in HELD_OUT_FIGURES if key in result}
             self._display.say(f"step 0  held out  {describe_evaluation(name, result)}")
 
     def lacks_evaluation(self, step: int) -> bool:
@@ -106,6 +106,12 @@ class Logbook:
             self._file.write(self.latest)
         for dashboard in self._dashboards:
             dashboard.write(self.latest)
+
+    def add_to_latest(self, figures: LoggedRow) -> None:
+        """After it has been written."""
+        if figures:
+            self.latest |= figures
+            self.write_latest()
 
     def sync(self) -> None:
         self.timeline.write()

@@ -9,6 +9,15 @@ from pydantic_core import from_json
 
 LoggedRow = dict[str, Any]
 BLOCK_BYTES = 1 << 20
+TASK_SCORES = ("accuracy", "accuracy_norm", "exact_match")
+# Those of `eval/NAME/` that a report draws, and that a fine-tune also logs for its first weights.
+HELD_OUT_FIGURES = ("loss", "reward", *TASK_SCORES)
+# What the loop and the built-in parts may put in a row, beside the held-out figures.
+RUNS_OWN_KEYS = frozenset(
+    {"step", "loss", "grad_norm", "lr", "tokens", "step_time_s", "tokens_per_s", "mfu", "hfu", "data_wait_s"}
+    | {"peak_memory_gib", "skipped", "loss_scale", "expert_load", "expert_imbalance", "replies", "sampling_s"}
+    | {"noise_scale", "gradient_noise", "gradient_signal", "batch_tokens"}
+)
 
 
 def lines_of(path: Path) -> Iterator[bytes]:

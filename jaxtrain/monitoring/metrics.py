@@ -14,7 +14,7 @@ from jaxtrain.files.writing.replacing import in_own_folder, replacing, unused_na
 from jaxtrain.monitoring import disk
 from jaxtrain.monitoring.logged_rows import LoggedRow, lines_and_rows, lines_of, row_of
 from jaxtrain.monitoring.mending import judge
-from jaxtrain.objectives.registry import objective_of
+from jaxtrain.objectives.registry import forwards_of
 from jaxtrain.parallel.traced import flops
 from jaxtrain.text import to_json
 
@@ -73,7 +73,7 @@ def _hardware_flops_per_token(config: Config, keys: float) -> float:
     usual = under("none" if train.recompute_layers and train.recompute == "full" else train.recompute)
     if train.recompute_layers:
         usual += min(1, train.recompute_layers * config.mesh.pp / config.model.depth) * (under("full") - usual)
-    scorings = objective_of(config).forwards - 1
+    scorings = forwards_of(config) - 1
     return usual + (scorings and scorings * flops.model_flops_per_token(config.model, keys, length=length) / 3)
 
 
@@ -115,7 +115,7 @@ def optional_figures(config: Config, metrics: dict[str, Any]) -> LoggedRow:
     reports = metrics.get("reports", {})
     row |= {name: np.asarray(value).tolist() for name, value in reports.items()}
     row |= {name: float(mean) if metrics["labels"] else None for name, mean in metrics.get("means", {}).items()}
-    row |= metrics.get("of_objective", {})
+    row |= metrics.get("of_host", {})
     if "expert_load" in reports:
         load = np.asarray(reports["expert_load"], np.float64)
         shares = load / np.maximum(load.sum(axis=-1, keepdims=True), 1e-30)

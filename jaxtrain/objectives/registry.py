@@ -106,6 +106,11 @@ def objective_of(config: Config) -> Objective:
     return objective
 
 
+def forwards_of(config: Config) -> int:
+    """Forward passes over a step's rows, counting the one that trains."""
+    return objective_of(config).forwards + config.model.counts_load_first
+
+
 def _options(kind: type[Objective], config: Config) -> Any:
     """A saved config, or one that was loaded before a notebook's cell ran again, holds a section of another class."""
     sections = type(config).model_fields.keys() - Config.model_fields.keys()

@@ -63,6 +63,8 @@ class Methods:
     projections: TensorParallel = dataclasses.field(default_factory=TensorParallel)
     experts: ExpertMethods = dataclasses.field(default_factory=ExpertMethods)
     recur: Callable[[Step, Array, Sequence[Array], Sequence[Array]], Array] = recurrence.recur
+    load: Array | None = None
+    """[layer, expert]: the whole step's, if it has been counted."""
 
 
 def run_layer(
@@ -134,6 +136,10 @@ class DeviceOperations(Operations):
 
     def sum_over(self, axis: SplitAxis, partial: Array) -> Array:
         return keep(collectives.all_reduce(partial, ("cp", *TENSOR) if axis == "sequence" else RULES[axis]), "costly")
+
+    def load_of_the_step(self, experts: int) -> Array:
+        load = self._methods.load
+        return super().load_of_the_step(experts) if load is None else at(load, self._layer)
 
     def attend(
         self,

@@ -233,9 +233,12 @@ class Placement:
             for key, column in self._columns.items()
         }
 
-    def place_batch(self, read: ReadRows, rows: int) -> dict[str, Array]:
-        """Reads each range of rows that this host's devices hold, once. Runs no program, so any thread may call it."""
-        config, structs = self.layout.config, self.batch_struct(rows)
+    def place_batch(self, read: ReadRows, rows: int, room: int | None = None) -> dict[str, Array]:
+        """Reads each range of rows that this host's devices hold, once. Runs no program, so any thread may call it.
+
+        Empty rows fill it up to `room`.
+        """
+        config, structs = self.layout.config, self.batch_struct(room or rows)
         order = zigzag_order(config.data.seq_len, config.mesh.cp)
         read_once = functools.cache(read)
 

@@ -11,7 +11,7 @@ from jaxtrain.errors import InputError, suggest
 from jaxtrain.files.paths import exists
 from jaxtrain.files.reading.opening import UTF8, Encoding
 from jaxtrain.settings import number_ranges
-from jaxtrain.settings.lora import as_patterns
+from jaxtrain.settings.patterns import as_patterns
 from jaxtrain.settings.section import Length, NonNegative, Section, Size
 
 SYNTHETIC = "synthetic"
@@ -108,13 +108,7 @@ class DataConfig(Section):
     @field_validator("eval", mode="before")
     @classmethod
     def _read_eval(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            is_one = "path" in value and value.keys() <= Source.model_fields.keys()
-            value = [value] if is_one else [{"name": name, "path": path} for name, path in value.items() if path]
-        sources = _read_sources("data.eval", value)
-        if isinstance(sources, tuple) and any(source.weight is not None for source in sources):
-            raise InputError("data.eval takes no weights: each source is measured apart. Write {name: path, ...}.")
-        return sources
+        return read_measured_sources("data.eval", value)
 
     @field_validator("skip_steps", mode="before")
     @classmethod
@@ -181,6 +175,17 @@ def absolute(path: str | Path) -> str:
     """The same file or glob, seen from any working folder."""
     text = os.path.expanduser(path)  # noqa: PTH111  (Path.expanduser raises on an unknown user.)
     return text if "://" in text else str(Path(text).absolute())
+
+
+def read_measured_sources(key: str, value: Any) -> str | tuple[Source, ...] | None:
+    """One path, a list, or `{name: path}`."""
+    if isinstance(value, dict):
+        is_one = "path" in value and value.keys() <= Source.model_fields.keys()
+        value = [value] if is_one else [{"name": name, "path": path} for name, path in value.items() if path]
+    sources = _read_sources(key, value)
+    if isinstance(sources, tuple) and any(source.weight is not None for source in sources):
+        raise InputError(f"{key} takes no weights: each source is measured apart. Write {{name: path, ...}}.")
+    return sources
 
 
 def _as_sources(value: str | tuple[Source, ...], name: str | None = None) -> tuple[Source, ...]:

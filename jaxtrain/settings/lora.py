@@ -7,12 +7,8 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 
 from jaxtrain.errors import InputError
 from jaxtrain.settings import number_ranges
+from jaxtrain.settings.patterns import as_patterns
 from jaxtrain.settings.section import Count, Positive, Section
-
-
-def as_patterns(value: Any) -> Any:
-    """One pattern, or several with commas between them, need no brackets."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 class LoraConfig(Section):

@@ -73,6 +73,8 @@ class ModelConfig(Section):
     """The layers, counted from 0, that have no window."""
     init_std: Positive = 0.02
     """Standard deviation of the initial matrices; those that write to the residual stream get it over √(2·layers)."""
+    mup_base_hidden: Length | None = None
+    """Turns on [muP](studies.md#mup): `init_std` and `optimizer.lr` are then those of a model of this width."""
     experts: Annotated[Count, Field(le=MOST_PARTS)] = 0
     """Routed experts per layer; 0 is a dense model."""
     top_k: Size = 2
@@ -90,7 +92,9 @@ class ModelConfig(Section):
     top_groups: Size = 1
     """Node-limited routing: a token picks its experts from this many groups."""
     balance_loss: NonNegative = 0.01
-    """Weight of the per-sequence balance loss, summed over layers. An imported model has its publisher's."""
+    """Weight of the balance loss, summed over layers. An imported model has its publisher's."""
+    balance_over: Literal["sequence", "batch"] = "sequence"
+    """Where it asks for an even load: in each row, or over a whole step, which takes one more forward pass."""
     router_z_loss: NonNegative = 0.0
     """Weight of the router's z-loss, summed over layers."""
     balance_bias_rate: NonNegative = 0.0
@@ -132,6 +136,16 @@ class ModelConfig(Section):
     def predictors(self) -> int:
         """The layers of multi-token prediction that run."""
         return self.mtp_layers if self.mtp_weight else 0
+
+    @property
+    def mup_width(self) -> float:
+        """Its width over muP's base width."""
+        return self.hidden / (self.mup_base_hidden or self.hidden)
+
+    @property
+    def counts_load_first(self) -> bool:
+        """Whether a step first runs forward to count the experts' load, which each micro-batch's gradient needs."""
+        return bool(self.experts) and self.balance_over == "batch"
 
     @property
     def without_predictors(self) -> Self:
@@ -183,7 +197,7 @@ def check_leaves_experts(model: ModelConfig, mlp_only_layers: tuple[int, ...]) -
 # Keys that mean nothing in a dense model.
 EXPERT_KEYS = frozenset(
     {"top_k", "shared_experts", "router", "normalize_top_k", "router_scale", "expert_groups", "top_groups"}
-    | {"balance_loss", "router_z_loss", "balance_bias_rate"}
+    | {"balance_loss", "balance_over", "router_z_loss", "balance_bias_rate"}
 )
 # Keys that each give a whole architecture.
 SOURCE_KEYS = ("preset", "init_from", "like")
@@ -193,4 +207,5 @@ NAMING_KEYS = (*SOURCE_KEYS, "export_as")
 ADJUSTABLE_KEYS = frozenset(
     {*NAMING_KEYS, "init_std", "rope_base", "rope_scaling", "balance_loss", "router_z_loss"}
     | {"balance_bias_rate", "sliding_window", "global_layers", "local_rope_base", "mtp_weight"}
+    | {"balance_over", "mup_base_hidden"}
 )

@@ -1,15 +1,18 @@
 """The `train`, `optimizer` and `parallel` sections."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from jaxtrain.errors import InputError
-from jaxtrain.settings.lora import as_patterns
+from jaxtrain.settings.data import Source, read_measured_sources
+from jaxtrain.settings.patterns import as_factors, as_patterns
 from jaxtrain.settings.section import Count, Length, NonNegative, Positive, Section, Size
 
 DEFAULT_STEPS = 150
+NOISE_SCALE_EVERY = 1000
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 
@@ -71,7 +74,11 @@ class TrainConfig(Section):
     log_every: Size = 1
     """Steps between rows of `metrics.jsonl`."""
     eval_every: Count = 0
-    """Steps between evaluations on `data.eval`; with 0, only after the last step."""
+    """Steps between evaluations on held-out data and `tasks`; with 0, only after the last step."""
+    tasks: tuple[Source, ...] = ()
+    """Files of [multiple-choice or exact-answer questions](studies.md#tasks): a path, a list, or `{name: path}`."""
+    noise_scale_every: Count = NOISE_SCALE_EVERY
+    """Steps between measurements of the [gradient's noise scale](studies.md#the-noise-scale); with 0, none."""
     profile_steps: tuple[Size, Size] | None = None
     """The first and last step of a profiler trace, as `10-12` or `[10, 12]`."""
     max_skipped_steps: Size = 20
@@ -84,6 +91,12 @@ class TrainConfig(Section):
     """Log to this Weights & Biases project too (needs the `wandb` extra)."""
 
     _read_freeze = field_validator("freeze", mode="before")(as_patterns)
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _read_tasks(cls, value: Any) -> Any:
+        sources = read_measured_sources("train.tasks", value or None) or ()
+        return (Source(name=Path(sources).stem, path=sources),) if isinstance(sources, str) else sources
 
     def offloads(self, what: Literal["activations", "optimizer"]) -> bool:
         return self.offload in (what, "both")
@@ -136,6 +149,10 @@ class OptimizerConfig(Section):
     """Learning rate at the end of the fall. By default a tenth of `lr`."""
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay; norm scales and biases get none."""
+    no_decay: tuple[str, ...] = ()
+    """Patterns of further weights that get none, such as `embed,head`."""
+    lr_scales: tuple[tuple[str, NonNegative], ...] = ()
+    """Factors of the learning rate by pattern, as `{embed: 10, attention.q: 0.5}`. Those that overlap multiply."""
     b1: Annotated[NonNegative, Field(lt=1)] = 0.9
     """Adam's first-moment decay."""
     b2: Annotated[NonNegative, Field(lt=1)] = 0.95
@@ -146,6 +163,19 @@ class OptimizerConfig(Section):
     """The precision in which the moments are stored. `bf16` frees a third of the state, and rounds without bias."""
     clip_norm: NonNegative | None = 1.0
     """Largest global gradient norm; 0 or null turns clipping off."""
+    ema: Annotated[NonNegative, Field(lt=1)] | None = None
+    """The decay of a running average of the weights, such as 0.999, which `convert --ema` exports."""
+
+    _read_no_decay = field_validator("no_decay", mode="before")(as_patterns)
+
+    @field_validator("lr_scales", mode="before")
+    @classmethod
+    def _read_lr_scales(cls, value: Any) -> Any:
+        return as_factors("optimizer.lr_scales", value)
+
+    @field_serializer("lr_scales")
+    def _write_lr_scales(self, scales: Any) -> Any:
+        return dict(scales)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

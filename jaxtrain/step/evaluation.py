@@ -33,6 +33,11 @@ def placed_ahead(program: "StepProgram", batches: "grain.MapDataset") -> Abstrac
     return order.prefetching(batches.map(lambda read: program.place_batch(read, rows)))
 
 
+def log_probabilities(row: Mapping[str, jax.Array], log_prob: jax.Array) -> jax.Array:
+    """For `StepProgram.score`, to get the scores as they are."""
+    return log_prob
+
+
 def evaluate_sources(
     program: "StepProgram",
     weights: dict[str, jax.Array],

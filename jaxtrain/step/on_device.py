@@ -1,5 +1,6 @@
 """One device's part of a step: training, evaluating or scoring its micro-batches inside `shard_map`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from jaxtrain.parallel.tensor import vocabulary
 from jaxtrain.schedules import assign_slots
 from jaxtrain.step import weighing
 from jaxtrain.step.losses import WEIGHT, Losses
-from jaxtrain.step.model_stage import Batch, ModelStage
-from jaxtrain.tracing.loops import Index, add_at
+from jaxtrain.step.model_stage import Batch, ModelStage, StageState
+from jaxtrain.tracing.loops import Index, add_at, at
 
 # The axes whose ranks hold different tokens. Between blocks, `tp` ranks do too.
 TOKENS = (*BATCH, "cp")
@@ -63,6 +64,8 @@ def run_step(
         weighed = weighing.weigh(losses.objective, batch, scores)
         assert weighed
         batch, figures = batch | {WEIGHT: weighed[0]}, weighed[1]
+    if backward and config.model.counts_load_first:
+        methods = dataclasses.replace(methods, load=_expert_load(layout, methods, master, batch))
     table = config.table_for(len(batch["inputs"]) * config.mesh.batch_ranks)
     slots = assign_slots(table)
     predictors = config.model.predictors * backward
@@ -110,13 +113,34 @@ def _scores(
     layout: Layout, methods: Methods, master: Weights, batch: Batch, score: _Score, blank: Any, temperature: float
 ) -> Any:
     """`blank` has zeros in the shapes of the result."""
+    stage, done = _forward(layout, methods, master, batch, score, blank, temperature)
+    return jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), stage.losses_of(done))
+
+
+def _expert_load(layout: Layout, methods: Methods, master: Weights, batch: Batch) -> Array:
+    """[layer, expert], over all ranks' tokens. Only the rows of this stage's layers are filled."""
+    stage, done = _forward(layout, methods, master, batch, lambda head, x, targets: (), (), 1.0)
+    model = layout.config.model
+    load = jnp.zeros((model.depth, model.experts), jnp.int32)
+    for group, reports in stage.reports(done).items():
+        if "expert_load" in reports:
+            by_stage = layout.layer_slots[group].layers.reshape(layout.config.mesh.pp, -1)
+            layers = at(jnp.asarray(by_stage, jnp.int32), collectives.rank(ticks.PP))
+            # An empty slot has counted nothing.
+            load = load.at[layers].add(reports["expert_load"].astype(jnp.int32))
+    return collectives.all_reduce(load, TOKENS + TENSOR)
+
+
+def _forward(
+    layout: Layout, methods: Methods, master: Weights, batch: Batch, score: _Score, blank: Any, temperature: float
+) -> tuple[ModelStage, StageState]:
     table = layout.config.table_for(len(batch["inputs"]) * layout.config.mesh.batch_ranks)
     micro_batches = _split(batch, table.micro_batches)
     stage = _ScoringStage(layout, methods, master, micro_batches, jnp.zeros(()), defer=table.splits_backward)
     stage.score, stage.temperature = score, temperature
     start, slots = stage.start({}, _split(blank, table.micro_batches)), assign_slots(table)
     done = ticks.run(layout.config, table, slots, stage, start, stage.activations, backward=False, last_apart=False)
-    return jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), stage.losses_of(done))
+    return stage, done
 
 
 def _split(by_row: Any, count: int) -> Any:

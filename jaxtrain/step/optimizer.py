@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxtrain.config import Config
-from jaxtrain.families.registry import blueprint_of
+from jaxtrain.families.registry import blueprint_of, trained_matching
 from jaxtrain.model.weights import Weight, Weights
 from jaxtrain.settings.rate_warnings import warmup_steps
 from jaxtrain.settings.training import OptimizerConfig
@@ -73,13 +73,36 @@ def _update_rule(config: Config, trained: list[str]) -> optax.GradientTransforma
     """From a clipped gradient to the direction that the weights move against, per unit of learning rate."""
     settings, declared = config.optimizer, blueprint_of(config.model, config.tuning).weights
     weights = {name: declared[name] for name in trained}
-    direction = optax.scale_by_adam(settings.b1, settings.b2, settings.eps)
+    direction = optax.scale_by_adam(settings.b1, settings.b2, settings.eps / config.model.mup_width)
     if settings.name == "muon":
         labels = {name: "muon" if weight.role in MUON_ROLES else "adam" for name, weight in weights.items()}
         direction = optax.partition({"muon": _muon(weights), "adam": direction}, labels)
-    decayed = {name: weight.role in DECAYED_ROLES for name, weight in weights.items()}
-    rule = optax.chain(direction, optax.add_decayed_weights(settings.weight_decay, decayed))
+    spared = trained_matching("optimizer.no_decay", settings.no_decay, config.model, config.tuning)
+    decayed = {name: weight.role in DECAYED_ROLES and name not in spared for name, weight in weights.items()}
+    # Muon's updates are orthogonal, so their spectral norm grows only with the root of the width.
+    by_width = {
+        name: math.sqrt(it.rate) if settings.name == "muon" and it.role in MUON_ROLES else it.rate
+        for name, it in weights.items()
+    }
+    # muP's factors come before the decay, so that a weight decays by the same share at every width.
+    decay = optax.add_decayed_weights(settings.weight_decay, decayed)
+    rule = optax.chain(direction, _times(by_width), decay, _times(_lr_scales(config)))
     return with_bf16_moments(rule) if settings.moments == "bf16" else rule
+
+
+def _lr_scales(config: Config) -> dict[str, float]:
+    factors: dict[str, float] = {}
+    for pattern, factor in config.optimizer.lr_scales:
+        names = trained_matching("optimizer.lr_scales", [pattern], config.model, config.tuning)
+        factors |= {name: factors.get(name, 1) * factor for name in names}
+    return factors
+
+
+def _times(factors: dict[str, float]) -> optax.GradientTransformation:
+    def scaled(updates: Any, _: optax.Params | None) -> optax.Updates:
+        return {name: it if factors.get(name, 1) == 1 else it * factors[name] for name, it in updates.items()}
+
+    return optax.stateless(scaled)
 
 
 def _muon(weights: dict[str, Weight]) -> optax.GradientTransformation:

@@ -4,6 +4,7 @@ On the mesh a weight is padded, and its layers may be out of order. An elementwi
 the arrays as they lie. Any other is given each array in its one-device form, and the compiler moves the data.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ from jaxtrain.tracing.equations import inputs_of, needed_equations
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]
 """From the learning rate, which is traced, to an Optax transformation."""
 
-BUILT_IN_KEYS = ("name", "b1", "b2", "eps", "weight_decay", "moments")
+BUILT_IN_KEYS = ("name", "b1", "b2", "eps", "weight_decay", "no_decay", "lr_scales", "moments")
 _EXAMPLE = "optimizer=lambda lr: optax.lion(lr) would work."
 _LEARNING_RATE = jax.ShapeDtypeStruct((), jnp.float32)
 
@@ -37,6 +38,11 @@ class OwnOptimizer:
         self, make: MakeOptimizer, settings: OptimizerConfig, placement: Placement, shapes: WeightShapes
     ) -> None:
         _check_arguments(make, settings)
+        if placement.layout.config.model.mup_width != 1:
+            raise InputError(
+                "muP's rates are those for the built-in AdamW and Muon, and another optimizer needs others. Leave "
+                "optimizer= out, or set model.mup_base_hidden=null."
+            )
         self._make, self._peak_lr, self._placement, self._shapes = make, settings.lr, placement, shapes
         try:
             first = jax.eval_shape(self._first_state, shapes)
@@ -175,12 +181,17 @@ def _check_arguments(make: MakeOptimizer, settings: OptimizerConfig) -> None:
     usual = OptimizerConfig()
     if keys := [key for key in BUILT_IN_KEYS if getattr(settings, key) != getattr(usual, key)]:
         given, defaults = (
-            " ".join(f"optimizer.{key}={getattr(each, key)}" for key in keys) for each in (settings, usual)
+            " ".join(f"optimizer.{key}={_shown(each.model_dump(mode='json')[key])}" for key in keys)
+            for each in (settings, usual)
         )
         raise InputError(
             f"{given} would have no effect: only the built-in optimizers read that. Give such values to your own "
             f"optimizer, and leave the config at {defaults}."
         )
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _reads_last_argument(jaxpr: Any) -> bool:

@@ -24,6 +24,7 @@ from jaxtrain.parallel.placement import DTYPES, Placement, full_precision, parti
 from jaxtrain.parallel.tensor import delayed_fp8
 from jaxtrain.parallel.traced.flops import attention_flops_by_window
 from jaxtrain.step import offloading, weighing
+from jaxtrain.step.averaging import Average
 from jaxtrain.step.loss_scale import LossScale
 from jaxtrain.step.losses import Losses, OwnLoss
 from jaxtrain.step.on_device import Batch, Totals, run_step, score_tokens, top_tokens
@@ -45,6 +46,8 @@ class TrainState(NamedTuple):
     """Only with `train.fp8_scaling=delayed`."""
     reference: Weights | None = None
     """The first values of the weights that change, large ones in the working precision, if the objective keeps them."""
+    average: Average | None = None
+    """Of the weights that change. Only with `optimizer.ema`."""
 
 
 class StepProgram:
@@ -90,7 +93,7 @@ class StepProgram:
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._jit = jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self._evaluate = jit(self._loss_and_labels)
-        self._score = jit(self._scores_by_row, static_argnums=0, out_shardings=self.placement.replicated)
+        self._score = jit(self._scores_by_row, static_argnums=(0, 1), out_shardings=self.placement.replicated)
         self._top = jit(self._top_of_rows, static_argnums=(0, 1), out_shardings=self.placement.replicated)
         self._gradients_alone = jit(lambda weights, batch: self._gradients(weights, batch, LossScale.initial())[:2])
 
@@ -106,6 +109,10 @@ class StepProgram:
     def reference_from(self, weights: Weights) -> Weights | None:
         copy = jax.jit(self._reference, out_shardings=self._state_shardings.reference)
         return copy(weights) if self.keeps_reference else None
+
+    def average_from(self, weights: Weights) -> Average | None:
+        start = jax.jit(self._first_average, out_shardings=self._state_shardings.average)
+        return start(weights) if self.config.optimizer.ema else None
 
     def weight_name(self, path: Sequence[Any]) -> str | None:
         """The weight that the leaf at this path of `TrainState` is sharded and padded like, if any."""
@@ -139,19 +146,22 @@ class StepProgram:
     def abstract_state(self) -> TrainState:
         return self._abstract_state
 
-    def place_batch(self, read: ReadRows, rows: int) -> Batch:
+    def place_batch(self, read: ReadRows, rows: int, room: int | None = None) -> Batch:
         """`read(start, stop)` is asked only for the rows that this host's devices hold."""
-        return self.placement.place_batch(read, rows)
+        return self.placement.place_batch(read, rows, room)
 
-    def step(self, state: TrainState, batch: Batch, lr: float) -> tuple[TrainState, Metrics]:
-        """One update. It takes over `state`'s memory, and returns without waiting for the devices."""
-        return self.compile_step(len(batch["inputs"]))(state, batch, np.float32(lr))
+    def step(self, state: TrainState, batch: Batch, lr: float | None) -> tuple[TrainState, Metrics]:
+        """One update. It takes over `state`'s memory, and returns without waiting for the devices.
+
+        With no `lr` it only measures, and the state comes back as it was.
+        """
+        return self.compile_step(len(batch["inputs"]))(state, batch, np.float32(lr or 0), np.bool_(lr is not None))
 
     def trace_step(self, rows: int | None = None) -> jax.stages.Traced:
         step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._state_shardings, self.placement.replicated))
         batch = self.placement.batch_struct(rows or self.config.train.global_batch)
-        lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.placement.replicated)
-        return step.trace(self._abstract_state, batch, lr)
+        lr, trains = (jax.ShapeDtypeStruct((), it, sharding=self.placement.replicated) for it in (jnp.float32, bool))
+        return step.trace(self._abstract_state, batch, lr, trains)
 
     def compile_step(self, rows: int | None = None) -> jax.stages.Compiled:
         """Allocates nothing."""
@@ -181,9 +191,12 @@ class StepProgram:
         """The summed loss and the number of labels."""
         return self._evaluate(weights, batch)
 
-    def score(self, weights: Weights, batch: Batch, per_row: PerRow) -> Any:
-        """What `per_row` makes of each row and its targets' log-probabilities. Every process gets all rows."""
-        return self._score(per_row, weights, batch)
+    def score(self, weights: Weights, batch: Batch, per_row: PerRow, temperature: float | None = None) -> Any:
+        """What `per_row` makes of each row and its targets' log-probabilities. Every process gets all rows.
+
+        The temperature is by default the objective's.
+        """
+        return self._score(per_row, temperature or self._losses.objective.temperature, weights, batch)
 
     def top(self, weights: Weights, batch: Batch, count: int, known_ids: int) -> tuple[Array, Array]:
         """The likeliest next ids among the first `known_ids`, and their log-probabilities, in `cp`'s order."""
@@ -192,18 +205,24 @@ class StepProgram:
     def _reference(self, weights: Weights) -> Weights | None:
         if not self.keeps_reference:
             return None
-        changing = {name: it for name, it in self.layout.blueprint.weights.items() if it.trains or it.steer}
         low = DTYPES[self.config.train.precision]
         return {
-            name: jnp.array(weights[name], low if it.low_precision else jnp.float32) for name, it in changing.items()
+            name: jnp.array(weights[name], low if it.low_precision else jnp.float32)
+            for name, it in self.layout.blueprint.changing.items()
         }
+
+    def _first_average(self, weights: Weights) -> Average | None:
+        changing = {name: weights[name] for name in self.layout.blueprint.changing}
+        return Average.starting_at(changing) if self.config.optimizer.ema else None
 
     def _trained_part(self, by_weight: dict[str, Any]) -> dict[str, Any]:
         return {name: by_weight[name] for name in self.trained}
 
     def _state_of(self, weights: Weights) -> TrainState:
         optimizer = self.optimizer.init(self._trained_part(weights))
-        return TrainState(weights, optimizer, *self._safeguards(), self._reference(weights))
+        return TrainState(
+            weights, optimizer, *self._safeguards(), self._reference(weights), self._first_average(weights)
+        )
 
     def _safeguards(self) -> tuple[LossScale, SpikeGuard | None, Array | None]:
         train = self.config.train
@@ -226,8 +245,8 @@ class StepProgram:
         """The shapes and types of the state's one-device form, which a checkpoint holds."""
         weights: Any = self._true_shapes
         loss_scale, guard, ranges = jax.eval_shape(self._safeguards)
-        reference = jax.eval_shape(self._reference, weights)
-        return TrainState(weights, self.optimizer.state_shapes, loss_scale, guard, ranges, reference)
+        reference, average = (jax.eval_shape(made, weights) for made in (self._reference, self._first_average))
+        return TrainState(weights, self.optimizer.state_shapes, loss_scale, guard, ranges, reference, average)
 
     @functools.cached_property
     def _mirrors(self) -> dict[tuple[Any, ...], str | None]:
@@ -280,9 +299,9 @@ class StepProgram:
         totals: Totals = self._on_mesh(*self._device_step(backward=False), weights, batch, jnp.float32(1))[1]
         return totals.loss, totals.labels
 
-    def _scores_by_row(self, per_row: PerRow, weights: Weights, batch: Batch) -> Any:
+    def _scores_by_row(self, per_row: PerRow, temperature: float, weights: Weights, batch: Batch) -> Any:
         def on_device(master: Weights, batch: Batch) -> Any:
-            methods, temperature = self.lineup.for_layers(self.config), self._losses.objective.temperature
+            methods = self.lineup.for_layers(self.config)
             return weighing.for_each_row(per_row, batch, score_tokens(self.layout, methods, master, batch, temperature))
 
         return self._on_mesh(on_device, PartitionSpec(*self.placement.batch_sharding.spec[:1]), weights, batch)
@@ -328,7 +347,7 @@ class StepProgram:
             for name, parts in by_layer.items()
         }
 
-    def _step(self, state: TrainState, batch: Batch, lr: Array) -> tuple[TrainState, Metrics]:
+    def _step(self, state: TrainState, batch: Batch, lr: Array, trains: Array) -> tuple[TrainState, Metrics]:
         gradients, metrics, reports = self._gradients(state.weights, batch, state.loss_scale, state.fp8_ranges)
         norm = metrics["grad_norm"]
         if limit := self.config.optimizer.clip_norm:
@@ -345,12 +364,15 @@ class StepProgram:
         if (ranges := state.fp8_ranges) is not None:
             finite &= delayed_fp8.are_finite(counts := metrics["reports"].pop(PROBE))
             ranges = jnp.where(finite, delayed_fp8.next_ranges(ranges, counts), ranges)
-        applied, guard = finite & (metrics["labels"] > 0), state.spike_guard
+        applied, guard = trains & finite & (metrics["labels"] > 0), state.spike_guard
         if guard and (factor := self.config.train.spike_guard):
             metrics["spike"] = applied & guard.is_spike(norm, factor)
             applied, guard = applied & ~metrics["spike"], guard.after(norm)
         before = {name: state.weights[name] for name in weights}
         weights, optimizer = optax.tree.where(applied, (weights, optimizer), (before, state.optimizer))
         loss_scale = state.loss_scale.after(finite) if self.config.train.precision == "fp16" else state.loss_scale
-        state = TrainState(state.weights | weights, optimizer, loss_scale, guard, ranges, state.reference)
+        unchanged = state.loss_scale, state.spike_guard, state.fp8_ranges
+        loss_scale, guard, ranges = optax.tree.where(trains, (loss_scale, guard, ranges), unchanged)
+        average = state.average and state.average.after(weights, self.config.optimizer.ema or 0, applied)
+        state = TrainState(state.weights | weights, optimizer, loss_scale, guard, ranges, state.reference, average)
         return offloading.to_host(state, self.waits_on_host), metrics | {"applied": applied}

@@ -34,8 +34,8 @@ def test_a_run_that_callbacks_stop_and_fail_is_saved_there_and_resumes_to_the_sa
 
 @pytest.mark.parametrize(("answer", "stops"), [(True, True), (np.True_, True), (False, False), (17, False)])
 def test_only_a_boolean_stops(answer, stops):
-    callbacks = Callbacks([lambda row: answer], ALONE)
-    callbacks.call({"step": 1})
+    callbacks = Callbacks([lambda row: answer], ALONE, None, 257)
+    callbacks.call({"step": 1}, None)
     assert callbacks.stop is stops
 
 

@@ -11,13 +11,18 @@ from jaxtrain.config import load_config
 from jaxtrain.engine.loop import train
 from tests.engine.saved_runs import saved_steps
 from tests.launch import jobs
-from tests.training import SMALL, column
+from tests.training import SMALL, column, rows_of
 
 
 def run(out, mesh, *callbacks):
     config = load_config(*SMALL, "model.layers=1", "checkpoint.every=100", mesh=mesh)
     adafactor = lambda lr: optax.adafactor(100 * lr, min_dim_size_to_factor=4)  # noqa: E731
     return train(config, out, quiet=True, optimizer=adafactor, callbacks=callbacks)
+
+
+def sample(row, model):
+    if row["step"] == 2:
+        model.log(texts=model.generate(["def ", "import", "x"], max_tokens=6, temperature=1))
 
 
 @pytest.mark.slow
@@ -35,12 +40,13 @@ def test_a_callback_stops_or_fails_every_process_at_its_step_and_one_process_res
     ]
     assert saved_steps(out) == [2, 4]
     assert run(out, "dp=1").steps_run == 2
-    assert column(out, "loss") == pytest.approx(column(run(tmp_path / "alone", "dp=1").out, "loss"), abs=1e-5)
+    assert column(out, "loss") == pytest.approx(column(run(tmp_path / "alone", "dp=1", sample).out, "loss"), abs=1e-5)
+    assert rows_of(out)[1]["texts"] == rows_of(tmp_path / "alone")[1]["texts"]
 
 
 if __name__ == "__main__":
     seen = []
-    summary = run(sys.argv[1], "dp=2", lambda row: seen.append(row["step"]), lambda row: row["step"] == 2)
+    summary = run(sys.argv[1], "dp=2", sample, lambda row: seen.append(row["step"]), lambda row: row["step"] == 2)
     try:
         run(sys.argv[1], "dp=2", lambda row: 1 / (row["step"] - 4))
     except Exception as error:

@@ -86,6 +86,9 @@ class Sources:
 
 def check_files(config: Config) -> None:
     """Raises if a source names no data. It reads no more than the top of a table, and imports no JAX."""
+    with naming("train.tasks"):
+        for task in config.train.tasks:
+            find_files([task.path], None, task_options(config), held_out=True)
     for key, sources in (("data.train", config.data.train_sources), ("data.eval", config.data.eval_sources)):
         with naming(key):
             for source in (source for source in sources if source.path != SYNTHETIC):
@@ -98,6 +101,10 @@ def read_options(source: Source, config: Config) -> ReadOptions:
     rows = rows_for(config.train.objective)
     field = "prompt" if (rows, data.text_field) == ("prompts", "text") else data.text_field
     return ReadOptions(field, data.text_documents, data.bad_rows, rows, encoding)
+
+
+def task_options(config: Config) -> ReadOptions:
+    return ReadOptions("prompt", rows="prompts", encoding=config.data.encoding)
 
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:

@@ -7,24 +7,25 @@ from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.forms import known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, Unused
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, Unused, ReadOptions
 from jaxtrain.errors import InputError
 
 _BATCH_ROWS = 256
 
 
 def arrow_rows(
-    source: DataFile, file: io.BufferedReader, text_field: str, whole: bool = False
+    source: DataFile, file: io.BufferedReader, options: ReadOptions
 ) -> Iterator[tuple[FilePosition, Any]]:
     path, kind = source.path, source.format.capitalize()
     try:
         import pyarrow
     except ImportError:
         raise InputError(f"{path}: reading {kind} needs pyarrow. Run: pip install pyarrow") from None
+    text_field, whole = options.text_field, options.rows == "prompts"
     number, wanted = 0, _EveryName() if whole else known_fields(text_field)
     try:
         schema, batches = (_open_parquet if source.format == "parquet" else _open_arrow)(file, wanted)
-        if not makes_a_row(schema.names, text_field):
+        if not makes_a_row(schema.names, options):
             raise InputError(f"{path}: {no_form(schema.names, text_field)}")
         first = FilePosition(path, 1, "row")
         yield from ((first, Unused(first, name)) for name in schema.names if name not in wanted)

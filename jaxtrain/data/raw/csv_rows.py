@@ -27,7 +27,7 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
     top = list(itertools.islice(lines, TOP_LINES))
     if not any(line.strip() for line in top):
         return
-    if not (header := _find_header(top, path, text_field)):
+    if not (header := _find_header(top, path, options)):
         seen = [cell for cell in next((each.cells for each in candidates(top, path) if any(each.cells)), []) if cell]
         raise InputError(f"{path}: {no_form(seen, text_field)} The first line must name the columns.")
     _, above, delimiter, names = header
@@ -68,7 +68,7 @@ def csv_rows(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[tupl
             continue
         # An empty cell is how a table spells a field that the row lacks, unless the row needs it.
         filled = {name: value for name, value in row.items() if value != ""}
-        if not makes_a_row(filled, text_field):
+        if not makes_a_row(filled, options):
             filled = {name: value for name, value in row.items() if name in filled or name not in STRUCTURED}
         yield place, filled
 
@@ -77,7 +77,7 @@ def is_other_table(path: Path, options: ReadOptions) -> bool:
     """Whether the table's top can be read, and names no form of row."""
     with path.open("rb") as file:
         top = list(itertools.islice(_lines(file, path, options), TOP_LINES))
-    return not _find_header(top, path, options.text_field)
+    return not _find_header(top, path, options)
 
 
 def _has_more_columns(lines: list[str], delimiter: str) -> bool:
@@ -91,8 +91,9 @@ def _lines(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[str]:
     return (line for _, line in read_lines(file, path, MAX_ROW_CHARACTERS, options.decoding, keep_line_ends=True))
 
 
-def _find_header(top: list[str], path: Path, text_field: str) -> Header | None:
+def _find_header(top: list[str], path: Path, options: ReadOptions) -> Header | None:
     """With the known columns' names in their usual spelling."""
+    text_field = options.text_field
     spellings = {name.lower(): name for name in known_fields(text_field)} | {text_field.lower(): text_field}
 
     def names(cells: list[str]) -> list[str]:
@@ -100,18 +101,21 @@ def _find_header(top: list[str], path: Path, text_field: str) -> Header | None:
 
     def rate(cells: list[str]) -> int:
         """A lone `Text` is a title, if a wider header follows."""
-        return makes_a_row(names(cells), text_field) * min(2, sum(map(bool, cells)))
+        return makes_a_row(names(cells), options) * min(2, sum(map(bool, cells)))
 
     header = find_header(top, path, rate, best=2)
     return header and header._replace(cells=names(header.cells))
 
 
 def _value(name: str, cell: str) -> Any:
-    if cell and (name in STRUCTURED or _has_python_messages(name, cell)):
-        # pandas writes lists and objects as Python does, not as JSON.
-        for parse in (json.loads, _python_literal):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return parse(cell.strip())
+    return parsed_cell(cell) if cell and (name in STRUCTURED or _has_python_messages(name, cell)) else cell
+
+
+def parsed_cell(cell: str) -> Any:
+    """What it spells, or else the text itself. pandas writes lists and objects as Python does, not as JSON."""
+    for parse in (json.loads, _python_literal):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(cell.strip())
     return cell
 
 

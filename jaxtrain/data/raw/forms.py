@@ -67,8 +67,9 @@ def read_row(row: Any, place: FilePosition, options: ReadOptions) -> Sequence[Ra
         return [Broken(place, str(error))]
 
 
-def makes_a_row(names: Collection[str], text_field: str) -> bool:
-    return bool(_forms_among(tuple(names), text_field))
+def makes_a_row(names: Collection[str], options: ReadOptions) -> bool:
+    is_prompt = options.rows == "prompts" and not set(PROMPTS).isdisjoint(names)
+    return is_prompt or bool(_forms_among(tuple(names), options.text_field))
 
 
 @functools.cache

@@ -62,7 +62,7 @@ def read_records(source: DataFile, file: io.BufferedReader, options: ReadOptions
     elif source.format == "csv":
         rows = csv_rows(file, source.path, options)
     else:
-        rows = arrow_rows(source, file, options.text_field, whole=options.rows == "prompts")
+        rows = arrow_rows(source, file, options)
     seen: set[tuple[str, ...]] = set()
     for place, row in rows:
         if type(row) is dict and (names := tuple(row)) not in seen and len(seen) < _MOST_SHAPES:

@@ -33,7 +33,7 @@ def read_prompts(
     `system` opens the chats that have no such message.
     """
     prompts, skipped = [], []
-    for record in itertools.chain.from_iterable(_records(file, options) for file in files):
+    for record in itertools.chain.from_iterable(prompt_records(file, options) for file in files):
         try:
             if isinstance(record, Broken):
                 raise RowError(record.cause)
@@ -49,7 +49,7 @@ def read_prompts(
     return prompts, skipped
 
 
-def _records(source: DataFile, options: ReadOptions) -> Iterator[Prompt | Broken]:
+def prompt_records(source: DataFile, options: ReadOptions) -> Iterator[Prompt | Broken]:
     if source.format not in RAW_FORMATS:
         raise InputError(f"{source.path} holds tokens, not prompts. Name the rows themselves, such as a .jsonl file.")
     with source.path.open("rb") as file:

@@ -8,7 +8,7 @@ import jax
 from jaxtrain.engine.starting.free_memory import free_bytes
 from jaxtrain.huggingface.configs.generation import Decoding
 from jaxtrain.model.weights import Weights
-from jaxtrain.objectives.objective import Objective, Reply
+from jaxtrain.objectives.objective import Reply
 from jaxtrain.parallel.expert.operations import ExpertMethods
 from jaxtrain.sampling.sampler import Demand, Sampler
 from jaxtrain.sampling.scheduling import Request
@@ -22,14 +22,12 @@ GATHERED_SHARE = 0.5
 class LiveSampler:
     """For one layout. It holds memory only while it samples."""
 
-    def __init__(self, program: StepProgram, objective: Objective, stop_ids: Collection[int]) -> None:
+    def __init__(self, program: StepProgram, demand: Demand, stop_ids: Collection[int]) -> None:
         self.program, config, placement = program, program.config, program.placement
         free, self._working = free_bytes(list(program.mesh.devices.flat)), WorkingWeights(placement)
         if config.parallel.zero == 3 and _bytes_of(self._working) > GATHERED_SHARE * free:
             self._working = WorkingWeights(placement, stays_sharded=True)
-        rows, longest = max(config.data.batch_sizes(config.train.global_batch)), config.data.seq_len + 1
-        self.longest_prompt = prompt = longest - objective.reply_tokens
-        demand = Demand(rows, prompt * rows // objective.repeats, prompt, longest, objective.repeats)
+        self.longest_prompt = demand.longest_prompt
         room, experts = free - _bytes_of(self._working), ExpertMethods(program.lineup.grouped_matmul)
         self._sampler = Sampler(
             placement, self._working, demand, Decoding(), stop_ids, free_bytes=room, experts=experts

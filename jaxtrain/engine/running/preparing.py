@@ -22,10 +22,11 @@ from jaxtrain.files.place import Place
 from jaxtrain.files.writing import run_files
 from jaxtrain.job import coordination, own_calls
 from jaxtrain.model.weights import Weights
-from jaxtrain.objectives.objective import BATCH_KEYS, Arrays, PerRow, ReadRows, Reply
+from jaxtrain.objectives.objective import BATCH_KEYS, PerRow, ReadRows, Reply
 from jaxtrain.objectives.registry import objective_of
+from jaxtrain.sampling.sampler import Demand
 from jaxtrain.sampling.scheduling import Request
-from jaxtrain.step.evaluation import placed_ahead, rows_per_batch
+from jaxtrain.step.evaluation import log_probabilities, placed_ahead, rows_per_batch
 from jaxtrain.step.program import StepProgram
 from jaxtrain.text import Notify
 from jaxtrain.tracing.sources import blaming_own_code
@@ -85,7 +86,11 @@ class Preparer:
 
     def sampler_for(self, program: StepProgram) -> LiveSampler:
         if not self._sampler or self._sampler.program is not program:
-            self._sampler = LiveSampler(program, self.objective, self.surroundings.stop_ids)
+            config, repeats = program.config, self.objective.repeats
+            rows, longest = max(config.data.batch_sizes(config.train.global_batch)), config.data.seq_len + 1
+            prompt = longest - self.objective.reply_tokens
+            demand = Demand(rows, prompt * rows // repeats, prompt, longest, repeats)
+            self._sampler = LiveSampler(program, demand, self.surroundings.stop_ids)
         return self._sampler
 
     @contextlib.contextmanager
@@ -164,12 +169,8 @@ class _Model:
         with placed_ahead(program, in_batches(self.rows, in_range, size)) as batches:
             for first, batch in zip(range(0, self.rows, size), batches, strict=True):
                 self._preparer.announce(f"scoring from row {first} for the objective")
-                arrays, tree = jax.tree.flatten(program.score(weights, batch, per_row or _log_probabilities))
+                arrays, tree = jax.tree.flatten(program.score(weights, batch, per_row or log_probabilities))
                 yield jax.tree.unflatten(tree, [np.asarray(array)[: min(size, self.rows - first)] for array in arrays])
-
-
-def _log_probabilities(row: Arrays, log_prob: jax.Array) -> jax.Array:
-    return log_prob
 
 
 def _not_on_policy() -> Any:

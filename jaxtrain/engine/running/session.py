@@ -12,6 +12,7 @@ from jaxtrain.checkpoints.trained_tokenizer import stop_ids
 from jaxtrain.config import Config
 from jaxtrain.data import DataPosition
 from jaxtrain.engine.running.callbacks import Callback, Callbacks
+from jaxtrain.engine.running.examining import Examiner, checked_tasks
 from jaxtrain.engine.running.preparing import Surroundings
 from jaxtrain.engine.running.programs import Programs
 from jaxtrain.engine.running.settling import settle
@@ -30,6 +31,7 @@ from jaxtrain.monitoring.logbook import Logbook
 from jaxtrain.monitoring.summary import Summary
 from jaxtrain.objectives.registry import objective_of
 from jaxtrain.settings.rate_warnings import rate_warnings
+from jaxtrain.settings.training import NOISE_SCALE_EVERY
 from jaxtrain.step.program import StepProgram, TrainState
 
 
@@ -52,6 +54,7 @@ class Session:
         self._data, config = settled.data, settled.config
         with coordination.failing_together():
             _check_settings_have_an_effect(config, self._data.total_steps(), bool(settled.held_out))
+            self._tasks = checked_tasks(config, self._data.tokenizer, settled.held_out)
             identity = self._identity_of_own_code(config)
         teacher = objective_of(config).teacher
         self._scoring = teacher and Scoring(teacher, config, self._data.tokenizer, self._team, display.say)
@@ -61,7 +64,8 @@ class Session:
         self._folder = real_path(settled.folder) if ".." in settled.folder.parts else settled.folder
 
     def run(self, callbacks: list[Callback]) -> Summary:
-        listeners, say = Callbacks(callbacks, self._team), self._display.say
+        listeners = Callbacks(callbacks, self._team, self._data.tokenizer, self._settled.config.model.vocab)
+        say = self._display.say
         with Watchdog(self._process, self._settled.config.cluster.stall_timeout_s) as watchdog:
             steering = self._steering()
             with StopRequests(self._devices) as stops, open_run(self._folder, steering.program, self._data, say) as run:
@@ -147,7 +151,8 @@ class Session:
         account = timeline.Timeline(folder if trains_here else None, earlier, start)
         log = Logbook(config, self._devices, display, None if rank else folder, account, done.tokens)
         data, traces = (self._data, self._settled.held_out), folder / dashboards.TENSORBOARD_FOLDER
-        lent = listeners, self._surroundings(run)
+        examiner = Examiner(self._tasks, self._data.tokenizer, run.origin)
+        lent = listeners, self._surroundings(run), examiner
         return StepLoop(
             steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, *lent
         )
@@ -184,8 +189,12 @@ class Session:
 
 
 def _check_settings_have_an_effect(config: Config, total_steps: int, has_held_out: bool) -> None:
-    if config.train.eval_every and not has_held_out:
+    if config.train.eval_every and not has_held_out and not config.train.tasks:
         raise InputError("train.eval_every has no effect without held-out data. Set data.eval, or train.eval_every=0.")
+    if config.train.noise_scale_every not in (0, NOISE_SCALE_EVERY) and config.data.batch_sizes(
+        config.train.global_batch
+    ) == {1}:
+        raise InputError("train.noise_scale_every compares a batch's rows. train.global_batch=8 would work.")
     if config.train.profile_steps and config.train.profile_steps[1] > total_steps:
         raise InputError(
             f"train.profile_steps ends at step {config.train.profile_steps[1]}, but the run has {total_steps}. "

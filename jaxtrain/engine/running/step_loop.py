@@ -17,6 +17,7 @@ from jaxtrain.data import DataPosition, EvalData, StepRows, TrainingData
 from jaxtrain.data.loader.order import prefetching
 from jaxtrain.engine.running import layout_trials, preparing
 from jaxtrain.engine.running.callbacks import Callbacks
+from jaxtrain.engine.running.examining import Examiner
 from jaxtrain.engine.running.pace import Pace
 from jaxtrain.engine.running.parking import ParkedState
 from jaxtrain.engine.running.programs import agreeing_on_memory
@@ -30,6 +31,9 @@ from jaxtrain.monitoring.console import Display
 from jaxtrain.monitoring.logbook import Evaluation, Logbook
 from jaxtrain.monitoring.summary import Status
 from jaxtrain.monitoring.timeline import Activity
+from jaxtrain.objectives.objective import ReadRows
+from jaxtrain.sampling.scheduling import Request
+from jaxtrain.step import noise_scale
 from jaxtrain.step.evaluation import evaluate_sources
 from jaxtrain.step.model_stage import Batch
 from jaxtrain.step.optimizer import learning_rate
@@ -43,6 +47,8 @@ class _Result(NamedTuple):
 
 class _Fetched(NamedTuple):
     plan: StepRows
+    read: ReadRows
+    """With the objective's columns."""
     batch: Batch
     wait_s: float
 
@@ -52,6 +58,7 @@ class _Launched(NamedTuple):
     lr: float
     data_wait_s: float
     launch_s: float
+    parts: list[noise_scale.MeanGradient]
     result: Future[_Result]
 
 
@@ -79,6 +86,7 @@ class StepLoop:
     trace_folder: Path
     callbacks: Callbacks
     surroundings: preparing.Surroundings
+    examiner: Examiner
 
     def __post_init__(self) -> None:
         self.signal = 0
@@ -141,11 +149,11 @@ class StepLoop:
         """Returns whether the run has moved to another."""
         first, program = self.bookmark.step + 1, self.program
 
-        def placed(plan: StepRows) -> tuple[StepRows, Batch]:
+        def placed(plan: StepRows) -> tuple[StepRows, ReadRows, Batch]:
             read = (
                 plan.read if self.data.skips(plan.step) else self._preparer.prepare(plan.read, plan.rows, plan.step - 1)
             )
-            return plan, program.place_batch(read, plan.rows)
+            return plan, read, program.place_batch(read, plan.rows)
 
         steps = self.data.steps(first, DataPosition.from_json(self.bookmark.data_position)).map(placed)
         with (
@@ -173,7 +181,7 @@ class StepLoop:
             self._finish_timings()
         return False
 
-    def _fetch(self, batches: Iterator[tuple[StepRows, Batch]]) -> _Fetched | None:
+    def _fetch(self, batches: Iterator[tuple[StepRows, ReadRows, Batch]]) -> _Fetched | None:
         """An objective that works with the live weights is part of the step, and its failure costs no trained one."""
         began = time.perf_counter()
         if not self._preparer.objective.on_policy:
@@ -255,6 +263,7 @@ class StepLoop:
     def _launch(self, fetched: _Fetched, reader: ThreadPoolExecutor) -> None:
         step = fetched.plan.step
         lr = learning_rate(self.program.config.optimizer, step, self.total_steps)
+        parts = self._gradients_of_parts(fetched)
         began = time.perf_counter()
         if self.data.skips(step):
             figures = metrics.FIGURES_OF_A_STEP_LEFT_OUT
@@ -264,7 +273,15 @@ class StepLoop:
         # Another thread waits for the figures, so a step's end is timed even while this one is busy.
         result = reader.submit(_read, figures)
         launch_s = time.perf_counter() - began
-        self._launched.append(_Launched(fetched.plan, lr, fetched.wait_s, launch_s, result))
+        self._launched.append(_Launched(fetched.plan, lr, fetched.wait_s, launch_s, parts, result))
+
+    def _gradients_of_parts(self, fetched: _Fetched) -> list[noise_scale.MeanGradient]:
+        step, rows, every = fetched.plan.step, fetched.plan.rows, self._settings.noise_scale_every
+        if not every or step % every or rows < 2 or self.data.skips(step):
+            return []
+        with self._pause(f"measuring the noise scale of step {step}", "evaluating"):
+            self.state, parts = noise_scale.of_parts(self.program, self.state, fetched.read, rows, self.watchdog.doing)
+        return parts
 
     def _collect(self, leave: int = 0) -> None:
         """Waits for all launched steps but the latest `leave`, and logs them."""
@@ -287,14 +304,17 @@ class StepLoop:
         self._diverged = in_a_row >= self._settings.max_skipped_steps
         self.first_step_at = self.first_step_at or result.finished_at
         seconds, self._clock = result.finished_at - self._clock, result.finished_at
-        figures = result.figures | {"of_objective": self._preparer.logged.pop(step, {})}
+        whole = noise_scale.MeanGradient(int(result.figures["labels"]), float(result.figures["grad_norm"]))
+        figures = result.figures | {
+            "of_host": self._preparer.logged.pop(step, {}) | noise_scale.estimate(launched.parts, whole)
+        }
         self.log.add_step(step, launched.lr, self.bookmark.tokens, figures, seconds, launched.data_wait_s)
         self._stragglers.add_step(seconds, launched.data_wait_s + launched.launch_s)
         if not self.data.skips(step):
             self._pace.add_step(seconds, launched.data_wait_s, launched.plan.rows)
             if trial := self._trial:
                 trial.add_step(seconds, launched.plan.rows)
-        is_logged = reason or step % self._settings.log_every == 0 or step == self.total_steps
+        is_logged = reason or launched.parts or step % self._settings.log_every == 0 or step == self.total_steps
         waits_for_evaluation = self._evaluates(step) and not self._diverged
         if is_logged and not waits_for_evaluation:
             began = time.perf_counter()
@@ -304,7 +324,14 @@ class StepLoop:
 
     def _write_row(self) -> None:
         self.log.write_latest()
-        self.callbacks.call(self.log.latest)
+        self.log.add_to_latest(self.callbacks.call(self.log.latest, self._continuations))
+
+    def _continuations(
+        self, prompts: list[list[int]], max_tokens: int, temperature: float, seed: int, chats: bool
+    ) -> list[str]:
+        requests = [Request(it, max_tokens, (seed, row)) for row, it in enumerate(prompts)]
+        live, announce = (self.program, self.state.weights), lambda: self.watchdog.doing("sampling for a callback")
+        return self.examiner.continuations(live, requests, temperature, chats, announce)
 
     def _pause_if_due(self, step: int, save_is_overdue: bool) -> None:
         if self._settings.profile_steps and step == self._settings.profile_steps[1]:
@@ -335,18 +362,20 @@ class StepLoop:
 
     def _evaluates(self, step: int) -> bool:
         every = self._settings.eval_every
-        return bool(self.held_out) and (step == self.total_steps or (every > 0 and step % every == 0))
+        return bool(self.held_out or self.examiner.tasks) and (
+            step == self.total_steps or (every > 0 and step % every == 0)
+        )
 
     def _evaluate(self) -> None:
         if self._diverged:
             return
         try:
-            self.log.add_evaluation(self.bookmark.step, self._held_out_losses())
+            self.log.add_evaluation(self.bookmark.step, self._measured())
         except _Interrupted:
             self._evaluation_is_owed = True
         self._write_row()
 
-    def _held_out_losses(self) -> Evaluation:
+    def _measured(self) -> Evaluation:
         def before_batch() -> None:
             """A signal ends the evaluation, since a scheduler's grace period may be shorter than it."""
             self.signal = self.signal or self.stops.agreed()
@@ -355,8 +384,10 @@ class StepLoop:
             self.watchdog.doing("on one batch of an evaluation")
 
         if self._preparer.objective.rows == "prompts":
-            return self._held_out_figures()
-        return evaluate_sources(self.program, self.state.weights, self.held_out, before_batch)
+            figures = self._held_out_figures()
+        else:
+            figures = evaluate_sources(self.program, self.state.weights, self.held_out, before_batch)
+        return figures | self.examiner.scores((self.program, self.state.weights), before_batch)
 
     def _held_out_figures(self) -> Evaluation:
         try:
@@ -369,9 +400,13 @@ class StepLoop:
     def _evaluate_given_weights(self) -> None:
         """A fine-tune is judged against where it began."""
         config = self.program.config
-        if self.held_out and not self.bookmark.step and (config.model.init_from or config.checkpoint.load):
+        if (
+            self._evaluates(self.total_steps)
+            and not self.bookmark.step
+            and (config.model.init_from or config.checkpoint.load)
+        ):
             with self._pause("evaluating the first weights", "evaluating"), contextlib.suppress(_Interrupted):
-                self.log.add_initial_evaluation(self._held_out_losses())
+                self.log.add_initial_evaluation(self._measured())
 
     def _redo_interrupted_evaluation(self) -> None:
         step = self.bookmark.step

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtrain import schedules
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.model.blueprint import Blueprint
-from jaxtrain.objectives.registry import objective_of
+from jaxtrain.objectives.registry import forwards_of
 from jaxtrain.parallel.costing.head import layers_like_the_head
 from jaxtrain.schedules.generators import SCHEDULES
 from jaxtrain.settings.model import ModelConfig
@@ -93,7 +93,7 @@ class Layouts:
 
     def runs_of(self, kind: str) -> int:
         """How often a step runs this pass on each micro-batch."""
-        return objective_of(self.config).forwards if kind == "forward" else 1
+        return forwards_of(self.config) if kind == "forward" else 1
 
     @functools.cached_property
     def gpus(self) -> Values:

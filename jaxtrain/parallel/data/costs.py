@@ -110,6 +110,7 @@ def weight_bytes(layouts: Layouts, shards: list[Shards]) -> np.ndarray:
         working += held * it.itemsize * ((held > it.shard) | (it.itemsize < stored) | transposed)
         if it.like.trains:
             moments += moment_bytes(layouts, it)
+            master += average_bytes(layouts, it)
             # Without gradient accumulation, a layer's gradient is reduced as soon as it is computed.
             at_once = it.large & it.like.stacked & layouts.single_pass
             sums += FP32 * np.where(at_once, it.shard, summed_entries(layouts, it))
@@ -131,6 +132,11 @@ def moment_bytes(layouts: Layouts, it: Shards) -> Values:
     has_one = layouts.config.optimizer.name == "muon" and it.like.role in ("matrix", "expert")
     itemsize = FP32 if layouts.config.optimizer.moments == "fp32" else 2
     return itemsize * it.like.trains * (1 if has_one else 2) * it.shard
+
+
+def average_bytes(layouts: Layouts, it: Shards) -> Values:
+    """Of `optimizer.ema`."""
+    return FP32 * bool(layouts.config.optimizer.ema and it.like.trains) * it.shard
 
 
 def gathered_bytes(layouts: Layouts, shards: list[Shards]) -> Values:

@@ -68,7 +68,10 @@ def pinned_bytes(steps: Steps) -> Values:
 
 def checkpoint_bytes(steps: Steps) -> Values:
     """The copy of one device's state that waits in the host's memory while a checkpoint is written."""
-    return sum((FP32 * it.shard + zero.moment_bytes(steps, it)) * layers for it, layers in steps.all_shards)
+    return sum(
+        (FP32 * it.shard + zero.moment_bytes(steps, it) + zero.average_bytes(steps, it)) * layers
+        for it, layers in steps.all_shards
+    )
 
 
 def _late_gradient_bytes(steps: Steps) -> Values:

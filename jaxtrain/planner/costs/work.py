@@ -58,7 +58,8 @@ def head_traffic(steps: Steps) -> Values:
 
 
 def update_traffic(steps: Steps) -> Values:
-    return OPTIMIZER_TRAFFIC * sum(it.shard * layers for it, layers in steps.all_shards if it.like.trains)
+    traffic = OPTIMIZER_TRAFFIC + 2 * FP32 * bool(steps.config.optimizer.ema)
+    return traffic * sum(it.shard * layers for it, layers in steps.all_shards if it.like.trains)
 
 
 def update_flops(steps: Steps) -> Values:
