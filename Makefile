@@ -6,10 +6,11 @@ ARGS ?=
 # The extra that the GPU targets install: cuda or cuda13.
 CUDA ?= cuda
 TRL := trl~=1.21.0
+LM_EVAL := lm-eval~=0.4.13
 
 .PHONY: train test test-all test-quick test-user-flags lint format docs benchmark check-wheel try-lowest try-newest
 .PHONY: gpu-check gpu-rehearse gpu-compile test-gpu-compiler planner-accuracy estimate-accuracy
-.PHONY: test-clusters test-stores test-families test-trl benchmark-grpo decoding-bytes
+.PHONY: test-clusters test-stores test-families test-trl test-lm-eval benchmark-grpo decoding-bytes
 .PHONY: test-llama-cpp test-browser test-doctor test-kills test-released soak
 
 train: $(VENV)/.installed
@@ -102,6 +103,11 @@ test-families: $(VENV)/.installed-dev
 test-trl: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet '$(TRL)'
 	$(BIN)/python -m pytest tests/objectives/beside_trl.py $(ARGS)
+
+# Task scores beside lm-eval's on the export. It downloads SmolLM2-135M.
+test-lm-eval: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet '$(LM_EVAL)' accelerate
+	$(BIN)/python -m pytest tests/studies/beside_lm_eval.py $(ARGS)
 
 benchmark-grpo: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet '$(TRL)'

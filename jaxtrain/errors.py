@@ -8,6 +8,10 @@ from collections.abc import Iterable, Iterator
 class InputError(ValueError):
     """A bad setting or file. The message names it, the cause, and a value that would work."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback, which would only lead into jaxtrain."""
+        return [f"InputError: {self}"]
+
 
 class Unreachable(Exception):
     """A server gave no answer, or only errors. No OSError, since that would be taken for damage to what it holds."""

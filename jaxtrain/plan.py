@@ -13,9 +13,10 @@ from jaxtrain.text import to_stderr
 
 # What each mode has no use for.
 UNUSED = {
-    "--calibrate": ("run", "mesh", "platform", "gpus", "top", "compile"),
-    "--predict": ("run", "mesh", "platform", "gpus", "top", "compile", "out"),
+    "--calibrate": ("run", "mesh", "platform", "gpus", "top", "compile", "fit"),
+    "--predict": ("run", "mesh", "platform", "gpus", "top", "compile", "fit", "out"),
     "a search": ("out", "trainer", "platform", "encoding"),
+    "--fit": ("out", "trainer", "platform"),
 }
 
 
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="compile the best N layouts for the GPU, and rank them by that estimate",
     )
+    parser.add_argument("--fit", metavar="SWEEP_DIR", help="take the rate and the batch from this scaling ladder")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--calibrate", metavar="RUNS.csv", help="fit the cluster's profile to these runs")
@@ -54,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     mode = "--calibrate" if args.calibrate is not None else "--predict" if args.predict is not None else "a search"
-    for name in UNUSED[mode]:
+    for name in UNUSED["--fit" if args.fit is not None and mode == "a search" else mode]:
         if getattr(args, name) not in (None, []):
             unused = args.run[0] if name == "run" else f"--{name}"
             raise InputError(f"{unused} has no effect with {mode}. Leave it out.")
@@ -62,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError("--calibrate needs a file for the profile. --out cluster.yaml would work.")
     user_code.import_all(args.imports)
 
+    from jaxtrain import planner
     from jaxtrain.engine import planning
     from jaxtrain.engine.running.settling import with_planned_length
 
@@ -72,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         options = {name: getattr(args, name) for name in ("mesh", "gpus", "cluster", "top", "imports")}
         given = config_from(args).for_platform("gpu")
+        options["fit"] = None if args.fit is None else planner.fit_ladder(args.fit, args.encoding or UTF8)
         config = with_planned_length(given, to_stderr)
         run = args.run + [f"data.seq_len={config.data.seq_len}"] * (config != given)
         answer = planning.search(config, run, compiled=args.compile, **options)

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command continues the sweep.", file=sys.stderr)
         raise
-    display.print_fastest(rows, args.predict)
+    display.print_best(rows, args.predict)
     counts = display.count_outcomes(rows, args.predict)
     print(f"{Path(args.out) / 'results.csv'}: " + ", ".join(f"{count} {status}" for status, count in counts.items()))
     report = ["jaxtrain", "report", *user_code.flags(args.imports), args.out]

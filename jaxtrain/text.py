@@ -61,3 +61,11 @@ def finite(value: Any) -> Any:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent, allow_nan=False)
+
+
+def as_number(value: Any) -> float | None:
+    """YAML and CSV both leave 1e-3 as text."""
+    try:
+        return float(value) if not isinstance(value, bool) and math.isfinite(float(value)) else None
+    except (TypeError, ValueError, OverflowError):
+        return None

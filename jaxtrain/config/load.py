@@ -24,6 +24,7 @@ from jaxtrain.settings import separate_runs
 from jaxtrain.settings.mesh import MeshShape
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import ADJUSTABLE_KEYS, SOURCE_KEYS, ModelConfig
+from jaxtrain.settings.patterns import parts_of_key
 from jaxtrain.settings.run import Config
 from jaxtrain.settings.section import Section, Settings, Size, Unread
 from jaxtrain.settings.training import LENGTH_KEYS, TrainConfig
@@ -135,7 +136,7 @@ def _parse_override(text: str) -> Settings:
         value = "none" if field and "none" in typing.get_args(field.annotation) else None
     elif re.fullmatch(r"\[.*\]|\{.*\}", raw.strip(), re.DOTALL):
         value = parse_yaml(raw, key)
-    for name in reversed(key.split(".")):
+    for name in reversed(parts_of_key(key)):
         value = {name: value}
     return value
 

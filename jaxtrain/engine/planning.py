@@ -14,6 +14,7 @@ from jaxtrain.files.writing import profile_file
 from jaxtrain.job import user_code
 from jaxtrain.planner.calibration.fitting import is_measured
 from jaxtrain.planner.calibration.measured import PREDICTED_COLUMNS, trainer_of
+from jaxtrain.planner.laws.ladder import Ladder
 from jaxtrain.text import to_stderr
 
 DEFAULT_CLUSTER = "h100"
@@ -41,6 +42,7 @@ def search(
     top: int | None,
     imports: Sequence[str] = (),
     compiled: int | None = None,
+    fit: Ladder | None = None,
 ) -> PlanOutput:
     """The best layouts for one count of GPUs, or the best for each of several. The arguments are the command's."""
     profile = cluster or config.cluster.profile or DEFAULT_CLUSTER
@@ -78,7 +80,7 @@ def search(
         rows = (dataclasses.replace(row, best=row.best and _importing(row.best, imports)) for row in scaling.rows)
         result = dataclasses.replace(scaling, rows=tuple(rows))
         found = any(row.best for row in scaling.rows)
-    law = planner.suggest_hyperparameters(config)
+    law = planner.suggest_hyperparameters(config, fit=fit)
     text = f"{result}\n\n{law}" if found else str(result)
     document = result.to_json() | {"hyperparameters": dataclasses.asdict(law)}
     if again is None:

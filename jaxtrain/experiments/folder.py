@@ -9,7 +9,9 @@ from typing import Any
 from jaxtrain.checkpoints.resuming import KEPT_KEYS
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import InputError
-from jaxtrain.experiments.sweep_file import SweepTrial
+from jaxtrain.experiments import ranking
+from jaxtrain.experiments.sweep_file import SweepFile, SweepTrial, swept_keys
+from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.reading.yaml_file import dump_yaml
 from jaxtrain.files.storage.exclusion import alone
 from jaxtrain.files.writing import replacing
@@ -18,14 +20,16 @@ from jaxtrain.planner import write_csv
 from jaxtrain.settings.model import SOURCE_KEYS
 
 TrialRow = dict[str, Any]
-VERSION = 1
+# Version 2 adds the ranking, the status `diverged`, and the sizes that a ladder is fitted to.
+VERSION = 2
 LOG = "log.txt"
 FIRST_COLUMNS = (
     *("name", "model", "nodes", "gpus", "dp", "tp", "cp", "pp", "ep", "zero", "micro_batch", "micro_batches"),
     *("seq_len", "recompute", "schedule", "precision"),
 )
 LAST_COLUMNS = (
-    *("status", "tokens_per_s_per_gpu", "peak_reserved_gib", "mfu", "loss", "eval_loss", "wall_time_s"),
+    *("status", "rank", "rank_by", "tokens_per_s_per_gpu", "peak_reserved_gib", "mfu", "loss", "eval_loss", "reward"),
+    *("eval_reward", "parameters", "tokens", "flops", "lr", "batch_tokens", "wall_time_s"),
     *("predicted_tokens_per_s_per_gpu", "predicted_peak_gib", "predicted_mfu", "predicted_fits", "reason", "folder"),
 )
 KEYS_WITH_A_COLUMN = frozenset(
@@ -64,9 +68,10 @@ class SweepFolder:
         if self.index.exists():
             read_record(self.index)
 
-    def list_trials(self, trials: list[SweepTrial], predictions: list[TrialRow], gpus_per_node: int) -> None:
-        rows = [_row(trial, gpus_per_node) | more for trial, more in zip(trials, predictions, strict=True)]
-        write_record(self.index, {"gpus_per_node": gpus_per_node, "trials": rows})
+    def list_trials(self, trials: list[SweepTrial], predictions: list[TrialRow], file: SweepFile) -> None:
+        rank_by = {"rank_by": file.rank_by or ranking.usual_ranking(swept_keys(trials))}
+        rows = [_row(it, file.gpus_per_node) | rank_by | more for it, more in zip(trials, predictions, strict=True)]
+        write_record(self.index, {"gpus_per_node": file.gpus_per_node, "trials": rows})
 
     def prepare(self, trial: SweepTrial) -> None:
         """Writes the config that the trial's process will read."""
@@ -92,11 +97,14 @@ class SweepFolder:
     def record(self, key: str, result: TrialRow, ran: Config | None) -> None:
         """`ran` is the config as the run resolved it, which settles a mesh of -1 or `auto`."""
         layout = layout_columns(ran, read_record(self.index)["gpus_per_node"]) if ran else {}
-        write_record(self.trial(key) / "result.json", {"result": layout | result})
+        sizes = {"batch_tokens": ran.train.global_batch * ran.data.seq_len} if ran else {}
+        write_record(self.trial(key) / "result.json", {"result": layout | sizes | result})
 
     def rows(self) -> list[TrialRow]:
         rows = read_record(self.index)["trials"]
-        return [row | (self.result(Path(row["folder"]).name) or {}) if "folder" in row else row for row in rows]
+        rows = [row | (self.result(Path(row["folder"]).name) or {}) if "folder" in row else row for row in rows]
+        ranks = ranking.ranks(rows, measure_of(rows))
+        return [row | {"rank": rank} for row, rank in zip(rows, ranks, strict=True)]
 
     def write_results(self) -> list[TrialRow]:
         # Slurm jobs end at any time, and the last to write must have read last too.
@@ -104,9 +112,16 @@ class SweepFolder:
             rows = self.rows()
             present = dict.fromkeys(name for row in rows for name in row)
             settings = [name for name in present if name not in FIRST_COLUMNS + LAST_COLUMNS]
-            last = [name for name in LAST_COLUMNS if name in present or not name.startswith("predicted")]
+            filled = {name for row in rows for name, value in row.items() if value is not None}
+            last = [
+                it for it in LAST_COLUMNS if it in filled or not it.startswith(("predicted", "reward", "eval_reward"))
+            ]
             replace_file(self.results, write_csv([*FIRST_COLUMNS, *settings, *last], map(_rounded, rows)))
         return rows
+
+
+def measure_of(rows: list[TrialRow]) -> ranking.Measure:
+    return ranking.quality_of(rows) if rows[0].get("rank_by") == "loss" else ranking.SPEED
 
 
 def _rounded(row: TrialRow) -> TrialRow:
@@ -133,7 +148,8 @@ def _row(trial: SweepTrial, gpus_per_node: int) -> TrialRow:
         row |= {axis: size for axis, size in config.mesh.sizes.items() if size > 0 and not config.mesh.auto}
         row |= {"model": config.model.source_name, "seq_len": config.data.seq_len}
         row |= {"zero": config.parallel.zero, "micro_batch": config.train.micro_batch}
-        row |= {"precision": config.train.precision}
+        row |= {"precision": config.train.precision, "parameters": blueprint_of(config.model).parameter_count}
+        row |= {"lr": config.optimizer.lr, "batch_tokens": config.train.global_batch * config.data.seq_len}
         if config.mesh.is_concrete and not trial.problem:
             row |= layout_columns(config, gpus_per_node)
         settings = _unusual_settings(config) | settings
@@ -181,7 +197,7 @@ def read_record(path: Path) -> TrialRow:
         raise InputError(
             f"{path} is damaged, or is not a sweep's. Move it away, and the sweep will make it again."
         ) from None
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise InputError(f"{path} has format version {version}, and this release reads {VERSION}. Upgrade jaxtrain.")
     replacing.check_is_free(path, _MARKS[path.name])
     return record

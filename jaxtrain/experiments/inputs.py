@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from jaxtrain.config import Config
-from jaxtrain.data.loader.sources import list_source
+from jaxtrain.data.loader.sources import list_source, list_task
 from jaxtrain.data.raw.files import MANIFEST, content_digest
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import SweepFolder, read_record, write_record
@@ -27,7 +27,7 @@ def check_and_record(folder: SweepFolder, trials: list[SweepTrial], imports: Seq
     before = read_record(file)["inputs"] if file.exists() else {}
     now: dict[str, str | None] = {}
     for trial in trials:
-        is_done = (folder.result(trial.key) or {}).get("status") == "ok"
+        is_done = (folder.result(trial.key) or {}).get("status") in ("ok", "diverged")
         for name, list_files in _inputs_of(trial, imports):
             if name not in now:
                 now[name] = _digest(list_files)
@@ -47,6 +47,8 @@ def _inputs_of(trial: SweepTrial, imports: Sequence[str]) -> Iterator[tuple[str,
         for source in (source for source in sources if source.path != SYNTHETIC):
             name = f"{source.path} (held out)" if held_out else source.path  # A folder may hold both splits.
             yield name, functools.partial(_data_files, source, config, held_out)
+    for task in config.train.tasks:
+        yield task.path, functools.partial(_task_files, task, config)
     if model := config.model.init_from:
         yield model, lambda: sorted(Path(model).glob("*.safetensors"))
     for name in imports:
@@ -66,6 +68,10 @@ def _digest(list_files: ListFiles) -> str | None:
 def _data_files(source: Source, config: Config, held_out: bool) -> list[Path]:
     files = list_source(source, config, held_out).files
     return [file.path / MANIFEST if file.format == "store" else file.path for file in files]
+
+
+def _task_files(task: Source, config: Config) -> list[Path]:
+    return [file.path for file in list_task(task, config).files]
 
 
 def _code_files(name: str) -> list[Path]:

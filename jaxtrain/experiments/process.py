@@ -4,20 +4,17 @@ import contextlib
 import os
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
 from jaxtrain.experiments.folder import LOG, SweepFolder, TrialRow
-from jaxtrain.files.writing.run_files import METRICS
-from jaxtrain.job import user_code
-from jaxtrain.monitoring.history import read_history
+from jaxtrain.experiments.results import measured
+from jaxtrain.job import exits, user_code
 
 TRAIN = (sys.executable, "-m", "jaxtrain.train")
 # Time for a run that is told to stop to finish its step and save.
@@ -50,32 +47,17 @@ def run_trial(
     result: TrialRow = {"wall_time_s": round(time.monotonic() - started, 1)}
     if exit_status is None:
         result |= {"status": "timeout", "reason": f"still running after timeout_s={timeout_s:g}"}
-    elif exit_status:
+    elif exit_status not in (0, exits.DIVERGED):
         result |= _failure(exit_status, output)
     ran = None
     try:
         ran = read_saved_config(trial / "run" / "config.yaml")
-        if exit_status == 0:
-            result |= _measured(trial / "run", ran.mesh.devices)
+        if exit_status in (0, exits.DIVERGED):
+            result |= measured(trial / "run", ran, was_ended=bool(exit_status))
     except InputError as error:
         result = {"status": "crash", "reason": str(error)} | result
     folder.record(key, result, ran)
     return result
-
-
-def _measured(run: Path, gpus: int) -> TrialRow:
-    history = read_history(run / METRICS, ["loss"], most=100)
-    if not history.last:
-        return {"status": "crash", "reason": "it ended without logging a step"}
-    speed, held_out = history.medians.get("tokens_per_s"), history.held_out.values()
-    return {
-        "status": "ok",
-        "tokens_per_s_per_gpu": speed and speed / gpus,
-        "peak_reserved_gib": history.peak_memory_gib or None,
-        "mfu": history.medians.get("mfu"),
-        "loss": history.last.get("loss"),
-        "eval_loss": statistics.fmean(held_out) if held_out else None,
-    }
 
 
 def _wait(command: list[str], log: int, timeout_s: float | None, environment: dict[str, str]) -> int | None:

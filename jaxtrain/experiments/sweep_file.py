@@ -16,6 +16,7 @@ from ruamel.yaml.events import ScalarEvent
 
 from jaxtrain.config import Config, MeshShape, load_config, resolve
 from jaxtrain.errors import InputError, suggest
+from jaxtrain.experiments.ranking import RankBy
 from jaxtrain.files.paths import exists, expand_home
 from jaxtrain.files.reading.yaml_file import read_yaml, yaml_events
 from jaxtrain.objectives.registry import all_objectives
@@ -23,6 +24,7 @@ from jaxtrain.settings import versions
 from jaxtrain.settings.mesh import AXES
 from jaxtrain.settings.messages import describe, fields_of
 from jaxtrain.settings.model import SOURCE_KEYS
+from jaxtrain.settings.patterns import LR_SCALES, as_factors, parts_of_key
 from jaxtrain.settings.section import Positive, Section, Settings, Size
 
 MOST_TRIALS = 20_000
@@ -30,13 +32,15 @@ KEYS = frozenset({"name", "gpus", *(f"mesh.{axis}" for axis in AXES), *(key for 
 
 
 class SweepFile(Section):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     base: Any = None
     """What every trial starts from: a config file, settings, or a list of those."""
     runs: list[Settings] | None = None
     """Trials written out one by one."""
     grid: Settings | None = None
     """A list of values for each key; every combination is tried, for each of `runs`."""
+    rank_by: RankBy | None = None
+    """By default speed if only the layout varies, and otherwise loss."""
     gpus: Size | None = None
     """Devices per trial, unless the trial sets `gpus` itself."""
     gpus_per_node: Size = 8
@@ -89,6 +93,11 @@ def read_sweep(path: str | Path, platform: str | None = None) -> tuple[SweepFile
     if all(trial.problem for trial in trials):
         raise InputError(f"{path}: no trial is valid. The first, {trials[0].name}: {trials[0].problem}")
     return file, [dataclasses.replace(trial, platform=platform) for trial in trials]
+
+
+def swept_keys(trials: list[SweepTrial]) -> list[str]:
+    keys = dict.fromkeys(key for trial in trials for key in trial.settings)
+    return [key for key in keys if len({repr(trial.settings.get(key)) for trial in trials}) > 1]
 
 
 def _check_meshes_are_whole(path: Path) -> None:
@@ -160,9 +169,11 @@ def _dotted(settings: Settings) -> Settings:
             raise InputError(f"{name} is a section, not a value. Set its keys, as in {name}.KEY: VALUE.")
         else:
             flat[str(name)] = value
+    for pattern, factor in as_factors(flat.pop(LR_SCALES)) if isinstance(flat.get(LR_SCALES), dict) else ():
+        flat[f"{LR_SCALES}.{pattern}"] = factor
     for key in flat:
         # A family may have model keys of its own, which only `load_config` can judge.
-        if key not in keys and not key.startswith("model."):
+        if key not in keys and not key.startswith(("model.", f"{LR_SCALES}.")):
             same_name = [known for known in keys if known.rpartition(".")[2] == key]
             hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, keys)
             raise InputError(f"unknown key {key}. {hint}")
@@ -173,7 +184,9 @@ def _label(settings: Settings) -> str:
     def word(key: str, value: Any) -> str:
         if key in ("mesh", "model.preset") and isinstance(value, str):
             return value
-        return f"{key.rpartition('.')[2]}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # YAML makes 1e9 a float.
+        name = key.removeprefix("optimizer.") if key.startswith(LR_SCALES) else key.rpartition(".")[2]
+        return f"{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
 
     return " ".join(word(key, value) for key, value in settings.items())
 
@@ -181,7 +194,7 @@ def _label(settings: Settings) -> str:
 def _nested(flat: Settings) -> Settings:
     nested: Settings = {}
     for key, value in flat.items():
-        *sections, name = key.split(".")
+        *sections, name = parts_of_key(key)
         if (sections or [name])[0] not in ("mesh", "gpus"):
             target = nested
             for section in sections:

@@ -5,17 +5,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxtrain.config import read_saved_config
 from jaxtrain.errors import InputError
-from jaxtrain.experiments import inputs
+from jaxtrain.experiments import inputs, ranking
 from jaxtrain.experiments import slurm as slurm_arrays
 from jaxtrain.experiments.folder import SweepFolder, TrialRow
 from jaxtrain.experiments.predictions import predict_trials
 from jaxtrain.experiments.process import run_trial
+from jaxtrain.experiments.results import measured
 from jaxtrain.experiments.sweep_file import SweepFile, SweepTrial, read_sweep
 from jaxtrain.files.locks import Busy
 from jaxtrain.files.paths import real_path
 from jaxtrain.files.storage.exclusion import alone
-from jaxtrain.job import user_code
+from jaxtrain.job import exits, user_code
 from jaxtrain.text import Notify
 
 MOST_ANNOUNCED = 8
@@ -63,7 +65,9 @@ def sweep(
     with lock:
         if not predict:
             inputs.check_and_record(folder, valid, imports)
-        folder.list_trials(trials, predictions, settings.gpus_per_node)
+        folder.list_trials(trials, predictions, settings)
+        for trial in valid:
+            _measure_again_if_older(folder, trial)
         folder.write_results()
         _announce_invalid([trial for trial in trials if trial.problem], notify)
         waiting = [] if predict else _waiting(folder, valid, retry, notify)
@@ -88,6 +92,16 @@ def _check_sizes_are_known(file: str | Path, trials: list[SweepTrial]) -> None:
             )
 
 
+def _measure_again_if_older(folder: SweepFolder, trial: SweepTrial) -> None:
+    """A result of version 1 has no tokens, and took a diverged run for `ok` or a `crash`."""
+    result, run = folder.result(trial.key) or {}, folder.trial(trial.key) / "run"
+    was_ended = result.get("status") == "crash" and result["reason"].startswith(f"exit status {exits.DIVERGED}:")
+    if was_ended or (result.get("status") == "ok" and "tokens" not in result):
+        with contextlib.suppress(InputError):  # Its run may have been deleted to make room.
+            ran = read_saved_config(run / "config.yaml")
+            folder.record(trial.key, result | measured(run, ran, was_ended), ran)
+
+
 def _announce_invalid(trials: list[SweepTrial], notify: Notify) -> None:
     for trial in trials[:MOST_ANNOUNCED]:
         notify(f"Skipping {trial.name}: {trial.problem}")
@@ -97,7 +111,7 @@ def _announce_invalid(trials: list[SweepTrial], notify: Notify) -> None:
 
 def _waiting(folder: SweepFolder, trials: list[SweepTrial], retry: bool, notify: Notify) -> list[SweepTrial]:
     # What `train` refused, such as a missing data file, may be mended by now and is quick to try again.
-    final = ("ok",) if retry else ("ok", "oom", "timeout", "crash")
+    final = ("ok", "diverged") if retry else ("ok", "diverged", "oom", "timeout", "crash")
     unfinished = [trial for trial in trials if (folder.result(trial.key) or {}).get("status") not in final]
     queued = slurm_arrays.queued(folder, unfinished)
     waiting = [trial for trial in unfinished if trial.key not in queued]
@@ -118,8 +132,13 @@ def _run_here(
             folder, trial.key, settings.timeout_s, trial.platform, imports, environment=_first_gpus(trial.gpus)
         )
         folder.write_results()
-        speed = result.get("tokens_per_s_per_gpu")
-        notify(f"    {result['status']}: " + (result.get("reason") or f"{speed or 0:,.0f} tokens/s per device"))
+        notify(f"    {result['status']}: {result.get('reason') or _figures_of(result)}")
+
+
+def _figures_of(result: TrialRow) -> str:
+    quality = ranking.quality_of([result])
+    first = [f"{quality.title} {result[quality.column]:.4f}"] if result.get(quality.column) is not None else []
+    return ", ".join([*first, f"{result.get('tokens_per_s_per_gpu') or 0:,.0f} tokens/s per device"])
 
 
 def _first_gpus(count: int | None) -> dict[str, str]:

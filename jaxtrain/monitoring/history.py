@@ -1,16 +1,18 @@
 """A run's `metrics.jsonl`, read once and thinned on the way, so that memory does not grow with the run."""
 
+import collections
 import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrain import garbage
 from jaxtrain.errors import InputError
-from jaxtrain.monitoring.logged_rows import LoggedRow, lines_and_rows
+from jaxtrain.monitoring.logged_rows import HELD_OUT_FIGURES, RUNS_OWN_KEYS, LoggedRow, lines_and_rows
 
 LoggedColumns = dict[str, np.ndarray]
 """Arrays of one length, by their key in the file, in the order of `step`. NaN where a row has no finite number."""
@@ -21,6 +23,22 @@ MEDIANS = ("tokens_per_s", "mfu", "step_time_s")
 SAMPLE_ROWS = 20_000
 # The first steps include compilation and the filling of the prefetch queue.
 WARM_UP_STEPS = 2
+MOST_SKIPS, MOST_OTHER_KEYS, LAST_LOSSES = 100, 12, 5
+_ANY_FIGURE = f"(?:{'|'.join(HELD_OUT_FIGURES)})"
+
+
+class Skips(NamedTuple):
+    """Consecutive steps that changed nothing, for one reason."""
+
+    first: int
+    last: int
+    reason: str
+
+
+class Evaluated(NamedTuple):
+    step: int
+    value: float | None
+    """None if it was not finite."""
 
 
 @dataclasses.dataclass
@@ -34,29 +52,47 @@ class History:
     """The last row with the experts' load."""
     examples: list[LoggedRow] = dataclasses.field(default_factory=list)
     """The first and the last row with sampled `replies`."""
-    held_out_rewards: dict[str, float] = dataclasses.field(default_factory=dict)
-    held_out: dict[str, float] = dataclasses.field(default_factory=dict)
-    """Each source's last loss."""
+    evaluated: dict[str, Evaluated] = dataclasses.field(default_factory=dict)
+    """The last of each held-out figure, by its key."""
+    first_loss: float | None = None
+    """If step 1 was logged."""
+    last_losses: list[float] = dataclasses.field(default_factory=list)
+    other_keys: list[str] = dataclasses.field(default_factory=list)
+    """Of the figures that an objective, a layer or a callback logged, if they were asked for."""
     medians: dict[str, float] = dataclasses.field(default_factory=dict)
     peak_memory_gib: float = 0
-    skipped: int = 0
-    first_skipped: LoggedRow | None = None
+    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """The steps, by reason."""
+    skips: list[Skips] = dataclasses.field(default_factory=list)
+    """The first ones, and the latest."""
     damaged: int = 0
     first_damaged_line: int | None = None
 
+    @property
+    def latest_skips(self) -> Skips | None:
+        return self.skips[-1] if self.skips else None
 
-def held_out_source(key: str, figure: str = "(?:loss|reward)") -> str | None:
+    def held_out(self, figure: str) -> dict[str, float | None]:
+        """Each source's last."""
+        return {source: it.value for key, it in self.evaluated.items() if (source := held_out_source(key, figure))}
+
+
+def held_out_source(key: str, figure: str = _ANY_FIGURE) -> str | None:
     match = re.fullmatch(f"eval/(.*)/{figure}", key)
     return match and match[1]
 
 
 @garbage.collecting_rarely()
-def read_history(path: Path, keys: Iterable[str], most: int) -> History:
+def read_history(path: Path, keys: Iterable[str], most: int, with_others: bool = False) -> History:
     """At most about `most` rows of these keys and of the held-out losses. The run may still be writing."""
-    history, wanted, random = History(), {"step", "peak_memory_gib", *MEDIANS, *keys}, np.random.default_rng(0)
+    history, keys, random = History(), set(keys), np.random.default_rng(0)
     sample: LoggedColumns = {}
     for rows in _batches(path, history):
         present = set().union(*rows)
+        others = _numeric(rows, present - keys - RUNS_OWN_KEYS) if with_others else []
+        history.other_keys = [*history.other_keys, *others][:MOST_OTHER_KEYS]
+        keys |= set(history.other_keys)
+        wanted = {"step", "peak_memory_gib", *MEDIANS, *keys}
         batch = {key: _numbers(rows, key) for key in sorted(present) if key in wanted or held_out_source(key)}
         _note(history, rows, present, batch)
         drawn = {key: batch[key] for key in ("step", *MEDIANS) if key in batch} | {"lot": random.random(len(rows))}
@@ -123,18 +159,37 @@ def _note(history: History, rows: list[LoggedRow], present: set[str], batch: Log
         history.last_routed = next((row for row in reversed(rows) if row.get("expert_load")), history.last_routed)
     if "replies" in present and (sampled := [row for row in rows if isinstance(row.get("replies"), list)]):
         history.examples = [[*history.examples, *sampled][0], sampled[-1]]
-    if "skipped" in present and (skipped := [row for row in rows if row.get("skipped")]):
-        history.skipped += len(skipped)
-        history.first_skipped = history.first_skipped or skipped[0]
+    for row in (row for row in rows if row.get("skipped")) if "skipped" in present else ():
+        _note_skipped(history, row["step"], str(row["skipped"]))
+    if "loss" in batch:
+        finite = batch["loss"][~np.isnan(batch["loss"])]
+        history.last_losses = [*history.last_losses, *finite[-LAST_LOSSES:].tolist()][-LAST_LOSSES:]
+        if rows[0]["step"] == 1 and not np.isnan(batch["loss"][0]):
+            history.first_loss = float(batch["loss"][0])
     history.peak_memory_gib = float(np.fmax.reduce(batch.get("peak_memory_gib", []), initial=history.peak_memory_gib))
-    for key, values in batch.items():
-        if (source := held_out_source(key)) and len(finite := values[~np.isnan(values)]):
-            (history.held_out if key.endswith("/loss") else history.held_out_rewards)[source] = float(finite[-1])
+    for key in filter(held_out_source, batch):
+        at = next(at for at in reversed(range(len(rows))) if key in rows[at])
+        history.evaluated[key] = Evaluated(rows[at]["step"], None if np.isnan(it := batch[key][at]) else float(it))
+
+
+def _note_skipped(history: History, step: int, reason: str) -> None:
+    history.skipped[reason] += 1
+    if (latest := history.latest_skips) and (latest.last + 1, latest.reason) == (step, reason):
+        history.skips[-1] = latest._replace(last=step)
+    else:
+        history.skips[MOST_SKIPS - 1 :] = [Skips(step, step, reason)]
+
+
+def _numeric(rows: list[LoggedRow], keys: set[str]) -> list[str]:
+    """Those that hold a number in the first row that fills them."""
+    plain = (key for key in sorted(keys) if not key.startswith(("eval/", "initial/")))
+    firsts = {key: next((row[key] for row in rows if row.get(key) is not None), None) for key in plain}
+    return [key for key, first in firsts.items() if type(first) in (int, float)]
 
 
 def _before_training(row: LoggedRow) -> LoggedColumns:
     """A fine-tune's first row also holds its held-out losses at step 0."""
-    losses = {f"eval{key[7:]}": _numbers([row], key) for key in row if re.fullmatch("initial/.*/(loss|reward)", key)}
+    losses = {f"eval{key[7:]}": _numbers([row], key) for key in row if re.fullmatch(f"initial/.*/{_ANY_FIGURE}", key)}
     return losses and losses | {"step": np.zeros(1)}
 
 

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 LoggedRow = dict[str, Any]
 BLOCK_BYTES = 1 << 20
+NON_FINITE = "non-finite gradient"
 TASK_SCORES = ("accuracy", "accuracy_norm", "exact_match")
 # Those of `eval/NAME/` that a report draws, and that a fine-tune also logs for its first weights.
 HELD_OUT_FIGURES = ("loss", "reward", *TASK_SCORES)

@@ -12,14 +12,13 @@ import numpy as np
 from jaxtrain.config import Config
 from jaxtrain.files.writing.replacing import in_own_folder, replacing, unused_name, write_file
 from jaxtrain.monitoring import disk
-from jaxtrain.monitoring.logged_rows import LoggedRow, lines_and_rows, lines_of, row_of
+from jaxtrain.monitoring.logged_rows import NON_FINITE, LoggedRow, lines_and_rows, lines_of, row_of
 from jaxtrain.monitoring.mending import judge
 from jaxtrain.objectives.registry import forwards_of
 from jaxtrain.parallel.traced import flops
 from jaxtrain.text import to_json
 
 NO_LABELS = "no labelled token"
-NON_FINITE = "non-finite gradient"
 SPIKE = "gradient spike"
 LEFT_OUT = "data.skip_steps"
 FIGURES_OF_A_STEP_LEFT_OUT: LoggedRow = {

@@ -6,6 +6,7 @@ from jaxtrain.planner.calibration.measured import predict_runs, predicted_csv
 from jaxtrain.planner.calibration.runs import read_runs, read_table
 from jaxtrain.planner.calibration.spreadsheet import Sheet, write_csv
 from jaxtrain.planner.hardware.profiles import CLUSTERS, Cluster, cluster_for_device, load_cluster, save_cluster
+from jaxtrain.planner.laws.ladder import fit_ladder
 from jaxtrain.planner.prediction import Prediction, predict
 from jaxtrain.planner.search import Plan, plan
 
@@ -19,6 +20,7 @@ __all__ = [
     "accuracy",
     "calibrate",
     "cluster_for_device",
+    "fit_ladder",
     "load_cluster",
     "plan",
     "predict",

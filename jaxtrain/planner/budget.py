@@ -11,41 +11,16 @@ from jaxtrain.config.load import with_usual_objective
 from jaxtrain.errors import InputError
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.objectives.registry import objective_of
-from jaxtrain.parallel.traced.flops import attention_flops_by_window, layer_weights_per_token
 from jaxtrain.planner import display
 from jaxtrain.planner.candidates import held_fixed
 from jaxtrain.planner.hardware.profiles import Cluster, load_cluster
+from jaxtrain.planner.laws import advice
+from jaxtrain.planner.laws.ladder import Ladder, fit_ladder
 from jaxtrain.planner.prediction import Prediction, basis, predict
 from jaxtrain.planner.search import MOST_GPUS, VERSION, describe, search
 
-LAW = "DeepSeek LLM (arXiv:2401.02954, equation 1)"
-FITTED_FLOPS = (1e17, 2e19)
-CHECKED_FLOPS = 1e20
-# Its authors trained their 67B model on 2T tokens with the law's values.
-USED_FLOPS = 1e24
 TOKENS_PER_PARAMETER = 20
 DOUBLINGS = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Hyperparameters(display.Displayed):
-    tokens: int
-    flops: float
-    """As the law counts them: no embedding or head, and attention without its mask."""
-    batch_tokens: float
-    global_batch: int
-    """The power of two nearest to `batch_tokens / seq_len`."""
-    lr: float
-    validity: str
-    source: str = LAW
-
-    def blocks(self) -> list[display.Paragraph]:
-        return [
-            f"For {self.tokens:.3g} tokens ({self.flops:.2g} FLOPs), the scaling law of {LAW} gives "
-            f"{self.batch_tokens:.2g} tokens a step:",
-            display.Code(f"train.global_batch={self.global_batch} optimizer.lr={self.lr:.2g}"),
-            self.validity,
-        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,23 +73,14 @@ def _budget(config: Config, tokens: float | None) -> tuple[int, str]:
     return TOKENS_PER_PARAMETER * blueprint_of(config.model).parameter_count, source
 
 
-def suggest_hyperparameters(config: Config, tokens: float | None = None) -> Hyperparameters:
-    model, length, tokens = config.model, config.data.seq_len, _budget(config, tokens)[0]
-    attention = sum(attention_flops_by_window(model, length).values())
-    flops = tokens * (6 * layer_weights_per_token(model, length) + 3 * attention * length)
-    batch = 0.2920 * flops**0.3271
-    if flops < FITTED_FLOPS[0] or flops > USED_FLOPS:
-        verdict = "This budget is outside that range"
-    else:
-        verdict = "This budget is within the checked range" if flops <= CHECKED_FLOPS else "This is an extrapolation"
-    unlike = ["experts"] * bool(model.experts) + ["Muon"] * (config.optimizer.name == "muon")
-    validity = (
-        f"It was fitted to dense models with AdamW from {FITTED_FLOPS[0]:.0e} to {FITTED_FLOPS[1]:.0e} FLOPs, checked "
-        f"at {CHECKED_FLOPS:.0e} and used up to about {USED_FLOPS:.0e}. {verdict}"
-        + (f"; the law says nothing of {' or '.join(unlike)}." if unlike else ".")
-    )
-    rows = 2 ** max(round(math.log2(batch / length)), 0)
-    return Hyperparameters(tokens, flops, batch, rows, 0.3118 * flops**-0.125, validity)
+def suggest_hyperparameters(
+    config: Config, tokens: float | None = None, fit: str | Path | Ladder | None = None
+) -> advice.Hyperparameters:
+    """`fit` is a ladder, or its sweep's folder. Without one, the law is a published one."""
+    tokens = _budget(config, tokens)[0]
+    if fit is None:
+        return advice.by_published_law(config, tokens)
+    return advice.by_ladder(config, tokens, fit if isinstance(fit, Ladder) else fit_ladder(fit))
 
 
 def scaling(

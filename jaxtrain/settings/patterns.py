@@ -1,9 +1,10 @@
 """Settings that name weights by patterns."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from jaxtrain.errors import InputError
+
+LR_SCALES = "optimizer.lr_scales"
 
 
 def as_patterns(value: Any) -> Any:
@@ -11,17 +12,14 @@ def as_patterns(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-def as_factors(key: str, value: Any) -> Any:
-    """Pairs of a pattern and its factor, in one order however they were given."""
+def as_factors(value: Any) -> Any:
+    """Pairs of a pattern and its factor, in one order however they were given. A null takes a pattern out."""
     if not isinstance(value, dict | tuple):
-        raise InputError(f"{key} takes a factor for each pattern of weights. {key}.embed=0.5 would work.")
-    return tuple(sorted(dict(_opened(value)).items())) if isinstance(value, dict) else value
+        raise InputError(f"{LR_SCALES} takes a factor for each pattern of weights. {LR_SCALES}.embed=0.5 would work.")
+    factors = {str(pattern): factor for pattern, factor in dict(value).items() if factor is not None}
+    return tuple(sorted(factors.items()))
 
 
-def _opened(factors: dict[Any, Any], start: str = "") -> Iterator[tuple[str, Any]]:
-    """On the command line, the dots of a pattern such as `attention.q` nest it. A null takes a pattern out."""
-    for pattern, factor in factors.items():
-        if isinstance(factor, dict):
-            yield from _opened(factor, f"{start}{pattern}.")
-        elif factor is not None:
-            yield f"{start}{pattern}", factor
+def parts_of_key(key: str) -> list[str]:
+    """The names that lead to a setting. A pattern such as `attention.q` is one name."""
+    return key.split(".", 2 if key.startswith(f"{LR_SCALES}.") else -1)

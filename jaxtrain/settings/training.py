@@ -168,10 +168,7 @@ class OptimizerConfig(Section):
 
     _read_no_decay = field_validator("no_decay", mode="before")(as_patterns)
 
-    @field_validator("lr_scales", mode="before")
-    @classmethod
-    def _read_lr_scales(cls, value: Any) -> Any:
-        return as_factors("optimizer.lr_scales", value)
+    _read_lr_scales = field_validator("lr_scales", mode="before")(as_factors)
 
     @field_serializer("lr_scales")
     def _write_lr_scales(self, scales: Any) -> Any:

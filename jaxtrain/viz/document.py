@@ -28,10 +28,26 @@ def render_html(title: str, pictures: Sequence[Any], rows: Sequence[Any] = (), *
     return _template().render(page=page, data=data, vega=_vega(), version=__version__)
 
 
-def frame(page: str, title: str, style: str) -> str:
-    """A page inside a notebook, with no access to it. Saving a chart as an image is a download."""
-    attributes = f'sandbox="allow-scripts allow-downloads" title="{html.escape(title)}"'
-    return f'<iframe {attributes} style="display: block; border: 0; {style}" srcdoc="{html.escape(page)}"></iframe>'
+# Picks outlive the frame in the menus' view, which hands them to the next frame there. See `startPicks` in page.js.
+_KEEP_PICKS = (
+    "const view = this.closest('.widget-html-content'), page = this.contentWindow;"
+    "if (view) { removeEventListener('message', view.listener);"
+    "addEventListener('message', view.listener = ({ source, data }) => source === page && (view.picks = data));"
+    "if (view.picks) page.postMessage(view.picks, '*') }"
+)
+
+
+def frame(page: str, title: str, style: str, still: str) -> str:
+    """A page inside a notebook, with no access to it. Saving a chart as an image is a download.
+
+    A notebook that is not trusted drops frames and styles, and so shows `still`.
+    """
+    attributes = f'sandbox="allow-scripts allow-downloads" title="{html.escape(title)}" onload="{_KEEP_PICKS}"'
+    return (
+        f'<iframe {attributes} style="display: block; border: 0; {style}" srcdoc="{html.escape(page)}"></iframe>'
+        f'<div class="jaxtrain-still">{still}Run this cell, or trust the notebook, to use this picture.</div>'
+        "<style>iframe + .jaxtrain-still { display: none }</style>"
+    )
 
 
 @functools.cache

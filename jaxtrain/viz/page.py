@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtrain.errors import InputError
 from jaxtrain.files.paths import expand_home
@@ -19,17 +19,24 @@ class TableColumn(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """A headline number that follows the filters: how many rows have `key` equal to `value`, or their largest `key`."""
+    """A headline number that follows the filters: how many rows have `key` equal to `value`, or their best `key`."""
 
     label: str
     key: str
     value: str | None = None
     format: str = "d"
+    least: bool = False
+    """Whether the best is the least."""
+
+    def values(self, rows: Rows) -> list[Any]:
+        """A run that diverged is never the best."""
+        counted = (row for row in rows if self.value is not None or row["status"] != "diverged")
+        return [row[self.key] for row in counted if row[self.key] is not None]
 
     def of(self, rows: Rows) -> str:
         """As `templates/table.js` works it out."""
-        values = [row[self.key] for row in rows if row[self.key] is not None]
-        return format(max(values) if self.value is None else values.count(self.value), f",{self.format}")
+        values, best = self.values(rows), min if self.least else max
+        return format(best(values) if self.value is None else values.count(self.value), f",{self.format}")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,6 +45,8 @@ class Page:
     subtitle: str = ""
     figures: dict[str, str] = dataclasses.field(default_factory=dict)
     """Headline numbers, by label."""
+    alert: str = ""
+    """What went wrong, which stands above all else."""
     pictures: list[Picture] = dataclasses.field(default_factory=list)
     rows: Rows = dataclasses.field(default_factory=list)
     """The table. Its filters also apply to each picture's tables whose entries name a `row`."""
@@ -62,7 +71,8 @@ class Page:
         picture_file.write(path, self.html().encode())
 
     def _repr_html_(self) -> str:
-        return frame(self.html(), self.title, "width: 100%; height: 75vh; min-height: 480px")
+        still = self.pictures[0].as_image() if self.pictures else ""
+        return frame(self.html(), self.title, "width: 100%; height: 75vh; min-height: 480px", still)
 
     def __repr__(self) -> str:
         return f"<Page: {self.title}>"

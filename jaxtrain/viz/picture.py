@@ -88,7 +88,10 @@ class Picture:
         return self.svg()
 
     def _repr_html_(self) -> str:
-        """JupyterLab lets a bare SVG run off the window, whereas this shrinks to fit."""
+        return self.as_image()
+
+    def as_image(self) -> str:
+        """In HTML. JupyterLab lets a bare SVG run off the window, whereas this shrinks to fit."""
         source = f"data:image/svg+xml;base64,{base64.b64encode(self.svg().encode()).decode()}"
         return f'<img src="{source}" alt="{html.escape(self.title)}" style="display: block; max-width: 100%">'
 
@@ -103,7 +106,7 @@ class LivePicture(Picture):
         # The title and the padding come on top of the drawing's own size.
         width, height = self.drawing.width + 2 * PADDING, self.drawing.height + 2 * PADDING + TITLE_HEIGHT
         style = f"width: 100%; max-width: {width}px; aspect-ratio: {width} / {height}"
-        return frame(render_html(self.title, [self], bare=True), self.title, style)
+        return frame(render_html(self.title, [self], bare=True), self.title, style, self.as_image())
 
 
 def table(name: str) -> alt.Chart:

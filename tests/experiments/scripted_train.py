@@ -1,13 +1,14 @@
 """Stands in for `train`, to end in each way that a trial can. The seed picks the ending."""
 
 import json
+import math
 import os
 import signal
 import sys
 import time
 from pathlib import Path
 
-FINISH, OUT_OF_MEMORY, RAISE, HANG, REFUSE, KILLED, INTERRUPT_SWEEP, LOG_NOTHING = range(8)
+FINISH, OUT_OF_MEMORY, RAISE, HANG, REFUSE, KILLED, INTERRUPT_SWEEP, LOG_NOTHING, BY_RATE = range(9)
 
 if __name__ == "__main__":
     text, run = Path(sys.argv[1]).read_text(), Path(sys.argv[3])
@@ -34,4 +35,15 @@ if __name__ == "__main__":
         for step, speed in enumerate([1, 2, 4000, 3000, 50], 1)
     ]
     rows[-1]["eval/held/loss"] = 3.75
-    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows if ending == FINISH))
+    if ending == BY_RATE:
+        # The best rate is 0.01. One of 1 blows up and runs fastest, and one of 100 ends in NaN.
+        lr = float(text.partition(" lr: ")[2].split()[0])
+        for row in rows:
+            row |= {"tokens": 100 * row["step"], "tokens_per_s": 1000 * (1 + lr)}
+            if row["step"] > 2:
+                row |= (
+                    {"loss": None, "skipped": "non-finite gradient"} if lr > 1 else {"loss": 40 if lr == 1 else 3 - lr}
+                )
+        rows[-1]["eval/held/loss"] = 3 + abs(math.log10(lr) + 2)
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows if ending in (FINISH, BY_RATE)))
+    sys.exit(3 * (rows[-1]["loss"] is None))

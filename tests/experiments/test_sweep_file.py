@@ -91,7 +91,7 @@ def test_quoted_and_listed_meshes_stay_whole(trials):
         ("base: 3\ngrid: {gpus: 1}", "base holds 3"),
         ("base: {train: 3, train.seed: 1}\ngrid: {gpus: 1}", "train is a section"),
         ("timeout_s: -1\ngrid: {gpus: 1}", "timeout_s=-1"),
-        ("version: 2\ngrid: {gpus: 1}", "Upgrade"),
+        ("version: 3\ngrid: {gpus: 1}", "Upgrade"),
         (f"grid: {{train.seed: {list(range(200))}, train.steps: {list(range(200))}}}", "40,000 trials"),
     ],
     ids=lambda value: value[:30],

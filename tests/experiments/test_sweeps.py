@@ -154,7 +154,7 @@ def test_two_sweeps_do_not_share_a_folder(sweep, capsys):
     assert "another sweep is running" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"vers', "is damaged"), ('{"version": 2}', "format version 2")])
+@pytest.mark.parametrize(("content", "message"), [('{"vers', "is damaged"), ('{"version": 3}', "format version 3")])
 def test_an_unreadable_result_is_named(sweep, scripted, capsys, content, message):
     sweep(TWO_TRIALS)
     next(sweep.out.glob("trials/*/result.json")).write_text(content)

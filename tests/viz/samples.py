@@ -1,12 +1,16 @@
 """Made-up runs, in the playbook's columns and in a run folder."""
 
+import dataclasses
 import json
 import math
 import random
 
 from jaxtrain.checkpoints import lineage
 from jaxtrain.config import load_config, to_yaml
+from jaxtrain.experiments import sweep
+from jaxtrain.experiments.folder import SweepFolder
 from jaxtrain.monitoring import timeline
+from jaxtrain.monitoring.summary import Summary
 
 RUNS = """\
 name,model,nodes,dp,tp,pp,zero,micro_batch,micro_batches,seq_len,status,tokens_per_s_per_gpu,peak_reserved_gib
@@ -63,6 +67,43 @@ def write_long_run(folder, steps, *settings, spikes=(), starts=(), parent=None):
     if parent:
         lineage.record_branch(folder, *parent)
     return folder
+
+
+def write_diverged_run(folder, *settings):
+    """It skips a spike at step 12, blows up after step 20, and has no finite gradient from step 31."""
+    write_long_run(folder, 50, "optimizer.lr=300", *settings, starts=[(0, "dp=1")])
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows[11]["skipped"] = "gradient spike"
+    for row in rows:
+        row["lr"] *= 1e6
+        if row["step"] > 20:
+            row.pop("eval/web/loss", None)
+            row |= {"loss": 10.0 ** (row["step"] - 20), "grad_norm": 1e9}
+        if row["step"] > 30:
+            row |= {"loss": None, "grad_norm": None, "skipped": "non-finite gradient"}
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    fields = dict.fromkeys(field.name for field in dataclasses.fields(Summary))
+    Summary(**fields | {"status": "diverged", "out": folder, "step": 50, "goodput": 0.0}).save()
+    return folder
+
+
+def known_law(parameters, tokens):
+    return 1.7 + 400 / parameters**0.34 + 410 / tokens**0.28
+
+
+def write_ladder(file, out):
+    """The results of a sweep, without its runs. The best rate falls as FLOPs^-0.1, and the best batch grows as ^0.3."""
+    noise, folder = random.Random(0), SweepFolder(out)
+    for row in sweep(file, out, dry_run=True, notify=lambda line: None):
+        tokens = float(row["train.tokens"])
+        flops = 6 * row["parameters"] * tokens
+        misses = math.log(row["lr"] / (0.1 * flops**-0.1)), math.log(row["batch_tokens"] / (0.3 * flops**0.3))
+        loss = known_law(row["parameters"], tokens) * (1 + 0.004 * sum(it**2 for it in misses)) * noise.gauss(1, 0.0005)
+        figures = {"loss": loss, "eval_loss": loss, "tokens": tokens, "flops": flops, "tokens_per_s_per_gpu": 1e4}
+        folder.trial(key := row["folder"].partition("/")[2]).mkdir(exist_ok=True)
+        folder.record(key, {"status": "ok"} | figures, None)
+    folder.write_results()
+    return out
 
 
 def write_family_of_runs(folder, steps):

@@ -66,7 +66,7 @@ def test_a_run_shows_its_curves(browser, show, tmp_path):
     assert all(word in titles for word in ("Loss", "Gradient norm", "Throughput", "MFU", "Expert load"))
     browser.point_at("#charts .role-mark.mark-symbol path[aria-label*='held']")
     readouts = browser.texts(".readout")
-    assert readouts[0] == "Step 402.6325held out, <b>held</b>: 2.7500"
+    assert readouts[0] == "Step 402.6325 · held out, <b>held</b>: 2.7500"
     assert len(readouts) == 5 and all(readout.startswith("Step 40") for readout in readouts)
 
 

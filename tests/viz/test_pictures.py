@@ -68,6 +68,20 @@ def test_a_menu_draws_again_and_shows_what_is_wrong():
     assert view.value == first
 
 
+def test_the_menus_gain_what_an_error_advises():
+    def draw(gpus=8, seq_len=4096):
+        if gpus < 1024:
+            raise InputError("Nothing fits on 8. What would work: --gpus 1024; or data.seq_len=512; or lora.rank=4.")
+        return "done"
+
+    bar, view = viz.explore(draw, gpus=[8, 2048], seq_len=[4096]).children
+    gpus, seq_len, _ = bar.children
+    assert [list(dict(menu.options).values()) for menu in (gpus, seq_len)] == [[8, 1024, 2048], [512, 4096]]
+    assert (gpus.value, seq_len.value) == (8, 4096) and "No menu sets lora.rank" in view.value
+    gpus.value = 1024
+    assert "done" in view.value
+
+
 def test_a_plans_picture_names_the_offloading_that_its_memory_rests_on():
     ranked = planner.plan(load_config("model.preset=llama3-1b", "train.offload=optimizer"), 1, top=1)
     assert any(label["text"].endswith("offload optimizer") for label in viz.plan(ranked).tables["labels"])

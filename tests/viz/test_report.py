@@ -92,7 +92,7 @@ def test_a_run_that_is_still_writing_is_summed_up(tmp_path):
     assert page.figures.items() >= {"Steps": "40", "Last loss": "2.6325", "Median MFU": "40.0%"}.items()
     assert page.notes == [
         "Left out of metrics.jsonl: 1 line(s) that are not a step's row, from line 41.",
-        "Logged steps with no update: 1. The first is step 10 (non-finite gradient).",
+        "Steps with no update: 1 for non-finite gradient.",
     ]
 
 

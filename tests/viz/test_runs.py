@@ -12,8 +12,9 @@ import pytest
 from jaxtrain import viz
 from jaxtrain.checkpoints import lineage
 from jaxtrain.monitoring import history
+from jaxtrain.monitoring.divergence import find_divergence
 from jaxtrain.report import main
-from tests.viz.samples import write_family_of_runs, write_long_run
+from tests.viz.samples import write_diverged_run, write_family_of_runs, write_long_run
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_namesakes_are_told_apart_and_what_is_no_run_is_named(runs, tmp_path, ca
         (runs / name).parent.mkdir()
         (runs / name).touch()
     page = viz.report([runs, tmp_path / "old/base"])
-    assert list(series(page)) == ["runs/anneal", "runs/base", "runs/other", "old/base"]
+    assert list(series(page)) == ["old/base", "runs/anneal", "runs/base", "runs/other"]
     assert "sweep is left out" in page.notes[0] and "runs/new is left out" in page.notes[1]
     assert main([str(runs / "new"), "--out", str(tmp_path / "page.html")]) == 2
     assert "holds no step yet" in capsys.readouterr().err
@@ -117,7 +118,7 @@ def test_thinning_keeps_spikes_dips_gaps_and_evaluations_whatever_the_batches(tm
     read = history.read_history(path, ["loss", "grad_norm"], 500)
     steps = read.columns["step"].tolist()
     assert len(steps) <= 500 and steps == sorted(steps) and {1, *changes, 20_000} <= set(steps)
-    assert (np.nanmax(read.columns["loss"]), read.held_out, read.last["step"]) == (9, {"web": 3.5}, 20_000)
+    assert (np.nanmax(read.columns["loss"]), read.held_out("loss"), read.last["step"]) == (9, {"web": 3.5}, 20_000)
 
 
 def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
@@ -141,6 +142,58 @@ def test_odd_values_are_gaps_and_the_later_row_of_a_step_counts(tmp_path):
     page = viz.report(tmp_path)
     assert page.series[0]["values"]["loss"] == [None, 3.01, None, None, None, 1.5]
     assert page.series[0]["values"]["eval/web/loss"][0] == 4 and page.figures["Last loss"] == "1.5000"
+
+
+def test_a_diverged_run_says_so_first_and_agrees_with_its_summary(tmp_path):
+    page = viz.report(write_diverged_run(tmp_path / "run"))
+    assert page.alert == "This run diverged: from step 31, the gradient is not finite."
+    assert list(page.figures.items())[:2] == [("Status", "Diverged"), ("Steps", "50")]
+    assert (page.figures["Goodput"], page.figures["Held-out loss (web)"]) == ("0.0%", "none since it diverged")
+    assert [event["text"] for event in page.series[0]["events"]][:2] == [
+        "run skipped step 12: gradient spike",
+        "run skipped steps 31 to 50: non-finite gradient",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "since"),
+    [
+        ({step: {"loss": 9.0} for step in range(6, 11)}, {}, 6),
+        ({10: {"loss": 900.0}}, {}, None),
+        ({step: {"loss": 9.0} for step in range(1, 11)}, {}, None),
+        ({10: {"skipped": "non-finite gradient"}}, {}, None),
+        ({step: {"skipped": "non-finite gradient"} for step in (3, 9, 10)}, {}, 9),
+        ({step: {"skipped": "non-finite gradient", "loss_scale": 2} for step in (9, 10)}, {}, None),
+        ({step: {"loss": None if step == 1 else 25} for step in range(1, 11)}, {"train.objective": "dpo"}, None),
+    ],
+)
+def test_only_a_lasting_rise_or_a_lost_gradient_is_a_divergence(tmp_path, changes, settings, since):
+    read = history.read_history(write_rows(tmp_path / "metrics.jsonl", range(1, 11), changes), ["loss"], 100)
+    found = find_divergence(read, {"model.vocab": 257} | settings)
+    assert (found and found.step) == since
+
+
+def test_runs_come_in_numeric_order_under_labels_that_differ(tmp_path):
+    for lr in ("0.001", "1e-05", "0.0003"):
+        write_long_run(tmp_path / f"long/llama-with-a-long-name-lr{lr}-seed0", 10, f"optimizer.lr={lr}")
+        write_long_run(tmp_path / f"hashed/tiny-{len(lr)}{lr[-1]}abcdef", 10, f"optimizer.lr={lr}")
+    assert list(series(viz.report(tmp_path / "long"))) == ["lr1e-05", "lr0.0003", "lr0.001"]
+    assert list(series(viz.report(tmp_path / "hashed"))) == ["lr=1e-05", "lr=0.0003", "lr=0.001"]
+
+
+def test_the_noise_scale_tasks_and_a_callbacks_figures_are_charted(tmp_path):
+    measured = {"gradient_noise": 300, "batch_tokens": 64, "eval/sums/exact_match": 0.5, "words": 3}
+    changes = {2: measured | {"gradient_signal": 3}, 4: measured | {"gradient_signal": 3}}
+    changes[6] = measured | {"gradient_signal": -0.1, "noise_scale": None}
+    page = viz.report(write_rows(tmp_path / "metrics.jsonl", range(1, 8), changes))
+    titles = {picture.title: picture.tables["points"] for picture in page.pictures}
+    assert (
+        [point["step"] for point in titles["words"]]
+        == [point["step"] for point in titles["Exact matches"]]
+        == [2, 4, 6]
+    )
+    scales, batches = np.reshape([point["value"] for point in titles["Gradient noise scale (tokens)"]], (2, 3))
+    assert (scales > 100).all() and (scales < 250).all() and set(batches) == {64}
 
 
 def test_a_runs_report_loads_no_jax(runs):

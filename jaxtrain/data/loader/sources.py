@@ -88,7 +88,7 @@ def check_files(config: Config) -> None:
     """Raises if a source names no data. It reads no more than the top of a table, and imports no JAX."""
     with naming("train.tasks"):
         for task in config.train.tasks:
-            find_files([task.path], None, task_options(config), held_out=True)
+            list_task(task, config)
     for key, sources in (("data.train", config.data.train_sources), ("data.eval", config.data.eval_sources)):
         with naming(key):
             for source in (source for source in sources if source.path != SYNTHETIC):
@@ -105,6 +105,10 @@ def read_options(source: Source, config: Config) -> ReadOptions:
 
 def task_options(config: Config) -> ReadOptions:
     return ReadOptions("prompt", rows="prompts", encoding=config.data.encoding)
+
+
+def list_task(task: Source, config: Config) -> Listing:
+    return find_files([task.path], None, task_options(config), held_out=True)
 
 
 def list_source(source: Source, config: Config, held_out: bool = False) -> Listing:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.config import Config
-from jaxtrain.data.loader.sources import task_options
-from jaxtrain.data.raw.files import find_files
+from jaxtrain.data.loader.sources import list_task, task_options
 from jaxtrain.data.raw.questions import Question, read_question
 from jaxtrain.data.raw.records import NO_LOSS, Broken, RowError
 from jaxtrain.data.tokenising.chat_text import prompt_text
@@ -54,8 +53,7 @@ def open_tasks(config: Config, tokenizer: Tokenizer) -> dict[str, Task]:
 
 
 def _open(source: Source, config: Config, tokenizer: Tokenizer) -> Task:
-    options = task_options(config)
-    files = find_files([source.path], None, options, held_out=True).files
+    options, files = task_options(config), list_task(source, config).files
     questions: list[EncodedQuestion] = []
     longest = 0, ""
     for record in itertools.chain.from_iterable(prompt_records(file, options) for file in files):

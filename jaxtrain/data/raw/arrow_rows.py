@@ -7,15 +7,13 @@ from typing import Any
 
 from jaxtrain.data.raw.data_file import DataFile
 from jaxtrain.data.raw.forms import known_fields, makes_a_row, no_form
-from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, Unused, ReadOptions
+from jaxtrain.data.raw.records import MAX_ROW_CHARACTERS, Broken, FilePosition, ReadOptions, Unused
 from jaxtrain.errors import InputError
 
 _BATCH_ROWS = 256
 
 
-def arrow_rows(
-    source: DataFile, file: io.BufferedReader, options: ReadOptions
-) -> Iterator[tuple[FilePosition, Any]]:
+def arrow_rows(source: DataFile, file: io.BufferedReader, options: ReadOptions) -> Iterator[tuple[FilePosition, Any]]:
     path, kind = source.path, source.format.capitalize()
     try:
         import pyarrow

@@ -152,7 +152,7 @@ class Session:
         log = Logbook(config, self._devices, display, None if rank else folder, account, done.tokens)
         data, traces = (self._data, self._settled.held_out), folder / dashboards.TENSORBOARD_FOLDER
         examiner = Examiner(self._tasks, self._data.tokenizer, run.origin)
-        lent = listeners, self._surroundings(run), examiner
+        lent: Any = listeners, self._surroundings(run), examiner
         return StepLoop(
             steering, *data, run, state, restored, done, total_steps, log, display, stops, watchdog, traces, *lent
         )

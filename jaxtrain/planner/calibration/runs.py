@@ -16,13 +16,13 @@ from jaxtrain.settings.mesh import AXES
 COUNT_COLUMNS = ("nodes", *AXES, "zero", "micro_batch", "micro_batches", "seq_len", "gpus")
 MEASURED_COLUMNS = ("tokens_per_s_per_gpu", "peak_reserved_gib")
 WORD_COLUMNS = {"recompute": "train.recompute", "precision": "train.precision", "schedule": "parallel.schedule"}
-TEXT_COLUMNS = ("name", "model", "network", "status", "reason", "folder", *WORD_COLUMNS)
+TEXT_COLUMNS = ("name", "model", "network", "status", "reason", "folder", "rank_by", *WORD_COLUMNS)
 COLUMNS = ("model", *COUNT_COLUMNS, *MEASURED_COLUMNS, "network", "status", *WORD_COLUMNS)
 REQUIRED_COLUMNS = ("model", "micro_batch", "micro_batches")
 LARGEST_COUNT = 10**7
 # A sweep writes these for runs that never had a layout.
 WITHOUT_LAYOUT = ("invalid", "pending")
-STATUSES = ("ok", "oom", "timeout", "crash", *WITHOUT_LAYOUT)
+STATUSES = ("ok", "diverged", "oom", "timeout", "crash", *WITHOUT_LAYOUT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class MeasuredRuns:
 
 def read_table(path: str | Path, encoding: str = UTF8) -> Sheet:
     """The cells of a CSV of runs, whatever its models and columns."""
-    sheet = read_sheet(path, COLUMNS, TEXT_COLUMNS, encoding)
+    sheet = read_sheet(path, (*COLUMNS, "parameters", "tokens", "flops"), TEXT_COLUMNS, encoding)
     for row in sheet.rows:
         for column in {"network", "status", *WORD_COLUMNS}.intersection(row.cells):
             text = unicodedata.normalize("NFKC", row.cells[column]).lower().rstrip(".")
@@ -136,7 +136,8 @@ def _config(sheet: Sheet, row: SheetRow, bases: dict[tuple[str, ...], Config]) -
 
 def _is_setting(column: str) -> bool:
     """Only the sections that shape speed or memory: a row's data files need not exist here."""
-    return bool(re.fullmatch(r"(model|train|parallel|optimizer)\.[\w.]+|data\.seq_len", column))
+    is_idle = column == "train.tasks" or column.startswith("optimizer.lr_scales")  # A pattern's case is lost here.
+    return not is_idle and bool(re.fullmatch(r"(model|train|parallel|optimizer)\.[\w.]+|data\.seq_len", column))
 
 
 def _text(count: int | None) -> str | None:

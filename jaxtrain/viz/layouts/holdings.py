@@ -41,6 +41,7 @@ class Holding:
     stored: Part
     gathered: Part
     """What the device computes with; more than it stores where ZeRO shards a weight."""
+    is_weight: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Device:
             sizes["layer"], stored["layer"] = self.layout.config.model.depth, self._layers([split.weight.group])
         axis = names[zero_dimension(split.weight) or 0]
         gathered = stored | {axis: (range(sizes[axis]),)} if split.zero_axes else stored
-        return Holding(shape, sizes, split_by, stored, gathered)
+        return Holding(shape, sizes, split_by, stored, gathered, is_weight=True)
 
     def activations(self) -> dict[str, Holding]:
         """The main activations of a step, in the order of the forward pass."""
@@ -172,12 +173,15 @@ def unrepeated_weights(layout: Layout) -> list[str]:
     return [name for name, weight in weights.items() if not weight.group or name in firsts.values()]
 
 
-def in_words(part: Part) -> str:
+def in_words(part: Part, of_weight: bool = False) -> str:
+    """Along its axis of heads, a weight has each head's features side by side."""
+    names = {"heads": "head features", "kv_heads": "kv features"} if of_weight else {}
+
     def words(spans: Spans) -> str:
         each = [f"{span[0]}–{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
         return " and ".join(each) or "none"
 
-    return ", ".join(f"{axis} {words(spans)}" for axis, spans in part.items())
+    return ", ".join(f"{names.get(axis, axis)} {words(spans)}" for axis, spans in part.items())
 
 
 def _mlp_widths(layout: Layout) -> dict[tuple[str, int], set[str]]:

@@ -87,7 +87,7 @@ class _Drawing:
                 ranks = self._rank(axes)
                 firsts = np.unique(ranks, return_index=True)[1]
                 spans = [Device(self.layout, int(first)).weight(name).stored[dimension] for first in firsts]
-                words = tuple(holdings.in_words({dimension: each}) for each in spans)
+                words = tuple(holdings.in_words({dimension: each}, of_weight=True) for each in spans)
                 dimensions.append([self._kept(ranks), self._words.setdefault(words, len(self._words))])
                 is_empty |= np.array([not each for each in spans])[ranks]
         part = np.where(is_empty, -1, self._rank(splitting))
@@ -145,6 +145,7 @@ class _Drawing:
         params = [alt.param(name, value) for name, value in values.items()]
         params += [alt.param(name, expr=f"picked_{name}.{name}[0]") for name in ("gpu", "view")]
         drawing = alt.layer(*self._layers(device, view), width=WIDTH, height=height, title=title).add_params(*params)
+        drawing.usermeta = {"picks": {"gpus": len(self.cells), "names": [line["name"] for line in self.lines]}}
         gpus = [self._gpu(index, cell) for index, cell in enumerate(self.cells)]
         tables = canvas.tables() | self._shards.tables("shards_") | {"gpus": gpus, "lines": self.lines}
         return LivePicture(drawing, tables)

@@ -115,7 +115,7 @@ def _draw(devices: list[Device], rows: dict[str, list[Holding]], title: str, lin
             _describe(canvas, top, name, holdings[0])
             for index, x in band.items():
                 holding, part = holdings[index], parts[name][index]
-                tip = f"{name} on GPU {devices[index].index}: {in_words(holding.stored)}"
+                tip = f"{name} on GPU {devices[index].index}: {in_words(holding.stored, holding.is_weight)}"
                 draw_part(canvas, holding, Frame(x, top, side, height), BLUE if is_numbered else PALETTE[part], tip)
                 if is_numbered and part >= 0:
                     canvas.label(x + side / 2, top + height + 7, str(part), 9, MUTED, "center")

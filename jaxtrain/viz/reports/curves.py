@@ -27,12 +27,21 @@ class Metric(NamedTuple):
     value_format: str
     from_zero: bool = True
     spiky: bool = False
+    sparse: bool = False
+    """Logged only now and then, so a step without it is no gap."""
+    log: bool = False
+    beside: str = "held out"
+    """What its further lines are."""
 
 
 METRICS = {
     "reward": Metric("Reward", "~f", ".4f", from_zero=False),
     "loss": Metric("Loss", "~f", ".4f", from_zero=False, spiky=True),
     "grad_norm": Metric("Gradient norm, before clipping", "~f", ".4g", spiky=True),
+    "accuracy": Metric("Accuracy", "~%", ".1%", from_zero=False, sparse=True, beside="task"),
+    "accuracy_norm": Metric("Accuracy, by likelihood per character", "~%", ".1%", False, sparse=True, beside="task"),
+    "exact_match": Metric("Exact matches", "~%", ".1%", from_zero=False, sparse=True, beside="task"),
+    "noise_scale": Metric("Gradient noise scale (tokens)", "~s", ".0f", False, sparse=True, log=True, beside=""),
     "tokens_per_s": Metric("Throughput (tokens/s)", "~s", ".0f"),
     "mfu": Metric("Model FLOPs utilisation (MFU)", "~%", ".1%"),
     "lr": Metric("Learning rate", "~e", ".2e"),
@@ -43,6 +52,9 @@ METRICS = {
     "kl": Metric("KL divergence from the first weights", "~g", ".4g"),
     "expert_imbalance": Metric("Busiest expert's load, over an even share", "~f", ".2f"),
 }
+# The column of the batch in use, which is drawn beside the noise scale.
+BATCH = "batch/noise_scale"
+SUBTITLES = {"noise_scale": ["A batch far above it wastes tokens. One far below it could grow, and take fewer steps."]}
 
 
 class Event(NamedTuple):
@@ -52,6 +64,7 @@ class Event(NamedTuple):
     label: str
     text: str
     changes_mesh: bool = False
+    is_fault: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +78,8 @@ class Series:
     offset: int = 0
     """Where its step 0 lies on the shared axis: a branch goes on from its parent."""
     events: Sequence[Event] = ()
+    diverged: bool = False
+    """Then it does not set a scale that it shares with others."""
 
 
 def rows_for_each(runs: int) -> int:
@@ -79,9 +94,10 @@ def for_page(runs: Sequence[Series]) -> Rows:
             "name": name,
             "colour": colour,
             "offset": run.offset,
+            "diverged": run.diverged,
             "steps": _steps(run, run.columns),
             "values": {key: _rounded(values) for key, values in run.columns.items() if _is_drawn(key, values)},
-            "sources": {key: source for key in run.columns if (source := held_out_source(key))},
+            "sources": {key: source for key in run.columns if (source := _source_of(key))},
             "events": _events(run, len(runs)),
         }
         for run, (name, colour) in zip(runs, _colours(runs).items(), strict=True)
@@ -90,19 +106,26 @@ def for_page(runs: Sequence[Series]) -> Rows:
 
 def curve(runs: Sequence[Series], key: str, *lines: str, is_main: bool = True) -> Picture | None:
     """None if no run logged a finite value for this key. A main curve is twice as wide."""
-    if not any(key in run.columns and _is_drawn(key, run.columns[key]) for run in runs):
+    metric = METRICS.get(key) or Metric(key, "~g", ".4g", from_zero=False, sparse=True)
+    tables = {
+        "points": _points(runs, key, metric.sparse),
+        "events": [event for run in runs for event in _events(run, len(runs))],
+    }
+    if all(point["value"] is None for point in tables["points"]):
         return None
-    metric = METRICS[key]
-    tables = {"points": _points(runs, key), "events": [event for run in runs for event in _events(run, len(runs))]}
     steps = [step for run in runs for step in _steps(run, run.columns)]
     span = [min(steps + [event["step"] for event in tables["events"]]), max(steps)]
     x = alt.X("step:Q", title="Step").scale(domain=alt.ExprRef("span"), nice=False)
     x = x.axis(format=",d", tickMinStep=1, tickCount=10 if is_main else 6)
-    y = alt.Y("shown:Q", title=None).scale(zero=metric.from_zero, nice=not metric.spiky)
+    y = (
+        alt.Y("shown:Q", title=None).scale(type="log", nice=False, padding=10)
+        if metric.log
+        else alt.Y("shown:Q", title=None).scale(zero=metric.from_zero, nice=not metric.spiky)
+    )
     y = y.axis(format=metric.axis_format, tickCount=5, minExtent=44, labelExpr="datum.value ? datum.label : '0'")
     points, colour = _below_the_ceiling(metric).encode(x=x), _by_run(runs, is_main)
     # The line alone sets the scale, so it runs unseen through the held-out losses too.
-    seen = alt.ExprRef("isValid(datum.source) ? 0 : 0.9")
+    seen = alt.ExprRef(f"isValid(datum.source) ? {0.45 * metric.sparse} : 0.9")
     line = points.mark_line(strokeWidth=1.3, strokeOpacity=seen, invalid="break-paths-filter-domains", aria=False)
     drawn = points.transform_filter("isValid(datum.value)").encode(color=colour)
     dots = drawn.transform_filter("datum.count < 60 && !isValid(datum.source)")
@@ -114,15 +137,15 @@ def curve(runs: Sequence[Series], key: str, *lines: str, is_main: bool = True) -
         spikes.mark_point(shape="triangle-up", size=70, **POINT),
     ]
     if sources := sorted({point["source"] for point in tables["points"]} - {None}):
-        layers.append(_held_out_marks(drawn if len(runs) > 1 else points, sources))
+        layers.append(_held_out_marks(drawn if len(runs) > 1 else points, sources, metric.beside))
     settings = {"span": span, "names": list(_colours(runs)), "whole": False}
     drawing = alt.layer(
         *layers,
         params=[alt.param(name, value).param for name, value in settings.items()],
         width=1090 if is_main else 495,
         height=230 if is_main else 160,
-        title=heading(metric.title, *lines),
-        usermeta={"curve": {"key": key, "format": metric.value_format, "points": CHART_POINTS}},
+        title=heading(metric.title, *lines, *SUBTITLES.get(key, ())),
+        usermeta={"curve": {"key": key, "format": metric.value_format, "points": CHART_POINTS} | metric._asdict()},
     )
     return Picture(drawing, tables)
 
@@ -150,11 +173,12 @@ def _below_the_ceiling(metric: Metric) -> alt.Chart:
     points = table("points").transform_joinaggregate(
         q1="q1(value)", q3="q3(value)", top="max(value)", count="count()", groupby=["name", "source"]
     )
-    if not metric.spiky:
-        return points.transform_calculate(shown="datum.value")
     fence = f"datum.q3 > datum.q1 ? min(datum.top, datum.q3 + {FENCE} * (datum.q3 - datum.q1)) : datum.top"
-    points = points.transform_calculate(fence=fence)
-    points = points.transform_joinaggregate(ceiling="max(fence)", lowest="min(value)", highest="max(value)")
+    points = points.transform_calculate(fence=fence if metric.spiky else "datum.top")
+    points = points.transform_calculate(sound="datum.diverged ? null : datum.fence")
+    points = points.transform_joinaggregate(
+        of_all="max(fence)", of_sound="max(sound)", lowest="min(value)", highest="max(value)"
+    ).transform_calculate(ceiling="isValid(datum.of_sound) ? datum.of_sound : datum.of_all")
     floor = "0" if metric.from_zero else "datum.lowest"
     cuts = f"!whole && isValid(datum.value) && datum.highest - {floor} > 2 * (datum.ceiling - {floor})"
     return points.transform_calculate(shown=f"{cuts} ? min(datum.value, datum.ceiling) : datum.value")
@@ -170,8 +194,8 @@ def _by_run(runs: Sequence[Series], is_main: bool) -> alt.Color:
     return colour.legend(orient="bottom", values=alt.ExprRef("names"), **room, **lines)
 
 
-def _held_out_marks(points: alt.Chart, sources: list[str]) -> alt.Chart:
-    legend = alt.Legend(title="Held out:", orient="bottom", titleOrient="left")
+def _held_out_marks(points: alt.Chart, sources: list[str], beside: str) -> alt.Chart:
+    legend = alt.Legend(title=f"{beside.capitalize()}:" if beside else None, orient="bottom", titleOrient="left")
     shape = alt.Shape("source:N", legend=legend).scale(
         domain=sources, range=["diamond", "square", "cross", "circle", "triangle-down"]
     )
@@ -181,7 +205,7 @@ def _held_out_marks(points: alt.Chart, sources: list[str]) -> alt.Chart:
 
 def _event_marks(x: alt.X) -> list[alt.Chart]:
     events = table("events").encode(x=x)
-    ink = alt.ExprRef(f"datum.changes_mesh ? '{PURPLE}' : '{MUTED}'")
+    ink = alt.ExprRef(f"datum.is_fault ? '{RED}' : datum.changes_mesh ? '{PURPLE}' : '{MUTED}'")
     rules = events.mark_rule(stroke=ink, strokeDash=alt.ExprRef("datum.changes_mesh ? [1, 0] : [4, 3]")).properties(
         name="events"
     )
@@ -195,19 +219,24 @@ def _event_marks(x: alt.X) -> list[alt.Chart]:
     return [rules.encode(description="text:N"), labels.encode(y=alt.value(0), text="label:N")]
 
 
-def _points(runs: Sequence[Series], key: str) -> Rows:
+def _source_of(column: str) -> str | None:
+    return "the batch in use" if column == BATCH else held_out_source(column)
+
+
+def _points(runs: Sequence[Series], key: str, sparse: bool) -> Rows:
     """For a picture by itself, which has no page to draw from."""
     points = []
     for run, name in zip(runs, _colours(runs), strict=True):
         for column, values in run.columns.items():
-            source = held_out_source(column, key)
+            source = _source_of(column) if column.endswith(f"/{key}") else None
             if column == key or source:
-                rows = ~np.isnan(values) if source else slice(None)
+                rows = ~np.isnan(values) if source or sparse else slice(None)
                 if not len(steps := run.columns["step"][rows]):
                     continue
                 kept, _ = thinned({"step": steps, "value": values[rows]}, CHART_POINTS // len(runs))
                 pairs = zip(_steps(run, kept), _rounded(kept["value"]), strict=True)
-                points += [{"name": name, "source": source, "step": step, "value": value} for step, value in pairs]
+                line = {"name": name, "source": source, "diverged": run.diverged}
+                points += [line | {"step": step, "value": value} for step, value in pairs]
     return points
 
 
@@ -230,8 +259,8 @@ def _steps(run: Series, columns: LoggedColumns) -> list[int]:
 def _events(run: Series, among: int) -> Rows:
     whose = f"{run.name}: " * (among > 1)
     return [
-        Event(step + run.offset, whose + label, f"{run.name} {text}", changes_mesh)._asdict()
-        for step, label, text, changes_mesh in run.events
+        it._replace(step=it.step + run.offset, label=whose + it.label, text=f"{run.name} {it.text}")._asdict()
+        for it in run.events
     ]
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.files.reading.yaml_file import dump_yaml
+from jaxtrain.monitoring.history import held_out_source
 from jaxtrain.viz.page import Page, TableColumn
 from jaxtrain.viz.reports import curves
-from jaxtrain.viz.reports.runs import Run, on_one_axis, read_runs
+from jaxtrain.viz.reports.runs import Run, on_one_axis, read_runs, varied_settings
 
 FIGURES = [
     TableColumn("steps", "Steps", "d"),
@@ -26,7 +27,8 @@ def run_page(folders: Sequence[Path], notes: list[str]) -> Page:
     runs = read_runs(folders, notes.append)
     series = on_one_axis(runs, notes.append)
     main = "reward" if any("reward" in it.columns for it in series) else "loss"
-    pictures = {key: it for key in curves.METRICS if (it := curves.curve(series, key, is_main=key == main))}
+    keys = [*curves.METRICS, *(key for run in runs for key in run.history.other_keys)]
+    pictures = {key: it for key in dict.fromkeys(keys) if (it := curves.curve(series, key, is_main=key == main))}
     if "mfu" not in pictures:
         notes.append("There is no MFU, since the device's peak is unknown. train.peak_tflops gives it.")
     if (stride := max(run.history.stride for run in runs)) > 1:
@@ -43,14 +45,19 @@ def run_page(folders: Sequence[Path], notes: list[str]) -> Page:
 
 def _of_one(run: Run) -> dict[str, Any]:
     values, history = _figures(run), run.history
-    figures = {
+    figures = {"Status": run.status.capitalize()} | {
         title: _short(value) if key == "tokens" else format(value, f",{pattern}")
         for key, title, pattern in FIGURES
         if (value := values[key]) is not None
     }
     figures.setdefault("Last loss", "not finite")
-    figures |= {f"Held-out loss ({source})": f"{loss:.4f}" for source, loss in history.held_out.items()}
-    figures |= {f"Held-out reward ({source})": f"{it:.4f}" for source, it in history.held_out_rewards.items()}
+    for key, (step, value) in history.evaluated.items():
+        column = _held_out_column(key)
+        if run.divergence and step < run.divergence.step:
+            figures[column.title] = "none since it diverged"
+        else:
+            label = column.title + f" at step {step:,}" * (step < history.last["step"])
+            figures[label] = "not finite" if value is None else format(value, column.format or "")
     if "step_time_s" in history.medians:
         figures["Median step"] = f"{history.medians['step_time_s']:.3g} s"
     if history.peak_memory_gib:
@@ -60,9 +67,17 @@ def _of_one(run: Run) -> dict[str, Any]:
         "title": run.name,
         "subtitle": _describe([run]),
         "figures": figures,
+        "alert": f"This run diverged: {run.divergence}." if run.divergence else "",
         "config": config,
         "replies": _replies(run),
     }
+
+
+def _held_out_column(key: str) -> TableColumn:
+    figure, source = key.rpartition("/")[2], held_out_source(key)
+    if figure in ("loss", "reward"):
+        return TableColumn(key, f"Held-out {figure} ({source})", ".4f")
+    return TableColumn(key, f"{figure.replace('_', ' ').capitalize()} ({source})", ".1%")
 
 
 def _replies(run: Run) -> list[dict[str, Any]]:
@@ -83,26 +98,31 @@ def _replies(run: Run) -> list[dict[str, Any]]:
 def _of_several(runs: list[Run]) -> dict[str, Any]:
     """A table of their figures, and of the settings in which they differ."""
     settings = [{key: _text(value) for key, value in run.settings.items()} for run in runs]
-    keys = dict.fromkeys(key for each in settings for key in each if key != "version")
-    varied = [key for key in keys if len({each[key] for each in settings if key in each}) > 1]
-    sources = dict.fromkeys(source for run in runs for source in run.history.held_out)
+    varied, held_out = varied_settings(runs), dict.fromkeys(key for run in runs for key in run.history.evaluated)
     rows = [
-        {"row": index, "name": run.name}
+        {"row": index, "name": run.name, "status": run.status}
         | _figures(run)
-        | {f"eval/{source}": run.history.held_out.get(source) for source in sources}
+        | {key: _current(run, key) for key in held_out}
         | {key: settings[index].get(key) for key in varied}
         for index, run in enumerate(runs)
     ]
-    figures = [*FIGURES, *(TableColumn(f"eval/{source}", f"Held-out loss ({source})", ".4f") for source in sources)]
+    figures = [TableColumn("status", "Status"), *FIGURES, *map(_held_out_column, held_out)]
     name, differences = TableColumn("name", "Run"), [TableColumn(key, key) for key in varied]
     shared = _describe(runs)
     return {
         "title": f"{len(runs)} runs",
         "subtitle": shared and f"In every run: {shared}",
+        "alert": " ".join(f"{run.name} diverged: {run.divergence}." for run in runs if run.divergence),
         "rows": rows,
         "columns": [name, *(it for it in figures if any(row[it.key] is not None for row in rows)), *differences],
         "filters": [name, *differences],
     }
+
+
+def _current(run: Run, key: str) -> float | None:
+    """A figure from before a run diverged is not that run's result."""
+    step, value = run.history.evaluated.get(key, (0, None))
+    return None if run.divergence and step < run.divergence.step else value
 
 
 def _figures(run: Run) -> dict[str, float | None]:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxtrain import planner
 from jaxtrain.config import Config
 from jaxtrain.errors import InputError
+from jaxtrain.experiments import ranking
 from jaxtrain.families.registry import blueprint_of
 from jaxtrain.files.reading.opening import UTF8
 from jaxtrain.parallel.traced import flops
@@ -18,26 +19,26 @@ from jaxtrain.viz.picture import Rows
 
 SPEED, PREDICTED_SPEED = "tokens_per_s_per_gpu", "predicted_tokens_per_s_per_gpu"
 COUNTS = ("nodes", "gpus", *AXES, "zero", "micro_batch", "micro_batches", "seq_len")
-WORDS = ("name", "model", "network", "recompute", "schedule", "precision", "status", "reason", "folder")
-OUTCOMES = {"oom": "out of memory", "timeout": "timed out", "crash": "crashed"}
+WORDS = ("name", "model", "network", "recompute", "schedule", "precision", "status", "reason", "folder", "rank_by")
+OUTCOMES = {"oom": "out of memory", "timeout": "timed out", "crash": "crashed", "diverged": "diverged"}
 # The playbook's hardware, for a CSV that names no other.
 DEFAULT_CLUSTER, DEFAULT_GPUS_PER_NODE = "h100", 8
 
 
-def read_rows(path: Path, cluster: str | None, notify: Notify, encoding: str = UTF8) -> Rows:
-    sheet = planner.read_table(path, encoding)
+def read_rows(sheet: planner.Sheet, cluster: str | None, notify: Notify, encoding: str = UTF8) -> Rows:
+    path = Path(sheet.path)
     if not sheet.rows:
         raise InputError(f"{path}: a header but no runs. Add a line for each run.")
-    if not {SPEED, PREDICTED_SPEED} & set(sheet.columns):
+    if not {SPEED, PREDICTED_SPEED, "loss", "eval_loss"} & set(sheet.columns):
         raise InputError(f"{path}: no column {SPEED}, so there is nothing to draw. `jaxtrain plan --predict` adds one.")
-    if not {"gpus", "nodes", *AXES} & set(sheet.columns):
+    if _has_speeds(sheet) and not {"gpus", "nodes", *AXES} & set(sheet.columns):
         raise InputError(f"{path}: nothing says how many GPUs a run had. Add a column gpus, or dp, tp and pp.")
     rows = [_row(sheet, index, row) for index, row in enumerate(sheet.rows)]
     if not any(row["speed"] for row in rows) and any(row["predicted"] for row in rows):
         notify("These figures are the planner's predictions. Nothing here was measured.")
         for row, cells in zip(rows, sheet.rows, strict=True):
             row.update(_predicted(sheet, cells))
-    if cluster is None and "mfu" not in sheet.columns:
+    if cluster is None and "mfu" not in sheet.columns and _has_speeds(sheet):
         cluster = DEFAULT_CLUSTER
     _add_model_figures(rows, path, encoding, cluster, notify)
     best: dict[str, float] = {}
@@ -47,6 +48,10 @@ def read_rows(path: Path, cluster: str | None, notify: Notify, encoding: str = U
     for row in rows:
         row.update(_labels(row, varied), share=row["speed"] and row["speed"] / best[row["model"]])
     return rows
+
+
+def _has_speeds(sheet: planner.Sheet) -> bool:
+    return bool({SPEED, PREDICTED_SPEED} & set(sheet.columns))
 
 
 def _text(row: SheetRow, column: str) -> str | None:
@@ -66,13 +71,15 @@ def _row(sheet: planner.Sheet, index: int, row: SheetRow) -> dict[str, Any]:
     values: dict[str, Any] = {"row": index} | {key: _text(row, key) for key in WORDS}
     values |= {key: None if (count := _number(sheet, row, key)) is None else int(count) for key in COUNTS}
     values |= {key: _text(row, key) for key in sheet.columns if "." in key}
-    values |= {key: _number(sheet, row, key) for key in ("loss", "eval_loss")}
+    values |= {key: sheet.number(row, key) for key in sheet.columns if key.startswith("eval/")}
+    values |= {it.column: sheet.number(row, it.column) for it in ranking.QUALITIES}
+    values |= {key: _number(sheet, row, key) for key in ("parameters", "tokens")}
     speed = _number(sheet, row, SPEED) or None
-    status = values["status"] or ("ok" if speed else "not measured")
+    status = values["status"] or ("ok" if speed or not _has_speeds(sheet) else "not measured")
     values["gpus"] = values["gpus"] or _gpus(sheet, values)
     # A sweep's trial may fail before it has a model or a size. Any other such line is a total or a remark.
     if status not in (*OUTCOMES, "invalid", "pending"):
-        if not values["gpus"]:
+        if not values["gpus"] and _has_speeds(sheet):
             raise sheet.error(row, "nothing says how many GPUs this run had. Fill that in, or delete the line.")
         if "model" in sheet.columns and not values["model"]:
             raise sheet.error(row, "model is empty. Fill it in, or delete the line.")
@@ -83,7 +90,6 @@ def _row(sheet: planner.Sheet, index: int, row: SheetRow) -> dict[str, Any]:
         "predicted": _number(sheet, row, PREDICTED_SPEED) or None,
         "memory": _number(sheet, row, "peak_reserved_gib"),
         "mfu": None if status in OUTCOMES else _share(sheet, row, "mfu"),
-        "parameters": None,
     }
 
 
@@ -132,7 +138,7 @@ def _add_model_figures(rows: Rows, path: Path, encoding: str, cluster: str | Non
     worked_out = False
     for row, config in zip(rows, configs, strict=True):
         if config:
-            row["parameters"] = blueprint_of(config.model).parameter_count
+            row["parameters"] = row["parameters"] or blueprint_of(config.model).parameter_count
             if hardware and row["speed"] and row["mfu"] is None:
                 row["mfu"], worked_out = _mfu(config, row["speed"], hardware), True
     if hardware and worked_out:
@@ -163,5 +169,5 @@ def _labels(row: dict[str, Any], varied: list[str]) -> dict[str, Any]:
         "layout": layout,
         "scale": scale,
         "outcome": OUTCOMES.get(row["status"], row["status"]),
-        "label": row["name"] or f"{row['model']}, {gpus:,} GPUs: {layout}",
+        "label": row["name"] or (f"{row['model']}, {gpus:,} GPUs: {layout}" if gpus else f"run {row['row'] + 1}"),
     }

@@ -1,12 +1,17 @@
 // The charts against steps. They share one range of steps and one cursor, and draw from `page.series`.
-const MOST_READOUT_LINES = 8;
+const MOST_READOUT_LINES = 16;
 const SNAP_PIXELS = 5;
 const stepText = formatter("d");
 const curveCharts = () => page.charts.filter((chart) => chart.curve && chart.result && !chart.card.hidden);
-const shownRuns = () => page.series.filter(isKept);
+const hiddenRuns = () => (address.get("hide") ?? "").split(".").filter(Boolean).map(Number);
+const shownRuns = () => page.series.filter((run) => isKept(run) && !hiddenRuns().includes(run.row));
 const zoomForm = document.getElementById("zoom");
 /** The steps that the user zoomed to, or null for all. */
 let zoomed = null;
+/** The chart, run and step that the keyboard is on, or null. */
+let reading = null;
+/** The fields of the zoom that hold a number which is not applied yet. Nothing may overwrite them. */
+const typedInto = new Set();
 
 function shownSpan() {
   const ends = (run) => [run.steps[0], run.steps.at(-1), ...run.events.map((event) => event.step)];
@@ -48,14 +53,14 @@ function linesOf(run, key) {
 }
 
 async function drawCurve(chart) {
-  const [runs, span, { key, points }] = [shownRuns(), shownSpan(), chart.curve];
-  chart.card.hidden = !runs.some((run) => run.values[key]);
+  const [runs, span, { key, points, sparse }] = [shownRuns(), shownSpan(), chart.curve];
+  chart.card.hidden = !runs.some((run) => linesOf(run, key).length);
   if (chart === page.charts.find((each) => each.curve)) drawControls(runs, span);
   if (chart.card.hidden) return;
   const drawn = runs.flatMap((run) =>
     linesOf(run, key).flatMap(([values, source]) => {
-      const indices = between(run, ...span).filter((at) => !source || !missing(values[at]));
-      const point = (at) => ({ name: run.name, source, step: run.steps[at], value: values[at] });
+      const indices = between(run, ...span).filter((at) => !(source || sparse) || !missing(values[at]));
+      const point = (at) => ({ name: run.name, diverged: run.diverged, source, step: run.steps[at], value: values[at] });
       return thin(indices, values, Math.max(points / runs.length, 200)).map(point);
     }),
   );
@@ -67,8 +72,14 @@ async function drawCurve(chart) {
 }
 
 function drawControls(runs, span) {
-  zoomForm.hidden = !runs.length;
-  [zoomForm.from.value, zoomForm.to.value] = span;
+  zoomForm.hidden = !page.series.some(isKept);
+  [zoomForm.from, zoomForm.to].forEach((field, end) => {
+    if (!typedInto.has(field) && field.valueAsNumber !== span[end]) field.value = span[end] ?? "";
+  });
+  for (const run of page.series.filter(({ box }) => box)) {
+    run.box.checked = !hiddenRuns().includes(run.row);
+    run.box.parentNode.hidden = !isKept(run);
+  }
   zoomForm.querySelector("button").disabled = !zoomed;
   const list = document.querySelector("#events ul");
   list.replaceChildren();
@@ -78,8 +89,18 @@ function drawControls(runs, span) {
 
 function zoomTo(span) {
   zoomed = span && span[0] < span[1] ? span : null;
+  typedInto.clear();
+  zoomForm.to.setCustomValidity("");
+  remember({ steps: zoomed?.join("-") });
   hideCursor();
   redraw();
+}
+
+/** One end may pass the other while the user is yet to type that. */
+function zoomAsTyped() {
+  const span = [zoomForm.from.valueAsNumber, zoomForm.to.valueAsNumber].map((step) => Math.max(Math.round(step), 0));
+  if (span[0] < span[1]) zoomTo(span);
+  else zoomForm.to.setCustomValidity("The last step must come after the first.");
 }
 
 /** A chart's plotting area, in the window's pixels. The chart may have been shrunk to fit. */
@@ -115,7 +136,7 @@ function pointedAt(chart, event) {
     const indices = between(run, first, last);
     for (const [values, source] of linesOf(run, chart.curve.key)) {
       for (const at of indices) {
-        const off = source && missing(values[at]) ? Infinity : pixelsOff(run, at, values[at]);
+        const off = (source || chart.curve.sparse) && missing(values[at]) ? Infinity : pixelsOff(run, at, values[at]);
         if (off < best.off) best = { off, run, step: run.steps[at] };
       }
     }
@@ -133,21 +154,23 @@ function readings(chart, pointed) {
     const after = run.steps.findIndex((step) => step >= pointed.step);
     const at = after && distance(after - 1) < distance(after) ? after - 1 : after;
     const remark = run.offset || distance(at) ? ` (its step ${stepText(run.steps[at] - run.offset)})` : "";
-    for (const [values, source] of linesOf(run, chart.curve.key)) {
-      if (source && missing(values[at])) continue;
-      const label = [page.series.length > 1 && run.name, source && `held out, ${source}`].filter(Boolean).join(", ");
+    const { key, sparse, beside } = chart.curve;
+    const present = linesOf(run, key).filter(([values, source]) => !((source || sparse) && missing(values[at])));
+    const figures = present.map(([values, source]) => {
       const shown = missing(values[at]) ? "no value" : format(values[at]);
-      lines.push({ value: values[at], colour: run.colour, text: `${label && `${label}: `}${shown}${remark}` });
-    }
+      return source ? `${[beside, source].filter(Boolean).join(", ")}: ${shown}` : shown;
+    });
+    const text = `${page.series.length > 1 ? `${run.name}: ` : ""}${figures.join(" · ")}${remark}`;
+    if (present.length) lines.push({ value: present[0][0][at], colour: run.colour, text });
   }
   const more = lines.length - MOST_READOUT_LINES;
   return more > 0 ? [...lines.slice(0, MOST_READOUT_LINES), { text: `and ${more} more` }] : lines;
 }
 
-function showCursor(under, event) {
-  const pointed = pointedAt(under, event);
+function showCursor(under, pointed) {
   if (!pointed.run) return hideCursor();
-  const near = [-SNAP_PIXELS, SNAP_PIXELS].map((pixels) => stepAt(under, event.clientX + pixels));
+  const [first, last] = shownSpan();
+  const near = [-1, 1].map((side) => pointed.step + (side * SNAP_PIXELS * (last - first)) / plotOf(under).width);
   const happened = shownRuns().flatMap((run) => run.events.filter(({ step }) => near[0] <= step && step <= near[1]));
   for (const chart of curveCharts()) {
     const { left, top, height } = cover(chart, chart.cursor, pointed.step, pointed.step);
@@ -159,6 +182,7 @@ function showCursor(under, event) {
       if (colour) line.prepend(Object.assign(document.createElement("i"), { style: `background: ${colour}` }));
     }
     chart.readout.hidden = false;
+    chart.readout.ariaLive = chart === reading?.chart ? "polite" : null;
     const onTheLeft = left > chart.card.offsetWidth / 2;
     chart.readout.style.left = `${onTheLeft ? left - 10 - chart.readout.offsetWidth : left + 10}px`;
     // It keeps clear of the curve. A value above the scale is a spike, beside which there is room.
@@ -173,17 +197,87 @@ function hideCursor() {
   for (const element of document.querySelectorAll(".cursor, .readout, .band")) element.hidden = true;
 }
 
+/** The steps at which a chart has a point of a run, within the zoom. */
+function readableSteps(chart, run) {
+  const lines = linesOf(run, chart.curve.key);
+  const isLogged = (at) => lines.some(([values]) => !chart.curve.sparse || !missing(values[at]));
+  return between(run, ...shownSpan()).filter(isLogged).map((at) => run.steps[at]);
+}
+
+/** Puts the keyboard's cursor on the nearest point, and then so many runs and points on. */
+function showReading(runsOn = 0, pointsOn = 0) {
+  if (!reading || reading.isIdle || !document.body.dataset.ready) return;
+  const runs = shownRuns().filter((run) => readableSteps(reading.chart, run).length);
+  if (!runs.length) return hideCursor();
+  reading.run = runs.at((Math.max(runs.indexOf(reading.run), 0) + runsOn) % runs.length);
+  const steps = readableSteps(reading.chart, reading.run);
+  const distance = (at) => Math.abs(steps[at] - reading.step);
+  const nearest = steps.reduce((best, _, at) => (distance(at) < distance(best) ? at : best), 0);
+  reading.step = steps[Math.min(Math.max(nearest + pointsOn, 0), steps.length - 1)];
+  showCursor(reading.chart, reading);
+}
+
+function zoomAround(step, factor) {
+  const [first, last] = shownSpan();
+  const [start, end] = extent(shownRuns().flatMap((run) => [run.steps[0], run.steps.at(-1)]));
+  const reach = Math.ceil(((last - first) * factor) / 2);
+  zoomTo(2 * reach >= end - start ? null : [Math.max(step - reach, start), Math.min(step + reach, end)]);
+}
+
+function onKey(event) {
+  if (event.target !== reading?.chart.card || event.ctrlKey || event.metaKey || event.altKey) return;
+  reading.isIdle = false;
+  const stride = event.shiftKey ? 10 : 1;
+  const moves = { ArrowLeft: -stride, ArrowRight: stride, PageUp: -100, PageDown: 100, Home: -1e9, End: 1e9 };
+  if (event.key in moves) showReading(0, moves[event.key]);
+  else if (event.key === "ArrowUp" || event.key === "ArrowDown") showReading(event.key === "ArrowUp" ? -1 : 1);
+  else if ("+=-".includes(event.key)) zoomAround(reading.step, event.key === "-" ? 2 : 0.5);
+  else if (event.key === "Escape") zoomTo(null);
+  else return;
+  event.preventDefault();
+}
+
+function startRunBoxes(list) {
+  for (const run of page.series) {
+    const label = add(list, "label");
+    run.box = add(label, "input", { type: "checkbox", style: `accent-color: ${run.colour}` });
+    label.append(` ${run.name}`);
+  }
+  list.onchange = () => {
+    remember({ hide: page.series.filter(({ box }) => !box.checked).map(({ row }) => row).join(".") });
+    hideCursor();
+    redraw();
+  };
+}
+
+/** Returns a function that follows the address. */
 function startCurves() {
   const charts = page.charts.filter((chart) => chart.curve);
   charts[0].card.before(zoomForm);
+  if (page.series.length > 1) startRunBoxes(document.getElementById("shown"));
   zoomForm.onsubmit = (event) => event.preventDefault();
-  zoomForm.whole.onchange = redraw;
-  zoomForm.from.onchange = zoomForm.to.onchange = () => zoomTo([zoomForm.from.valueAsNumber, zoomForm.to.valueAsNumber]);
+  zoomForm.whole.onchange = () => {
+    remember({ spikes: zoomForm.whole.checked && "whole" });
+    redraw();
+  };
+  for (const field of [zoomForm.from, zoomForm.to]) {
+    field.oninput = () => typedInto.add(field);
+    field.onchange = zoomAsTyped;
+  }
   zoomForm.querySelector("button").onclick = () => zoomTo(null);
   for (const chart of charts) {
     const { card } = chart;
     card.classList.add("curve");
     for (const className of ["band", "cursor", "readout"]) chart[className] = add(card, "div", { className, hidden: true });
+    Object.assign(card, { tabIndex: 0, role: "group", ariaLabel: chart.spec.title.text, onkeydown: onKey });
+    card.onfocus = () => {
+      reading = { step: 0, ...reading, chart, isIdle: !card.matches(":focus-visible") };
+      showReading();
+    };
+    card.onblur = () => {
+      reading.isIdle = true;
+      hideCursor();
+    };
     let dragFrom = null;
     const dragged = (event) => [stepAt(chart, dragFrom), stepAt(chart, event.clientX)].sort((a, b) => a - b);
     const isOnChart = (event) => document.body.dataset.ready && event.target.closest("svg.marks");
@@ -194,7 +288,7 @@ function startCurves() {
     };
     card.onpointermove = (event) => {
       if (dragFrom !== null) cover(chart, chart.band, ...dragged(event));
-      else if (isOnChart(event)) showCursor(chart, event);
+      else if (isOnChart(event)) showCursor(chart, pointedAt(chart, event));
       else hideCursor();
     };
     card.onpointerup = (event) => {
@@ -208,4 +302,9 @@ function startCurves() {
     card.onpointerleave = hideCursor;
     card.ondblclick = () => zoomTo(null);
   }
+  return () => {
+    const span = (address.get("steps") ?? "").split("-").map(Number);
+    zoomed = span[0] < span[1] && Number.isFinite(span[1]) ? span.slice(0, 2) : null;
+    zoomForm.whole.checked = address.has("spikes");
+  };
 }

@@ -13,6 +13,14 @@ function formatter(format) {
   return new Intl.NumberFormat("en", kind === "g" ? { maximumSignificantDigits: digits } : { style, ...places }).format;
 }
 
+// The address holds the filters and the zoom, so Back, a reload and a link all bring them back.
+let address = new URLSearchParams(location.hash.slice(1));
+
+function remember(values) {
+  for (const [name, value] of Object.entries(values)) value ? address.set(name, value) : address.delete(name);
+  if (location.protocol !== "about:") history.replaceState(null, "", `#${address}`); // A notebook's frame has none.
+}
+
 /** The rows of the table that the filters leave, by their `row`; null while the page has no table. */
 let keptRows = null;
 const isKept = (entry) => !keptRows || missing(entry.row) || keptRows.has(entry.row);
@@ -36,9 +44,29 @@ async function embed(chart) {
     renderer: "svg",
     actions: { export: true, source: false, compiled: false, editor: false },
     scaleFactor: 2,
-    downloadFileName: chart.spec.title.text.toLowerCase().match(/[a-z0-9]+/g).join("-"),
+    downloadFileName: chart.spec.title.text.toLowerCase().match(/[a-z0-9]+/g)?.join("-"),
   });
   chart.card.style.minHeight = "";
+  if (chart.spec.usermeta?.picks) tellPicks(chart);
+}
+
+/** Tells the notebook which GPU and which line are picked, so that they outlast a change in its menus. */
+function tellPicks({ result: { view }, spec }) {
+  const tell = () => parent.postMessage({ gpu: view.signal("gpu"), name: spec.usermeta.picks.names[view.signal("view")] }, "*");
+  for (const signal of ["gpu", "view"]) view.addSignalListener(signal, tell);
+}
+
+function startPicks(chart) {
+  addEventListener("message", ({ source, data }) => {
+    if (source !== parent) return;
+    const { gpus, names } = chart.spec.usermeta.picks;
+    const picks = { gpu: data.gpu < gpus ? Number(data.gpu) : -1, view: names.indexOf(data.name) };
+    for (const [field, index] of Object.entries(picks)) {
+      if (index >= 0) chart.spec.params.find(({ name }) => name === `picked_${field}`).value = [{ [field]: index }];
+    }
+    chart.drawnFor = undefined;
+    redraw();
+  });
 }
 
 let drawing = Promise.resolve();
@@ -55,7 +83,9 @@ function redraw() {
       if (chart.curve) await drawCurve(chart);
       else if (chart.drawnFor !== keptRows) await drawChart(Object.assign(chart, { drawnFor: keptRows }));
     }
-    if (change === changes) document.body.dataset.ready = "true";
+    if (change !== changes) return;
+    document.body.dataset.ready = "true";
+    if (page.series.length) showReading();
   });
 }
 
@@ -64,8 +94,13 @@ function start() {
     chart.card = add(document.getElementById("charts"), "div", { className: "card" });
     add(chart.card, "div");
     if (page.series.length) chart.curve = chart.spec.usermeta?.curve;
+    if (chart.spec.usermeta?.picks) startPicks(chart);
   }
-  if (page.series.length) startCurves();
-  if (page.tables[0].length) startTable(page.tables[0]);
-  else redraw();
+  const followers = [page.series.length && startCurves(), page.tables[0].length ? startTable(page.tables[0]) : redraw];
+  const followAddress = () => followers.forEach((follow) => follow && follow());
+  addEventListener("hashchange", () => {
+    address = new URLSearchParams(location.hash.slice(1));
+    followAddress();
+  });
+  followAddress();
 }

@@ -1,8 +1,25 @@
 // The table of runs, its filters, and the headline that follows them.
 const MOST_TABLE_ROWS = 2000;
+// A setting comes as text, in which 1e-05 is less than 0.001.
 const compare = (a, b) =>
-  typeof a === "number" && typeof b === "number" ? a - b : String(a).localeCompare(b, "en", { numeric: true });
+  Number.isNaN(a - b) ? String(a).localeCompare(b, "en", { numeric: true }) : a - b;
 
+/** All that the page shows of a run, in the table or in a chart, and as the file spells it. */
+function searchedText(row, columns, text) {
+  const cells = columns.flatMap((column) => {
+    const [key, title] = column;
+    if (missing(row[key])) return [];
+    const shown = text(row, column);
+    return [shown, shown.replaceAll(",", ""), row[key], `${title}${row[key]}`, `${title}=${row[key]}`];
+  });
+  return [...cells, row.label, row.layout, row.model, row.scale, row.status].join(" ").toLowerCase();
+}
+
+/** tp1 must not find tp16. */
+const holds = (text, word) =>
+  /^[a-z]+[-=]?\d+$/.test(word) ? new RegExp(`${word}(?!\\d)`).test(text) : text.includes(word);
+
+/** Returns a function that follows the address. */
 function startTable(rows) {
   const { columns, filters, tallies } = page;
   const bar = document.getElementById("filters");
@@ -18,9 +35,10 @@ function startTable(rows) {
   const controls = [...menus.map(({ menu }) => menu), search];
   const formats = new Map(columns.map(([key, , format]) => [key, format ? formatter(format) : String]));
   const text = (row, [key]) => (missing(row[key]) ? "" : formats.get(key)(row[key]));
-  const words = new Map(rows.map((row) => [row, columns.map((column) => text(row, column)).join(" ").toLowerCase()]));
+  const words = new Map(rows.map((row) => [row, searchedText(row, columns, text)]));
   let shown = rows;
-  let order = formats.has("speed") ? { key: "speed", sign: -1 } : { key: "row", sign: 1 };
+  let order = { key: ["rank", "speed"].find((key) => formats.has(key)) ?? "row" };
+  order.sign = order.key === "speed" ? -1 : 1;
 
   function drawTable() {
     const { key, sign } = order;
@@ -30,7 +48,7 @@ function startTable(rows) {
     });
     const body = document.createElement("tbody");
     for (const row of sorted.slice(0, MOST_TABLE_ROWS)) {
-      const line = add(body, "tr", { className: row.speed === null ? "unfinished" : "" });
+      const line = add(body, "tr", { className: row.speed === null && !row.rank ? "unfinished" : "" });
       for (const column of columns) {
         const className = column[2] ? "number" : column[0] === "reason" ? "reason" : "";
         add(line, "td", { textContent: text(row, column), className });
@@ -43,9 +61,10 @@ function startTable(rows) {
 
   function drawHeadline() {
     const figures = new Map([["Runs", formatter("d")(shown.length)]]);
-    for (const [label, key, value, format] of tallies) {
-      const values = shown.map((row) => row[key]).filter((each) => !missing(each));
-      const figure = missing(value) ? extent(values)[1] : values.filter((each) => each === value).length;
+    for (const [label, key, value, format, least] of tallies) {
+      const counted = shown.filter((row) => !missing(value) || row.status !== "diverged");
+      const values = counted.map((row) => row[key]).filter((each) => !missing(each));
+      const figure = missing(value) ? extent(values)[least ? 0 : 1] : values.filter((each) => each === value).length;
       figures.set(label, missing(figure) ? "–" : formatter(format)(figure));
     }
     for (const label of tallies.length ? document.querySelectorAll("#figures dt") : []) {
@@ -56,7 +75,7 @@ function startTable(rows) {
   function filter() {
     const wanted = search.value.toLowerCase().split(/\s+/);
     shown = rows.filter((row) => menus.every(({ accepts }) => accepts(row)));
-    shown = shown.filter((row) => wanted.every((word) => words.get(row).includes(word)));
+    shown = shown.filter((row) => wanted.every((word) => holds(words.get(row), word)));
     keptRows = new Set(shown.map((row) => row.row));
     for (const control of controls) control.className = control.value ? "active" : "";
     clear.disabled = !controls.some((control) => control.value);
@@ -67,17 +86,14 @@ function startTable(rows) {
     redraw();
   }
 
-  // The address holds the filters, so Back, a reload and a link all bring them back. A notebook's frame has no address.
   function followAddress() {
-    const saved = new URLSearchParams(location.hash.slice(1));
-    for (const control of controls) control.value = saved.get(control.name) ?? "";
+    for (const control of controls) control.value = address.get(control.name) ?? "";
     for (const { menu } of menus) menu.selectedIndex = Math.max(menu.selectedIndex, 0);
     filter();
   }
 
   bar.oninput = () => {
-    const chosen = controls.filter((control) => control.value).map((control) => [control.name, control.value]);
-    if (location.protocol !== "about:") history.replaceState(null, "", `#${new URLSearchParams(chosen)}`);
+    remember(Object.fromEntries(controls.map((control) => [control.name, control.value])));
     filter();
   };
   clear.onclick = () => {
@@ -87,10 +103,9 @@ function startTable(rows) {
   for (const [key, title, format] of columns) {
     const cell = add(document.querySelector("#runs thead tr"), "th", { className: format ? "number" : "" });
     add(cell, "button", { textContent: title }).onclick = () => {
-      order = { key, sign: order.key === key ? -order.sign : format ? -1 : 1 };
+      order = { key, sign: order.key === key ? -order.sign : format && !/rank|loss/.test(key) ? -1 : 1 };
       drawTable();
     };
   }
-  addEventListener("hashchange", followAddress);
-  followAddress();
+  return followAddress;
 }

@@ -16,7 +16,7 @@ def chromium():
     from playwright.sync_api import expect, sync_playwright
 
     assert CHROMIUM, "these tests need Chromium on PATH"
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
         yield browser

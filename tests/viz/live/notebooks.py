@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from playwright.sync_api import expect
 
 from jaxtrain.analysis.gpu_devices import has_cuda_plugin
 from jaxtrain.viz.layouts import mesh
-from tests.viz.samples import RUNS
+from tests.viz.samples import RUNS, write_ladder
 
 ROOT = Path(__file__).parents[3]
 OPTIONS = [
@@ -53,11 +54,14 @@ class Lab:
     def __init__(self, page):
         self.page = page
 
-    def run_all(self):
-        page = self.page
-        page.wait_for_function(
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
         )
+
+    def run_all(self):
+        page = self.page
+        self.wait_for_kernel()
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
 
@@ -139,6 +143,7 @@ def test_the_whole_mesh_answers_clicks_at_64_and_at_1024_devices(page, open_note
     click("layers.mlp.down")
     expect(frame.get_by_text("GPU 45 (node 5, pp 1, dp 1, tp 5) holds")).to_be_visible()
     expect(frame.get_by_text("layer 16–31, mlp 8960–10751, hidden 1024–2047")).to_be_visible()
+    expect(frame.get_by_text("layer 16–31, hidden 1024–2047, head features 2560–3071")).to_be_visible()
     assert devices_in(frame, mesh.PARTNER) == [37, 53, 61]
     lab.cell("viz.mesh")
     frame.locator("path[aria-label^='GPU 2 ']").hover()
@@ -163,7 +168,12 @@ def test_the_whole_mesh_answers_clicks_at_64_and_at_1024_devices(page, open_note
     lab.choose(cell, "ep", "2")
     expect(cell.locator(".widget-html-content")).to_contain_text("ep=")
     shoot("mesh-refused")
-    lab.choose(lab.cell("viz.activations"), "context", "ring")
+    lab.choose(cell, "ep", "1")
+    expect(frame.get_by_text("GPU 300 (node 37, pp 1, dp 5, tp 4) holds")).to_be_visible()
+    expect(frame.get_by_text("reduce_scatter over dp runs")).to_be_visible()
+    activations = cell.locator(".widget-html-content > img")
+    expect(activations).to_have_attribute("alt", re.compile("Activations of llama3-8b on dp=32,tp=8,pp=4"))
+    activations.scroll_into_view_if_needed()
     lab.assert_nothing_runs_off()
     shoot("activations")
 
@@ -193,7 +203,14 @@ def test_planning_gives_a_command_reads_runs_under_home_and_saves_a_chart(page, 
     expect(cell.get_by_role("button", name="Copied")).to_be_visible()
     command = page.evaluate("navigator.clipboard.readText()")
     assert command.startswith("jaxtrain train model.preset=llama3-8b --mesh ") and "data.seq_len=4096" in command
+    assert "data.train=synthetic" in command
     shoot("plan")
+    for menu, value in (("gpus", "8"), ("model", "llama3-405b")):
+        lab.choose(cell, menu, value)
+    advised = re.search(r"--gpus (\d+)", cell.locator(".widget-html-content").inner_text())[1]
+    shoot("plan-advice")
+    lab.choose(cell, "gpus", advised)
+    expect(cell.get_by_role("button", name="Copy")).to_be_visible()
     for name in ("scatter", "heat_map", "scaling"):
         lab.cell(f"runs.{name}()")
         lab.assert_nothing_runs_off()
@@ -214,7 +231,7 @@ def test_planning_gives_a_command_reads_runs_under_home_and_saves_a_chart(page, 
     assert download.value.path().read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_changed_model_is_verified_and_a_mistake_in_it_is_caught(open_notebook, shoot):
+def test_a_changed_model_is_verified_and_a_mistake_in_it_is_caught(page, open_notebook, shoot):
     lab = open_notebook(5)
     lab.run_all()
     expect(lab.cell("verify(tiny")).to_contain_text("dp=2,tp=2,pp=2 matches one device")
@@ -227,5 +244,66 @@ def test_a_changed_model_is_verified_and_a_mistake_in_it_is_caught(open_notebook
     lab.assert_nothing_runs_off()
     shoot("profile")
     lab.edit("jax.nn.relu(up) ** 2", "jax.nn.softmax(up)")
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').catch(() => {})")
+    error = lab.cell("viz.weights(tiny").locator(".jp-OutputArea-output")
+    expect(error).to_contain_text("InputError: tp=2")
+    assert "softmax" in error.inner_text() and len(error.inner_text().splitlines()) < 12
+    shoot("input-error")
+
+
+def test_the_cell_that_notebook_5_says_to_save_trains_with_its_command(tmp_path):
+    cells = [
+        "".join(it["source"]) for it in json.loads((ROOT / "notebooks/5_change_the_model.ipynb").read_text())["cells"]
+    ]
+    (tmp_path / "wren.py").write_text(next(it for it in cells if "register(Family" in it))
+    command = re.search("^jaxtrain train .*", cells[-1], re.MULTILINE)[0]
+    subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
+
+
+def test_a_study_runs_from_sweep_to_plan(server, open_notebook, shoot):
+    write_ladder(server[0] / "notebooks/ladder.yaml", server[0] / "notebooks/sweeps/ladder")
+    lab = open_notebook(6)
     lab.run_all()
-    expect(lab.cell("verify(tiny")).to_contain_text("does NOT match one device")
+    expect(lab.cell("results.against").get_by_alt_text("Held-out loss against optimizer.lr")).to_be_visible()
+    shoot("study")
+    expect(lab.cell("fit=ladder")).to_contain_text("This extrapolates to")
+    lab.assert_nothing_runs_off()
+    shoot("study-plan")
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_saved_notebook_shows_its_last_pictures(page, server, open_notebook, shoot, is_trusted):
+    lab, name = open_notebook(1), f"saved-{is_trusted}.ipynb"
+    lab.run_all()
+    cell = lab.cell("viz.mesh")
+    lab.choose(cell, "dp", "2")
+    expect(cell.locator(".jaxtrain-saved")).to_contain_text("dp=2")
+    expect(cell.locator(".jaxtrain-saved")).to_be_hidden()
+    lab.edit("viz.weights(config)", "viz.mesh(config)")
+    lab.cell("viz.mesh(config)")
+    page.evaluate("jupyterapp.commands.execute('notebook:run-cell')")
+    expect(lab.cell("viz.mesh(config)").locator("iframe")).to_be_visible()
+    saved = page.evaluate("jupyterapp.shell.currentWidget.context.model.toJSON()")
+    if is_trusted:  # The server signs what it saves.
+        page.evaluate(
+            "([name, content]) => jupyterapp.serviceManager.contents.save(name, {type: 'notebook', content})",
+            [name, saved],
+        )
+    else:  # As if it came from someone else.
+        (server[0] / "notebooks" / name).write_text(
+            json.dumps(saved | {"metadata": saved["metadata"] | {"from": "a peer"}})
+        )
+    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    page.goto(server[1].format(name))
+    lab.wait_for_kernel()
+    cell = lab.cell("viz.explore")
+    expect(cell.get_by_alt_text("llama3-8b on dp=2,tp=8,pp=2, ZeRO-1")).to_be_visible()
+    if is_trusted:
+        expect(cell.get_by_text("model not found")).to_have_count(1)
+    expect(cell.get_by_text("model not found")).to_be_hidden()
+    cell.locator(".jaxtrain-saved").evaluate("it => it.scrollIntoView()")
+    shoot(f"saved-menus-{is_trusted}")
+    alone = lab.cell("viz.mesh(config)")
+    expect(alone.locator("iframe" if is_trusted else "img")).to_be_visible()
+    assert alone.locator("img").is_visible() != is_trusted
+    shoot(f"saved-mesh-{is_trusted}")

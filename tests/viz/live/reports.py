@@ -1,12 +1,15 @@
-"""The reports, used with a mouse."""
+"""The reports, used with a mouse and with the keyboard."""
 
 import re
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from jaxtrain import train
 from jaxtrain.report import main
-from tests.viz.samples import RUNS, write_family_of_runs, write_long_run
+from tests.training import SMALL
+from tests.viz.samples import RUNS, write_diverged_run, write_family_of_runs, write_ladder, write_long_run
 
 SPIKE = 4021
 
@@ -154,3 +157,96 @@ def test_a_csvs_page_agrees_with_its_filters(page, show, shoot, tmp_path):
     page.get_by_role("button", name="Clear filters").click()
     settle(page)
     assert markers.count() == 6 and headline()["Runs"] == "6"
+
+
+def test_a_diverged_run_says_so_and_marks_its_skipped_steps(page, show, shoot, tmp_path):
+    show(write_diverged_run(tmp_path / "made-up"))
+    assert page.locator("#alert").inner_text() == "This run diverged: from step 31, the gradient is not finite."
+    assert page.locator("#alert").bounding_box()["y"] < page.locator("#figures").bounding_box()["y"]
+    page.mouse.move(*point(plot(page), 11 / 49))
+    assert readouts(page)[0][-1] == "made-up skipped step 12: gradient spike"
+    shoot("diverged", full_page=True)
+
+    out, settings = (
+        tmp_path / "real",
+        ["train.steps=60", "optimizer.lr=300", "data.holdout=0.001", "train.eval_every=2"],
+    )
+    assert train.main([*SMALL, *settings, "--out", str(out)]) == 3
+    show(out)
+    figures = dict(zip(*(page.locator(f"#figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+    assert (figures["Status"], figures["Goodput"]) == ("Diverged", "0.0%")
+    assert not any(re.search(r"\d", value) for label, value in figures.items() if "Held-out" in label)
+    shoot("diverged-real", full_page=True)
+
+
+def test_several_runs_stay_readable_beside_one_that_diverged(page, show, shoot, tmp_path):
+    rates, name = ["1e-05", "0.0003", "0.001", "0.01", "0.03"], "llama-with-a-long-name-lr{}-seed0".format
+    for lr in rates:
+        write_long_run(tmp_path / "runs" / name(lr), 50, f"optimizer.lr={lr}")
+    write_diverged_run(tmp_path / "runs" / name(300))
+    show(tmp_path / "runs")
+    assert [float(top.replace("−", "-")) < 13 for _, top in ranges(page, "Y")[:2]] == [True, True]
+    labels = [f"lr{lr}" for lr in (*rates, 300)]
+    assert page.locator(".curve .role-legend-label").all_text_contents()[:6] == labels
+    assert page.locator("[name='optimizer.lr'] option").all_inner_texts() == ["all", *rates, "300.0"]
+    page.get_by_role("button", name="optimizer.lr").click()
+    assert page.locator("#runs td:last-child").all_inner_texts() == [*rates, "300.0"]
+    page.mouse.move(*point(plot(page), 9 / 49))
+    assert sorted(line.partition(":")[0] for line in readouts(page)[0][1:]) == sorted(labels)
+    shoot("rates", full_page=True)
+    page.get_by_label("lr300", exact=True).uncheck()
+    page.reload()
+    settle(page)
+    assert "lr300" not in page.locator(".curve .role-legend-label").all_text_contents()
+    assert not page.get_by_label("lr300", exact=True).is_checked()
+
+
+def test_the_keyboard_does_all_that_the_mouse_does(page, show, shoot, runs):
+    def type_steps(first, last):
+        page.get_by_label("First step").focus()
+        page.keyboard.press("Control+a")
+        page.keyboard.type(first)
+        page.keyboard.press("Tab")
+        settle(page)
+        page.keyboard.type(last, delay=60)
+        page.keyboard.press("Enter")
+        settle(page)
+
+    show(runs)
+    for span in (("10", "20"), ("22", "28"), ("23", "27")):
+        type_steps(*span)
+        assert set(ranges(page, "X")) == {span}
+    page.reload()
+    settle(page)
+    assert set(ranges(page, "X")) == {("23", "27")}
+    page.get_by_label("other", exact=True).focus()
+    for key in ("Tab", "ArrowRight", "ArrowRight"):
+        page.keyboard.press(key)
+    step, first, second = readouts(page)[0]
+    assert step == "Step 25" and first.startswith("base: ")
+    page.keyboard.press("ArrowDown")
+    assert readouts(page)[0][1] == second
+    shoot("keyboard")
+    for key, span in (("Escape", ("1", "11,000")), ("+", ("1", "2,775"))):
+        page.keyboard.press(key)
+        settle(page)
+        assert set(ranges(page, "X")) == {span} and readouts(page)[0][0].startswith("Step 2")
+
+
+def test_a_csvs_search_finds_what_the_page_shows(page, show, tmp_path):
+    (tmp_path / "runs.csv").write_text(RUNS.replace("6000.5", "6028.4"))
+    show(tmp_path / "runs.csv")
+    found = {"tp8": ["second"], "6028": ["first"], "6,028": ["first"], "oom": ["third", "sixth"], "dp3": []}
+    for words, names in (found | {"memory 80b": ["sixth"], "zero-1 pp=2": ["fourth"]}).items():
+        page.get_by_label("Search").fill(words)
+        assert page.locator("#runs td:first-child").all_text_contents() == names, words
+
+
+def test_a_studys_best_trial_follows_its_filters(page, show, shoot, tmp_path):
+    show(write_ladder(Path(__file__).parents[3] / "notebooks/ladder.yaml", tmp_path / "ladder"))
+    star, first = page.locator(".best_marks path").first, page.locator("#runs td:nth-child(2)").first
+    assert star.get_attribute("aria-label") == first.inner_text() == "large tokens=400000 lr=0.008"
+    shoot("ladder", full_page=True)
+    page.select_option("[name='model.hidden']", "16")
+    settle(page)
+    assert star.get_attribute("aria-label") == first.inner_text() == "small tokens=400000 lr=0.008"

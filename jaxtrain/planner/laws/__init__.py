@@ -1,0 +1,1 @@
+"""Scaling laws: the published one, and those fitted to a sweep."""
