@@ -31,8 +31,8 @@ def render_html(title: str, pictures: Sequence[Any], rows: Sequence[Any] = (), *
 # Picks outlive the frame in the menus' view, which hands them to the next frame there. See `startPicks` in page.js.
 _KEEP_PICKS = (
     "const view = this.closest('.widget-html-content'), page = this.contentWindow;"
-    "if (view) { removeEventListener('message', view.listener);"
-    "addEventListener('message', view.listener = ({ source, data }) => source === page && (view.picks = data));"
+    "if (view) { window.removeEventListener('message', view.listener);"
+    "window.addEventListener('message', view.listener = ({ source, data }) => source === page && (view.picks = data));"
     "if (view.picks) page.postMessage(view.picks, '*') }"
 )
 

@@ -15,10 +15,7 @@ Shown = Picture | str
 # As in `data.seq_len=4096` and `--gpus 128`.
 _SETTING = re.compile(r"(?:([\w.]+)=|--(\w+) )([\w-]+(?:\.\d+)?)")
 # A notebook that was saved has no widgets, and JupyterLab puts an error in their place.
-_HIDE_LOST_MENUS = (
-    ".jp-OutputArea-child:has(> .jupyter-widgets:not(:has(*))):has(+ .jp-OutputArea-child .jaxtrain-saved)"
-    " { display: none }"
-)
+_HIDE_LOST_MENUS = ".jp-OutputArea-child:has(> .jupyter-widgets):has(+ * .jaxtrain-saved) { display: none }"
 
 
 def explore(draw: Callable[..., Shown | Iterable[Shown]], **choices: Iterable[Any]) -> Any:

@@ -101,7 +101,7 @@ def write_ladder(file, out):
         loss = known_law(row["parameters"], tokens) * (1 + 0.004 * sum(it**2 for it in misses)) * noise.gauss(1, 0.0005)
         figures = {"loss": loss, "eval_loss": loss, "tokens": tokens, "flops": flops, "tokens_per_s_per_gpu": 1e4}
         folder.trial(key := row["folder"].partition("/")[2]).mkdir(exist_ok=True)
-        folder.record(key, {"status": "ok"} | figures, None)
+        folder.record(key, {"status": "ok", "gpus": 1} | figures, None)
     folder.write_results()
     return out
 

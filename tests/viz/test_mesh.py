@@ -51,7 +51,7 @@ def test_a_weights_copies_and_zero_group_are_coloured(draw):
     colours, text = draw("layers.attention.k", 21)
     # Two tp ranks share a key head, and the second ZeRO group repeats the first.
     assert colours == {mesh.COPY: [20, 21, 28, 29], mesh.PARTNER: [17]}
-    assert {"GPU 21 (node 2, pp 1, dp 1, tp 1) holds", "layer 2–3, hidden 64–127, kv features 0–15"} <= set(text)
+    assert {"GPU 21 (node 2, pp 1, dp 1, tp 1) holds", "layer 2–3, hidden 64–127, features 0–15"} <= set(text)
 
 
 @pytest.mark.parametrize(

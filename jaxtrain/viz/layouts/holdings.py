@@ -175,7 +175,7 @@ def unrepeated_weights(layout: Layout) -> list[str]:
 
 def in_words(part: Part, of_weight: bool = False) -> str:
     """Along its axis of heads, a weight has each head's features side by side."""
-    names = {"heads": "head features", "kv_heads": "kv features"} if of_weight else {}
+    names = dict.fromkeys(("heads", "kv_heads"), "features") if of_weight else {}
 
     def words(spans: Spans) -> str:
         each = [f"{span[0]}–{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]

@@ -102,7 +102,7 @@ def _draw(devices: list[Device], rows: dict[str, list[Holding]], title: str, lin
     left, pitch = max(165, 16 + 6.6 * max(map(len, rows))), side + 2 * STRIP + (GAP if len(devices) <= 8 else 5)
     parts = {name: _part_numbers(holdings) for name, holdings in rows.items()}
     is_numbered = max(map(max, parts.values())) >= len(PALETTE)
-    prefix = "GPU " * (len(devices) <= 8 or max(device.index for device in devices) < 100)
+    prefix = "GPU " * (len(devices) <= 8)
     for start in range(0, len(devices), MOST_COLUMNS):
         band = {
             index: left + (index - start) * pitch for index in range(start, min(start + MOST_COLUMNS, len(devices)))

@@ -36,8 +36,8 @@ class Metric(NamedTuple):
 
 METRICS = {
     "reward": Metric("Reward", "~f", ".4f", from_zero=False),
-    "loss": Metric("Loss", "~f", ".4f", from_zero=False, spiky=True),
-    "grad_norm": Metric("Gradient norm, before clipping", "~f", ".4g", spiky=True),
+    "loss": Metric("Loss", ",~f", ".4f", from_zero=False, spiky=True),
+    "grad_norm": Metric("Gradient norm, before clipping", ",~f", ".4g", spiky=True),
     "accuracy": Metric("Accuracy", "~%", ".1%", from_zero=False, sparse=True, beside="task"),
     "accuracy_norm": Metric("Accuracy, by likelihood per character", "~%", ".1%", False, sparse=True, beside="task"),
     "exact_match": Metric("Exact matches", "~%", ".1%", from_zero=False, sparse=True, beside="task"),
@@ -65,6 +65,8 @@ class Event(NamedTuple):
     text: str
     changes_mesh: bool = False
     is_fault: bool = False
+    length: int = 0
+    """The further steps that it lasted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,7 +218,8 @@ def _event_marks(x: alt.X) -> list[alt.Chart]:
     labels = spaced.mark_text(
         align="left", baseline="bottom", dx=-1, dy=-8, fontSize=10, fill=ink, aria=False, limit=200
     )
-    return [rules.encode(description="text:N"), labels.encode(y=alt.value(0), text="label:N")]
+    lasting = events.transform_filter("datum.length").transform_calculate(end="min(datum.step + datum.length, span[1])")
+    return [lasting.mark_rect(fill=RED, opacity=0.07, aria=False).encode(x2="end:Q"), rules.encode(description="text:N"), labels.encode(y=alt.value(0), text="label:N")]
 
 
 def _source_of(column: str) -> str | None:

@@ -72,7 +72,7 @@ class Run:
         events = []
         for first, last, reason in self.history.skips:
             steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
-            events.append(Event(first, "skipped", f"skipped {steps}: {reason}", is_fault=True))
+            events.append(Event(first, "skipped", f"skipped {steps}: {reason}", is_fault=True, length=last - first))
         if divergence := self.divergence:
             events.append(Event(divergence.step, "diverged", f"diverged: {divergence}", is_fault=True))
         return sorted(events, key=lambda it: it.step)

@@ -34,7 +34,7 @@ def against(rows: Rows, key: str, lines_by: str | None, measure: Measure, edge: 
     y = alt.Y("y:Q", title=measure.title.capitalize()).scale(zero=False, padding=22, nice=False).axis(tickCount=5)
     lines = sorted({it["line"] for it in trials}, key=_order)
     colour = alt.Color("line:N", title=lines_by).scale(domain=lines, range=list(PALETTE))
-    colour = colour.legend(orient="bottom", columns=6, titleOrient="left") if lines_by else colour.legend(None)
+    colour = colour.legend(orient="bottom", columns=6, titleOrient="left", titlePadding=14) if lines_by else colour.legend(None)
     base = table("trials").encode(
         x=x, tooltip=["trial:N", "status:N", alt.Tooltip("y:Q", title=measure.title, format=".4f")]
     )
@@ -85,7 +85,7 @@ def _key_axis(key: str, values: list[Any], is_numeric: bool) -> alt.X:
         return alt.X("x:O", title=key).scale(domain=sorted(set(values), key=_order)).axis(labelAngle=0, labelLimit=140)
     ticks = sorted(set(values))
     kind: Any = "log" if ticks[0] > 0 and ticks[-1] >= 4 * ticks[0] else "linear"
-    x = alt.X("x:Q", title=key).scale(type=kind, domain=[ticks[0], ticks[-1]], nice=False, padding=20, zero=False)
+    x = alt.X("x:Q", title=key).scale(type=kind, domain=[ticks[0], ticks[-1]], nice=False, padding=20)
     return x.axis(values=ticks, format=".3~s" if ticks[-1] >= 1e4 else ".4~g", labelOverlap="greedy")
 
 
@@ -104,7 +104,7 @@ def loss_law(ladder: Ladder) -> Picture:
         for budget in np.geomspace(min(tokens) / 1.1, 2 * max(tokens), 24).tolist()
     ]
     colour = alt.Color("model:N", title="parameters").legend(
-        orient="bottom", columns=6, titleOrient="left", symbolOpacity=1
+        orient="bottom", columns=6, titleOrient="left", titlePadding=14, symbolOpacity=1
     )
     colour = colour.scale(domain=list(dict.fromkeys(it["model"] for it in law)), range=list(PALETTE))
     x = alt.X("tokens:Q", title="Tokens").scale(type="log", nice=False).axis(format="~s", tickCount=5)

@@ -171,7 +171,7 @@ function showCursor(under, pointed) {
   if (!pointed.run) return hideCursor();
   const [first, last] = shownSpan();
   const near = [-1, 1].map((side) => pointed.step + (side * SNAP_PIXELS * (last - first)) / plotOf(under).width);
-  const happened = shownRuns().flatMap((run) => run.events.filter(({ step }) => near[0] <= step && step <= near[1]));
+  const happened = shownRuns().flatMap((run) => run.events.filter(({ step, length }) => near[0] <= step + length && step <= near[1]));
   for (const chart of curveCharts()) {
     const { left, top, height } = cover(chart, chart.cursor, pointed.step, pointed.step);
     const lines = [{ text: `Step ${stepText(pointed.step)}` }, ...readings(chart, pointed)];

@@ -28,7 +28,9 @@ function startTable(rows) {
     const label = bar.insertBefore(document.createElement("label"), search.parentNode);
     label.textContent = title;
     const menu = add(label, "select", { name: key, autocomplete: "off" });
-    const values = [...new Set(rows.map((row) => row[key]))].sort((a, b) => missing(a) - missing(b) || compare(a, b));
+    const values = [...new Set(rows.map((row) => row[key]))];
+    // Runs come in the order of the numbers in their names.
+    if (key !== "name") values.sort((a, b) => missing(a) - missing(b) || compare(a, b));
     menu.append(new Option("all", ""), ...values.map((value) => new Option(value ?? "(not set)")));
     return { menu, accepts: (row) => !menu.selectedIndex || row[key] === values[menu.selectedIndex - 1] };
   });

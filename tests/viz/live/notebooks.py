@@ -143,7 +143,7 @@ def test_the_whole_mesh_answers_clicks_at_64_and_at_1024_devices(page, open_note
     click("layers.mlp.down")
     expect(frame.get_by_text("GPU 45 (node 5, pp 1, dp 1, tp 5) holds")).to_be_visible()
     expect(frame.get_by_text("layer 16–31, mlp 8960–10751, hidden 1024–2047")).to_be_visible()
-    expect(frame.get_by_text("layer 16–31, hidden 1024–2047, head features 2560–3071")).to_be_visible()
+    expect(frame.locator("svg").get_by_text("layer 16–31, hidden 1024–2047, features 2560–3071")).to_be_visible()
     assert devices_in(frame, mesh.PARTNER) == [37, 53, 61]
     lab.cell("viz.mesh")
     frame.locator("path[aria-label^='GPU 2 ']").hover()
@@ -283,16 +283,17 @@ def test_a_saved_notebook_shows_its_last_pictures(page, server, open_notebook, s
     lab.cell("viz.mesh(config)")
     page.evaluate("jupyterapp.commands.execute('notebook:run-cell')")
     expect(lab.cell("viz.mesh(config)").locator("iframe")).to_be_visible()
-    saved = page.evaluate("jupyterapp.shell.currentWidget.context.model.toJSON()")
+    saved = json.loads(page.evaluate("jupyterapp.shell.currentWidget.context.model.toString()"))
     if is_trusted:  # The server signs what it saves.
         page.evaluate(
-            "([name, content]) => jupyterapp.serviceManager.contents.save(name, {type: 'notebook', content})",
+            "([name, content]) => jupyterapp.serviceManager.contents.save(name, {type: 'notebook', format: 'json', content})",
             [name, saved],
         )
     else:  # As if it came from someone else.
         (server[0] / "notebooks" / name).write_text(
             json.dumps(saved | {"metadata": saved["metadata"] | {"from": "a peer"}})
         )
+    page.evaluate("jupyterapp.shell.currentWidget.context.model.dirty = false")
     page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     page.goto(server[1].format(name))
     lab.wait_for_kernel()

@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from jaxtrain import train
+from jaxtrain.monitoring.summary import read_summary
 from jaxtrain.report import main
-from tests.training import SMALL
+from tests.training import SMALL, write_text
 from tests.viz.samples import RUNS, write_diverged_run, write_family_of_runs, write_ladder, write_long_run
 
 SPIKE = 4021
@@ -121,7 +122,7 @@ def test_a_sweeps_curves_name_their_trial(page, show, shoot, tmp_path):
     (tmp_path / "sweep/results.csv").write_text("\n".join(lines))
     show(tmp_path / "sweep")
     page.mouse.move(*point(plot(page), 99 / 199, 0.01))
-    assert readouts(page)[0][:2] == ["Step 100", "seed=5: 47.5000"]
+    assert readouts(page)[0][:2] == ["Step 100", "seed=5: 47.5000 · held out, web: 2.9817"]
     swatch = page.locator(".readout:visible i").first.evaluate("it => getComputedStyle(it).backgroundColor")
     assert page.locator(".spikes_marks [aria-label^='Step: 100']").evaluate("it => getComputedStyle(it).fill") == swatch
     shoot("sweep")
@@ -167,15 +168,13 @@ def test_a_diverged_run_says_so_and_marks_its_skipped_steps(page, show, shoot, t
     assert readouts(page)[0][-1] == "made-up skipped step 12: gradient spike"
     shoot("diverged", full_page=True)
 
-    out, settings = (
-        tmp_path / "real",
-        ["train.steps=60", "optimizer.lr=300", "data.holdout=0.001", "train.eval_every=2"],
-    )
+    out, held_out = tmp_path / "real", write_text(tmp_path / "held.jsonl")
+    settings = ["train.steps=60", "optimizer.lr=300", f"data.eval={held_out}", "train.eval_every=7"]
     assert train.main([*SMALL, *settings, "--out", str(out)]) == 3
     show(out)
     figures = dict(zip(*(page.locator(f"#figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
     assert (figures["Status"], figures["Goodput"]) == ("Diverged", "0.0%")
-    assert not any(re.search(r"\d", value) for label, value in figures.items() if "Held-out" in label)
+    assert figures["Held-out loss (eval) at step 21"] == f"{read_summary(out).eval['eval']['loss']:.4f}"
     shoot("diverged-real", full_page=True)
 
 
