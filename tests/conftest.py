@@ -36,7 +36,7 @@ def every_collective_is_paired(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="run every case of the tests marked `sampled`")
+    parser.addoption("--all-cases", action="store_true", help="run the `heavy` tests, and all `sampled` cases")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,7 +44,9 @@ def pytest_collection_modifyitems(config, items):
         return
     seen, left_out = collections.Counter(), set()
     for item in items:
-        if mark := item.get_closest_marker("sampled"):
+        if item.get_closest_marker("heavy"):
+            left_out.add(item)
+        elif mark := item.get_closest_marker("sampled"):
             if seen[item.function] % mark.kwargs["every"]:
                 left_out.add(item)
             seen[item.function] += 1

@@ -58,7 +58,7 @@ def test_every_option_matches(mesh, settings):
         ("dp=2,tp=2,cp=2,pp=2,ep=2", 1, "parallel.zero=3 parallel.schedule=interleaved model.layers=5"),
     ],
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_dense_layers_before_expert_layers_match(mesh, dense, settings):
     assert_matches(small_config(mesh, f"{DENSE_FIRST} model.layers=4 model.dense_layers={dense} {settings}"))
 

@@ -58,7 +58,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layout"), [(k, n) for k in NEWER for n in LAYOUTS] if EVERYTHING else USUAL.items())
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_loss_and_gradients_match(saved, kind, layout):
     wider = {"intermediate_size": 30} if layout == "shared keys, zero" else {}  # For tp=6.
     wider |= {key: 18 for key in NEWER[kind] if wider and key.endswith(("_intermediate_size", "_size_mlp"))}

@@ -247,6 +247,7 @@ def test_a_job_tries_three_layouts_through_a_lack_of_memory_and_a_kill(tmp_path,
     assert column(tmp_path / "run", "loss") == pytest.approx(alone["dense"], abs=1e-5)
 
 
+@pytest.mark.heavy
 def test_a_job_survives_kills_freezes_and_signals(folder, settings, alone):
     faults = [
         "1 SIGKILL step 3",

@@ -70,6 +70,7 @@ def ids_of(replies):
         ("dp=2,cp=2", "parallel.zero=3", {}),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_a_seed_gives_the_same_tokens_on_any_mesh_and_at_any_batch(alone, mesh, settings, options):
     config = small_config(mesh, f"{MODEL} {settings}")
     assert ids_of(sample(config, random_weights(config), REQUESTS, HOW, stops=[5, 6, 7], **options)) == ids_of(alone)

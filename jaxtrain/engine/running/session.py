@@ -191,9 +191,8 @@ class Session:
 def _check_settings_have_an_effect(config: Config, total_steps: int, has_held_out: bool) -> None:
     if config.train.eval_every and not has_held_out and not config.train.tasks:
         raise InputError("train.eval_every has no effect without held-out data. Set data.eval, or train.eval_every=0.")
-    if config.train.noise_scale_every not in (0, NOISE_SCALE_EVERY) and config.data.batch_sizes(
-        config.train.global_batch
-    ) == {1}:
+    has_one_row = config.data.batch_sizes(config.train.global_batch) == {1}
+    if has_one_row and config.train.noise_scale_every not in (0, NOISE_SCALE_EVERY):
         raise InputError("train.noise_scale_every compares a batch's rows. train.global_batch=8 would work.")
     if config.train.profile_steps and config.train.profile_steps[1] > total_steps:
         raise InputError(

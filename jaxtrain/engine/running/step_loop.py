@@ -362,9 +362,11 @@ class StepLoop:
 
     def _evaluates(self, step: int) -> bool:
         every = self._settings.eval_every
-        return bool(self.held_out or self.examiner.tasks) and (
-            step == self.total_steps or (every > 0 and step % every == 0)
-        )
+        return self._can_evaluate and (step == self.total_steps or (every > 0 and step % every == 0))
+
+    @property
+    def _can_evaluate(self) -> bool:
+        return bool(self.held_out or self.examiner.tasks)
 
     def _evaluate(self) -> None:
         if self._diverged:
@@ -400,11 +402,7 @@ class StepLoop:
     def _evaluate_given_weights(self) -> None:
         """A fine-tune is judged against where it began."""
         config = self.program.config
-        if (
-            self._evaluates(self.total_steps)
-            and not self.bookmark.step
-            and (config.model.init_from or config.checkpoint.load)
-        ):
+        if self._can_evaluate and not self.bookmark.step and (config.model.init_from or config.checkpoint.load):
             with self._pause("evaluating the first weights", "evaluating"), contextlib.suppress(_Interrupted):
                 self.log.add_initial_evaluation(self._measured())
 

@@ -54,7 +54,12 @@ METRICS = {
 }
 # The column of the batch in use, which is drawn beside the noise scale.
 BATCH = "batch/noise_scale"
-SUBTITLES = {"noise_scale": ["A batch far above it wastes tokens. One far below it could grow, and take fewer steps."]}
+SUBTITLES = {
+    "noise_scale": [
+        "A batch far above it wastes tokens. One far below it could grow, and take fewer steps.",
+        "Each point pools a measurement with its neighbours.",
+    ]
+}
 
 
 class Event(NamedTuple):
@@ -219,7 +224,11 @@ def _event_marks(x: alt.X) -> list[alt.Chart]:
         align="left", baseline="bottom", dx=-1, dy=-8, fontSize=10, fill=ink, aria=False, limit=200
     )
     lasting = events.transform_filter("datum.length").transform_calculate(end="min(datum.step + datum.length, span[1])")
-    return [lasting.mark_rect(fill=RED, opacity=0.07, aria=False).encode(x2="end:Q"), rules.encode(description="text:N"), labels.encode(y=alt.value(0), text="label:N")]
+    return [
+        lasting.mark_rect(fill=RED, opacity=0.07, aria=False).encode(x2="end:Q"),
+        rules.encode(description="text:N"),
+        labels.encode(y=alt.value(0), text="label:N"),
+    ]
 
 
 def _source_of(column: str) -> str | None:

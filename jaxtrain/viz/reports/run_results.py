@@ -53,7 +53,8 @@ class Results:
     path: Path
     rows: Rows
     notes: list[str]
-    sheet: planner.Sheet
+    sheet: planner.Sheet | None = None
+    """The table that the rows were read from, which a ladder is fitted to."""
 
     def where(self, **wanted: Any) -> "Results":
         """The runs with these values, or with one of several: `where(model="playbook-8b", tp=[4, 8])`."""
@@ -137,9 +138,11 @@ class Results:
 
     @functools.cached_property
     def _ladder(self) -> Ladder | None:
+        is_rewarded = ranking.quality_of(self.rows).sign < 0
+        if is_rewarded or self.sheet is None:
+            return None
         kept = tuple(self.sheet.rows[row["row"]] for row in self.rows)
-        is_rated = ranking.quality_of(self.rows).sign < 0
-        return None if is_rated else ladder_in(dataclasses.replace(self.sheet, rows=kept), str(self.path))
+        return ladder_in(dataclasses.replace(self.sheet, rows=kept), str(self.path))
 
     @functools.cached_property
     def _tried(self) -> Rows:

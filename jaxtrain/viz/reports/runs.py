@@ -30,7 +30,7 @@ from jaxtrain.viz.reports.labels import in_numeric_order, shortened
 
 NOISE_KEYS = ("gradient_noise", "gradient_signal", "batch_tokens")
 # One measurement of the noise scale is rough, so each point takes in this many on either side.
-NOISE_NEIGHBOURS = 4
+NOISE_NEIGHBOURS = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

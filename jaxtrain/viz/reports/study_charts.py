@@ -34,7 +34,11 @@ def against(rows: Rows, key: str, lines_by: str | None, measure: Measure, edge: 
     y = alt.Y("y:Q", title=measure.title.capitalize()).scale(zero=False, padding=22, nice=False).axis(tickCount=5)
     lines = sorted({it["line"] for it in trials}, key=_order)
     colour = alt.Color("line:N", title=lines_by).scale(domain=lines, range=list(PALETTE))
-    colour = colour.legend(orient="bottom", columns=6, titleOrient="left", titlePadding=14) if lines_by else colour.legend(None)
+    colour = (
+        colour.legend(orient="bottom", columns=6, titleOrient="left", titlePadding=14)
+        if lines_by
+        else colour.legend(None)
+    )
     base = table("trials").encode(
         x=x, tooltip=["trial:N", "status:N", alt.Tooltip("y:Q", title=measure.title, format=".4f")]
     )

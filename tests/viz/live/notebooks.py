@@ -286,7 +286,8 @@ def test_a_saved_notebook_shows_its_last_pictures(page, server, open_notebook, s
     saved = json.loads(page.evaluate("jupyterapp.shell.currentWidget.context.model.toString()"))
     if is_trusted:  # The server signs what it saves.
         page.evaluate(
-            "([name, content]) => jupyterapp.serviceManager.contents.save(name, {type: 'notebook', format: 'json', content})",
+            "([name, content]) => jupyterapp.serviceManager.contents.save("
+            "name, {type: 'notebook', format: 'json', content})",
             [name, saved],
         )
     else:  # As if it came from someone else.
