@@ -50,7 +50,7 @@ docs: $(VENV)/.installed
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-# These three make environments of their own: see docs/install.md.
+# These three make environments of their own: see CONTRIBUTING.md.
 check-wheel: $(VENV)/.installed-tools
 	PATH="$$PATH:$(abspath $(BIN))" tools/check_wheel.sh $(ARGS)
 
@@ -117,32 +117,33 @@ benchmark-grpo: $(VENV)/.installed-dev
 test-released: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --all-cases tests/released/test_*.py tests/released/programs.py $(ARGS)
 
-# Converts exports with llama.cpp, which LLAMA_CPP=folder names: see docs/huggingface.md.
+# Converts exports with llama.cpp, which LLAMA_CPP=folder names: see CONTRIBUTING.md.
 test-llama-cpp: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet gguf sentencepiece
 	LLAMA_CPP="$(LLAMA_CPP)" $(BIN)/python -m pytest tests/families/llama_cpp.py $(ARGS)
 
-# Drives the notebooks in a JupyterLab on loopback, and the reports, in Chromium: see docs/notebooks.md.
+# Drives the notebooks in a JupyterLab on loopback, and the reports, in Chromium: see CONTRIBUTING.md.
 test-browser: $(VENV)/.installed-dev $(VENV)/.installed-browser
 	$(BIN)/python -m pytest tests/viz/live/reports.py tests/viz/live/notebooks.py $(ARGS)
 
-# Needs root. Starts a Slurm cluster and an sshd on this machine's loopback: see docs/clusters.md.
+# Needs root. Starts a Slurm cluster and an sshd on this machine's loopback: see CONTRIBUTING.md.
 test-clusters: $(VENV)/.installed-dev
 	JAXTRAIN_PYTHON=$(BIN)/python tests/launch/real_clusters.sh $(ARGS)
 
-# Needs SeaweedFS's `weed`, which it starts on loopback: see docs/storage.md.
+# Needs SeaweedFS's `weed`, which it starts on loopback: see CONTRIBUTING.md.
 test-stores: $(VENV)/.installed-dev $(VENV)/.installed-s3
 	JAXTRAIN_PYTHON=$(BIN)/python tests/storage/real_stores.sh $(ARGS)
 
-# Every command that writes, killed at random points among other programs' files.
+# Every command that writes, killed at random points among other programs' files; and a job through six faults.
 test-kills: $(VENV)/.installed-dev
-	JAXTRAIN_KILL_DRAWS=20 $(BIN)/python -m pytest -n 2 --all-cases tests/storage/test_kills.py $(ARGS)
+	JAXTRAIN_KILL_DRAWS=20 $(BIN)/python -m pytest -n 2 --all-cases tests/storage/test_kills.py \
+	  tests/launch/test_processes.py::test_a_job_survives_kills_freezes_and_signals $(ARGS)
 
 # `doctor --full` on two CPU processes.
 test-doctor: $(VENV)/.installed-test
 	$(BIN)/python -m tests.launch.rehearse_doctor --cpu-devices 1 $(ARGS)
 
-# One run through 50 random faults: see docs/clusters.md.
+# One run through 50 random faults: see CONTRIBUTING.md.
 soak: $(VENV)/.installed-test
 	JAXTRAIN_PYTHON=$(BIN)/python tests/launch/soak.sh $(ARGS)
 

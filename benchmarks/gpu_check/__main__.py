@@ -1,4 +1,4 @@
-"""Check jaxtrain's kernels and measure its speed on one GPU. See docs/gpu-check.md.
+"""Check jaxtrain's kernels and measure its speed on one GPU. See README.md in this folder.
 
 python -m benchmarks.gpu_check                                  every part
 python -m benchmarks.gpu_check --wheels wheels train kernels    two parts, on an offline machine

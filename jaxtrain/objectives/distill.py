@@ -17,7 +17,7 @@ from jaxtrain.settings.section import Positive, Size
 
 
 class DistillSettings(Section):
-    """With `train.objective=distill`: see [Distillation](post-training.md#distillation)."""
+    """With `train.objective=distill`: see [Distillation](tuning.md#distillation)."""
 
     teacher: str | None = None
     """A run's folder, or a Hugging Face folder or name, whose ids mean what the student's do."""

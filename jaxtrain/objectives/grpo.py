@@ -25,7 +25,7 @@ HELD_OUT_AT_ONCE = 4096
 
 
 class GRPOSettings(Section):
-    """With `train.objective=grpo`: see [GRPO](post-training.md#grpo)."""
+    """With `train.objective=grpo`: see [GRPO](tuning.md#grpo)."""
 
     reward: str = "exact_match"
     """`exact_match`, `last_number`, or the name of your own function."""

@@ -23,7 +23,7 @@ class ModelConfig(Section):
     """The keys that all families share. A family refuses one that it has no use for, and may add its own."""
 
     family: str = "llama"
-    """The code that builds the model: see [Change the model](models.md). A preset, `init_from` or `like` sets it."""
+    """The code that builds the model: see [Your own model](models.md). A preset, `init_from` or `like` sets it."""
     preset: str | None = None
     """A built-in architecture (`tiny` if none is named). The other keys override it."""
     init_from: str | None = None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import runpy
 
 import numpy as np
@@ -205,10 +204,8 @@ def test_a_users_family_replaces_a_built_in_one_which_never_reads_its_checkpoint
 
 
 @pytest.mark.slow
-def test_the_docs_example_computes_what_transformers_does_and_exports_it(tmp_path):
-    page = (EXAMPLES.parent / "docs/model-types.md").read_text()
-    (program := tmp_path / "lfm2.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
-    runpy.run_path(str(program))
+def test_the_example_type_computes_what_transformers_does_and_exports_it(tmp_path):
+    runpy.run_path(str(EXAMPLES / "lfm2.py"))
     kinds = {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": False, "tie_word_embeddings": True}
     reference = save_model(tmp_path / "source", "lfm2", **kinds, conv_L_cache=4, block_auto_adjust_ff_dim=False)
     source, ids = f"model.init_from={tmp_path / 'source'}", np.arange(3, 12, dtype=np.int32)[None]

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.timeout(1500)
 def server(tmp_path_factory):
     """The relay in front of SeaweedFS. All clients are pointed at it, with dummy keys and no other way to find any."""
     folder, weed = tmp_path_factory.mktemp("seaweed"), shutil.which(os.environ.get("WEED", "weed"))
-    assert weed, "SeaweedFS is not installed: see docs/storage.md"
+    assert weed, "SeaweedFS is not installed: see CONTRIBUTING.md"
     with (
         servers.seaweed(weed, folder) as (process, port),
         servers.relay(port) as relay,

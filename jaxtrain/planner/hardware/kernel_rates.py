@@ -18,7 +18,7 @@ KNOWN_ERROR = (
 
 
 class KernelRates(Section):
-    """The defaults are an H100's. docs/estimate.md gives the source of each."""
+    """The defaults are an H100's. docs/performance.md gives the source of each."""
 
     matmul_tflops: Positive = 720
     """Large bf16 matmuls."""
