@@ -44,7 +44,7 @@ class Run:
     summary: Summary | None
     """None while it runs, or if it was killed."""
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
         return by_dotted_key(self.config)
 

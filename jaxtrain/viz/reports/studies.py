@@ -50,7 +50,7 @@ class Study:
     def keys(self) -> list[str]:
         return varied_keys(self.rows)
 
-    @property
+    @functools.cached_property
     def best(self) -> dict[str, Any] | None:
         ranks = ranking.ranks(self.rows, self.measure)
         return self.rows[ranks.index(1)] if 1 in ranks else None
